@@ -16,7 +16,7 @@ import click
 from benchmarks.common import Figure, percentile, plot, report
 from benchmarks.faults.campaign import calm, clients, draw, judge, reopen, storm
 from benchmarks.faults.drills import drill, drills_for
-from benchmarks.faults.history import History, Verdict
+from benchmarks.faults.history import History, Verdict, Violation
 from benchmarks.faults.launcher import SABOTAGES
 from benchmarks.faults.rig import Rig, assemble
 from gpupoold.sandbox.binaries import find_binaries
@@ -46,7 +46,7 @@ async def campaign(remote: bool, faults: int, seed: int, sabotage: str, keep: Pa
                     hits = sum(fault.hit for fault in rig.history.faults)
                     violations = (await judge(rig)).violations
                     print(f"{name}: {hits} faults, {len(violations)} violations", flush=True)
-                    if hits >= faults or (sabotage and violations):
+                    if hits >= faults or _caught(sabotage, violations):
                         break
                     await drill(rig, kind)
                     await storm(rig, draw(rig, chance, _STORM), chance)
@@ -55,6 +55,10 @@ async def campaign(remote: bool, faults: int, seed: int, sabotage: str, keep: Pa
         finally:
             if keep:
                 _keep(rig, keep / name)
+
+
+def _caught(sabotage: str | None, violations: list[Violation]) -> bool:
+    return bool(sabotage) and any(each.promise == SABOTAGES[sabotage][0] for each in violations)
 
 
 def _keep(rig: Rig, folder: Path) -> None:
@@ -108,9 +112,9 @@ def main(faults: int, seed: int, planes: tuple[str, ...], sabotage: str | None, 
         runs.append(asyncio.run(campaign(plane == "remote", share, seed, sabotage or "", keep)))
         for violation in runs[-1].verdict.violations:
             print(f"{plane}: promise {violation.promise}: {violation.what}", flush=True)
+        if caught := _caught(sabotage, runs[-1].verdict.violations):
+            break
     if sabotage:  # its figures are not the product's, so they are not saved
-        broken = {violation.promise for run in runs for violation in run.verdict.violations}
-        caught = SABOTAGES[sabotage][0] in broken
         print(f"The checker {'caught' if caught else 'MISSED'} {sabotage}.")
         sys.exit(not caught)
     sys.exit(not _report(runs, faults, time.monotonic() - began))
