@@ -18,6 +18,7 @@ MODEL = "gpupoold.dev/model"
 NODE = "gpupoold.dev/node"
 RESOURCE = "gpupoold.dev/resource"
 REVISION = "gpupoold.dev/revision"
+GRACE = "gpupoold.dev/grace-seconds"  # as asked for; admission may give the pod another
 CLOSES_AT = "gpupoold.dev/closes-at"  # RFC 3339; the close that activeDeadlineSeconds was set for
 
 

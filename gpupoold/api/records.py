@@ -132,6 +132,7 @@ class Borrower:
     shape: Shape
     created: float  # Unix time
     grace: int
+    asked_grace: int = attrs.Factory(lambda self: self.grace, takes_self=True)
     closes_at: float | None = None  # Unix time
     bound: bool = False
     address: str = ""  # HOST:PORT of the engine, once the pod has an IP

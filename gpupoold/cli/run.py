@@ -57,9 +57,9 @@ def command(
 ) -> None:
     """Run the operator."""
     if filename and not dry_run:
-        raise click.UsageError("--filename needs --dry-run")
+        raise UserError("--filename needs --dry-run")
     if remote and dry_run:
-        raise click.UsageError("--dry-run cannot sync: the control plane would count on its GPUs")
+        raise UserError("--dry-run cannot sync: the control plane would count on its GPUs")
     configure_logs(log_level)
     namespace = namespace or own_namespace()
     chosen = Options(

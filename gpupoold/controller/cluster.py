@@ -94,6 +94,13 @@ class Cluster:
                 for informer in self.foreign:
                     await informer.synced.wait()
 
+    def tidy(self) -> None:
+        """For a standby, where no plan takes in the changes that have been noted."""
+        self.demands.refresh()
+        self.survey.refresh(time.monotonic())
+        borrowers = self.ledger.live.values()
+        self.health.keep_only({each.workload for each in borrowers}, borrowers)
+
     def missing_classes(self) -> list[str]:
         present = self._classes.records.values()
         return [qos.priority_class for qos in names.QoS if qos not in present]

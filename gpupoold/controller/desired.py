@@ -48,7 +48,8 @@ class Workloads:
                 self.resolved[name] = outcome
         present = {*self.resolved, *self.broken}
         self.stable = {name: each for name, each in self.stable.items() if name in present}
-        cluster.health.keep_only(present)
+        specified = *self.resolved.values(), *self.stable.values()
+        cluster.health.keep_only(present, [*specified, *cluster.ledger.live.values()])
 
     def promote(self, rolled_out: Iterable[Workload]) -> None:
         self.stable |= {workload.name: workload for workload in rolled_out}

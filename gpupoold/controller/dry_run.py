@@ -36,10 +36,9 @@ class DryRunWriter:
     async def exists(self, borrower: str) -> bool:
         return False
 
-    async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> bool:
+    async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> None:
         if borrower.uid == _IMAGINARY:
             self._cluster.pod_changed(borrower, None)
-        return not force
 
     async def status(self, resource: GPUPool | InferenceWorkload, status: Json) -> None:
         kind = type(resource).__name__

@@ -115,7 +115,7 @@ class Operator:
         async with asyncio.TaskGroup() as tasks:
             acquired = tasks.create_task(lease.acquire())
             while not acquired.done():
-                self._cluster.demands.refresh()  # or its list of changes would grow for ever
+                self._cluster.tidy()
                 await asyncio.wait([acquired], timeout=1)
         for informer in self._cluster.required:
             informer.relist()

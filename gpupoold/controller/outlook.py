@@ -1,5 +1,6 @@
 """Gathers what the policy decides from. Lending, status, the sync and `explain` all start here."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -62,6 +63,7 @@ class Outlook:
             time.monotonic(),
             wall,
             overcounted=cluster.pods.listing,
+            watched_since=cluster.pods.watching_since if cluster.pods.fresh else math.inf,
         )
 
     def is_lending(self, pool: str) -> bool:

@@ -17,10 +17,9 @@ from gpupoold.controller.writer import Writer
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.policy.ledger import Drain
 from gpupoold.policy.reclaim import Reclaim
-from gpupoold.policy.stance import FORCE_AFTER
+from gpupoold.policy.stance import FORCE_AFTER, REST
 from gpupoold.telemetry.traces import tracer
 
-_REST = 300.0  # after a forced delete the process may live on, and hold its GPUs
 # A tenant may be waiting, so a silent connection is given up on early. But an admission webhook
 # may take 30 s, so a delete that has used up its time gets twice as much.
 _TIMEOUTS = (4, 32)
@@ -32,6 +31,8 @@ class _Progress:
     announced: bool = False
     accepted: float | None = None  # when its grace period was known to have started
     overdue: bool = False
+    reprieved: bool = False
+    forcing: bool = False
     forced: bool = False
     timeout: int = _TIMEOUTS[0]
     sending: asyncio.Lock = attrs.Factory(asyncio.Lock)
@@ -105,6 +106,7 @@ class Preemption:
         elif progress.accepted is None:  # it was drained before the watch had shown its UID
             self._queue_for(drain).add(name)
         if gone:
+            self._forced(borrower, progress)
             self._instruments.drain_duration.record(time.monotonic() - progress.began)
             self.forget(name)
 
@@ -159,15 +161,15 @@ class Preemption:
                     await self._request(drain.borrower, progress, force=False)
                 self._accepted(name)
             elif progress.overdue:
-                await self._force(drain.borrower, progress)
-                progress.overdue, progress.forced = False, True
-                if name in self._progress:  # a finalizer may keep it even now
-                    self._wheel.set(name, time.monotonic() + FORCE_AFTER)
+                # The server is asked, since the watch may be what is late.
+                if await self._writer.exists(name) and name in self._progress:
+                    await self._escalate(drain.borrower, progress)
+                progress.overdue = False
 
-    async def _request(self, borrower: Borrower, progress: _Progress, *, force: bool) -> bool:
+    async def _request(self, borrower: Borrower, progress: _Progress, *, force: bool) -> None:
         began, (least, most) = time.monotonic(), _TIMEOUTS
         try:
-            return await self._writer.delete(borrower, force=force, timeout=progress.timeout)
+            await self._writer.delete(borrower, force=force, timeout=progress.timeout)
         finally:
             progress.timeout = min(max(least, round(2 * (time.monotonic() - began))), most)
 
@@ -187,14 +189,21 @@ class Preemption:
     def _deadline_passed(self, name: str) -> None:
         borrower, progress = self._ledger.drains[name].borrower, self._progress[name]
         assert progress.accepted is not None
-        # Later than was thought if someone's earlier delete gave it a longer grace period, or if
-        # an outage has kept the kubelet from saying that it is gone.
-        now = time.monotonic()
-        sighted_since = min(self._cluster.pods.watching_since, now)
-        deadline = max(progress.accepted + borrower.grace, sighted_since) + FORCE_AFTER
-        pool = self._cluster.resources.get(borrower.pool_uid)
-        if now < deadline:
+        # Later than was thought if someone's earlier delete gave it a longer grace period.
+        deadline = progress.accepted + borrower.grace + FORCE_AFTER
+        if time.monotonic() < deadline:
             self._wheel.set(name, deadline)
+        else:
+            progress.overdue = True
+            self._urgent.add(name)
+
+    async def _escalate(self, borrower: Borrower, progress: _Progress) -> None:
+        name, now = borrower.name, time.monotonic()
+        pool = self._cluster.resources.get(borrower.pool_uid)
+        if not progress.reprieved and self._cluster.pods.watching_since > now - FORCE_AFTER:
+            # An outage may have kept the kubelet from saying that it is gone.
+            progress.reprieved = True
+            self._wheel.set(name, now + FORCE_AFTER)
         elif progress.forced or (
             isinstance(pool, GPUPool) and not pool.spec.preemption.force_delete
         ):
@@ -204,18 +213,19 @@ class Preemption:
             detail = f"still there after {why}"
             self._recorder.record(borrower, "drain stuck", "DrainStuck", detail, warning=True)
         else:
-            progress.overdue = True
-            self._urgent.add(name)
+            # Before the delete, since the watch may show the GPUs as free before the reply comes.
+            self._ledger.rest(borrower.node, now + REST)
+            self._on_decision()
+            progress.forcing = True
+            await self._request(borrower, progress, force=True)
+            self._forced(borrower, progress)
+            if name in self._progress:  # a finalizer may keep it even now
+                self._wheel.set(name, time.monotonic() + FORCE_AFTER)
 
-    async def _force(self, borrower: Borrower, progress: _Progress) -> None:
-        # Before the delete, since the watch may show the GPUs as free before the reply comes.
-        book = self._ledger.books[borrower.node]
-        rested = book.resting_until
-        self._ledger.rest(book.name, time.monotonic() + _REST)
-        if await self._request(borrower, progress, force=True):
+    def _forced(self, borrower: Borrower, progress: _Progress) -> None:
+        """Told by the reply or by the watch, whichever comes first: the reply may be lost."""
+        if progress.forcing and not progress.forced:
+            progress.forced = True
             self._instruments.forced_deletes.add(1, {"pool": borrower.pool})
             detail = "still there after its grace period; its process may yet hold the GPUs"
             self._recorder.record(borrower, "force-delete", "ForceDeleted", detail, warning=True)
-        else:
-            self._ledger.rest(book.name, rested)
-        self._on_decision()

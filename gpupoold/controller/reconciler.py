@@ -5,6 +5,7 @@ import itertools
 import math
 import secrets
 import time
+from typing import Any
 
 from gpupoold.api.names import Reason
 from gpupoold.controller.cluster import Cluster
@@ -21,6 +22,7 @@ from gpupoold.policy.limits import plan_departures
 from gpupoold.policy.reclaim import Reclaim
 from gpupoold.policy.situation import Situation
 from gpupoold.policy.sizing import Sizer
+from gpupoold.policy.stance import REST
 from gpupoold.telemetry.traces import tracer
 
 _KEY = "cluster"
@@ -80,6 +82,7 @@ class Reconciler:
     async def run(self) -> None:
         await self._catch_up()
         self._resume_cooldowns()
+        self._resume_rests()
         self.wake()
         await self.queue.run(self._reconcile)
 
@@ -145,3 +148,10 @@ class Reconciler:
                 for site in view.roomy.values():
                     free = {view.pool.spec.resource_name: site.gpus.free}
                     self._cluster.ledger.vacate(site.book, free, time.monotonic())
+
+    def _resume_rests(self) -> None:
+        for pool in self._cluster.pools():
+            notes: Any = pool.status.get("nodes", ())
+            for note in notes:
+                if note.get("reason") == "Resting":
+                    self._cluster.ledger.rest(note.get("name"), time.monotonic() + REST)

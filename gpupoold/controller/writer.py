@@ -25,7 +25,7 @@ class Writer(Protocol):
     async def is_current(self, pool: GPUPool) -> bool: ...
     async def create(self, start: Start, still_right: Callable[[], bool]) -> None: ...
     async def exists(self, borrower: str) -> bool: ...
-    async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> bool: ...
+    async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> None: ...
     async def status(self, resource: GPUPool | InferenceWorkload, status: Json) -> None: ...
     async def event(self, event: Json) -> None: ...
 
@@ -54,13 +54,13 @@ class ClusterWriter:
     async def exists(self, borrower: str) -> bool:
         return bool(await self._unless_gone("GET", f"{self._pods}/{borrower}"))
 
-    async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> bool:
-        """False if it was gone. The UID keeps a pod that has taken its name safe."""
+    async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> None:
+        """The UID keeps a pod that has taken its name safe."""
         options: Json = {"preconditions": {"uid": borrower.uid}}
         if force:
             options["gracePeriodSeconds"] = 0
         path = f"{self._pods}/{borrower.name}"
-        return bool(await self._unless_gone("DELETE", path, options, timeout))
+        await self._unless_gone("DELETE", path, options, timeout)
 
     async def status(self, resource: GPUPool | InferenceWorkload, status: Json) -> None:
         if isinstance(resource, GPUPool):

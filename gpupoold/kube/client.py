@@ -58,7 +58,11 @@ def path_of(api_version: str, plural: str, namespace: str = "", name: str = "") 
 
 
 class Client:
-    """Makes each request once (twice after a 401). Callers own retries, and `retry_after`."""
+    """Callers own retries, and `retry_after`.
+
+    A request is repeated once after a 401. aiohttp also repeats a GET, PUT or DELETE once if its
+    connection breaks, so a 404 or a 409 may be the work of the first try.
+    """
 
     def __init__(self, configuration: Configuration, credentials: Credentials) -> None:
         self.server = str(configuration.host).rstrip("/")
@@ -180,7 +184,10 @@ class Client:
                     configuration = await self._credentials.load()
                 if str(configuration.host).rstrip("/") != self.server:
                     raise UserError("the kubeconfig's context now names another server")
-                self._token = configuration.api_key.get("BearerToken", "")
+                token = configuration.api_key.get("BearerToken", "")
+                if self._token and not token.removeprefix("Bearer").strip():
+                    raise UserError("it is empty")  # as its file is while it is being written
+                self._token = token
             except (UserError, TimeoutError) as error:
                 log.warning("cannot refresh the token", cause=str(error) or "timed out")
             self._refreshed = time.monotonic()

@@ -26,6 +26,7 @@ _WATCH_SECONDS = 10
 _SILENCE = 3
 _MAX_BACKOFF = 2.0
 _ABSENT_RETRY = 5.0
+_PAGE_TRIES = 10  # before a list is begun again
 
 
 class _HasMeta(Protocol):
@@ -167,6 +168,7 @@ class Informer(Generic[R]):
     async def _page(self, token: str) -> Page:
         query = {**self._query, "limit": _PAGE, **({"continue": token} if token else {})}
         timeout = aiohttp.ClientTimeout(total=60, connect=5, sock_read=20)
+        tries = 0
         while True:
             try:
                 async with self._client.open("GET", self.path, query, timeout) as response:
@@ -174,9 +176,13 @@ class Informer(Generic[R]):
             except (ValueError, RecursionError) as error:
                 raise ApiError(0, f"unreadable list: {error}") from None
             except ApiError as error:
-                if error.status != 429 or not token:
+                # A server that is struggling is not asked again for the pages already read.
+                tries += error.status != 429
+                passing = error.status in (0, 429) or error.status >= 500
+                if not (token and passing and tries < _PAGE_TRIES):
                     raise
-                await asyncio.sleep(error.retry_after or 1)  # keep the pages already read
+                self.counts["failures"] += 1
+                await asyncio.sleep(error.retry_after or _MAX_BACKOFF / 2)
 
     async def _watch(self) -> None:
         backoff = _Backoff()
@@ -283,11 +289,11 @@ class Informer(Generic[R]):
             self._on_health()
 
     def _failed(self, error: ApiError) -> None:
+        changed = not self.error or self.error.status != error.status
         if not (self._optional and error.status == 404):
             self.counts["failures"] += 1
-            if not self.error or self.error.status != error.status:
+            if changed:
                 log.warning("watch failed", path=self.path, status=error.status, cause=str(error))
-        changed = not self.error or self.error.status != error.status
         self.watching_since, self.error = math.inf, error
         if changed:
             self._on_health()

@@ -96,6 +96,7 @@ def _annotations(start: Start) -> dict[str, str]:
         names.REVISION: workload.revision,
         names.NODE: start.node,
         names.RESOURCE: start.pool.spec.resource_name,
+        names.GRACE: str(_grace(start)),
         names.CLOSES_AT: closes and closes.isoformat().replace("+00:00", "Z"),
         "gpupoold.dev/profile": workload.profile,
         "gpupoold.dev/qos": workload.qos,

@@ -72,6 +72,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
     unschedulable = not pod.spec.node_name and scheduled.reason == "Unschedulable"
     failed, error = _trouble(status)
     ports = [p.container_port for c in pod.spec.containers for p in c.ports if p.name == "http"]
+    grace, asked = pod.spec.termination_grace_period_seconds, meta.annotations.get(names.GRACE, "")
     return Borrower(
         name=meta.name,
         uid=meta.uid,
@@ -85,7 +86,8 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         resource=meta.annotations.get(names.RESOURCE, names.NVIDIA_GPU),
         shape=read_shape(pod.spec, meta.namespace, meta.labels),
         created=meta.created,
-        grace=max(pod.spec.termination_grace_period_seconds, meta.deletion_grace_period_seconds),
+        grace=max(grace, meta.deletion_grace_period_seconds),
+        asked_grace=int(asked) if asked.isdecimal() else grace,
         closes_at=_unix_time(meta.annotations.get(names.CLOSES_AT, "")),
         bound=bool(pod.spec.node_name),
         address=str(Address(status.pod_ip, ports[0])) if status.pod_ip and ports else "",

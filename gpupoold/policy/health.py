@@ -1,6 +1,7 @@
 """Which borrowers are unhealthy, and how long their workloads wait before another try."""
 
 import math
+from collections.abc import Callable, Collection
 
 import attrs
 
@@ -9,6 +10,9 @@ from gpupoold.api.start import Workload
 from gpupoold.settings.units import format_duration
 
 _UNREADY_SECONDS = 30.0  # for one that has been ready: long enough to ride out a stall
+_AFTER_A_GAP = (
+    15.0  # in the watch: what kept us from hearing may have kept the kubelet from telling
+)
 _FIRST_BACKOFF = 5.0
 _LONGEST_BACKOFF = 600.0
 # A workload that keeps failing must not keep pushing others out, so this doubles without a limit.
@@ -51,15 +55,18 @@ class Health:
             for node in ("", new.node):
                 self._failures.get(new.workload, {}).pop((new.revision, node), None)
 
-    def deadline(self, borrower: Borrower, startup_timeout: float) -> float:
+    def deadline(self, borrower: Borrower, startup_timeout: float, watched_since: float) -> float:
         """When a borrower that is not ready becomes unhealthy."""
         since, was_ready = self._unready.get(borrower.name, (math.inf, False))
-        return since + (_UNREADY_SECONDS if was_ready else startup_timeout)
+        deadline = since + (_UNREADY_SECONDS if was_ready else startup_timeout)
+        return max(deadline, watched_since + _AFTER_A_GAP) if watched_since > since else deadline
 
-    def complaint(self, borrower: Borrower, startup_timeout: float, now: float) -> str:
+    def complaint(
+        self, borrower: Borrower, startup_timeout: float, watched_since: float, now: float
+    ) -> str:
         if borrower.failed or borrower.unschedulable:
             return borrower.error or "the engine ended"
-        if now < self.deadline(borrower, startup_timeout):
+        if now < self.deadline(borrower, startup_timeout, watched_since):
             return ""
         _, was_ready = self._unready[borrower.name]
         what = (
@@ -84,8 +91,16 @@ class Health:
     def forget_node(self, node: str) -> None:
         for nodes in self.proven.values():
             nodes.discard(node)
+        self._keep_failures(lambda _revision, where: where != node)
 
-    def keep_only(self, workloads: set[str]) -> None:
-        for index in (self.errors, self._failures):
-            for name in index.keys() - workloads:
-                del index[name]
+    def keep_only(self, workloads: set[str], in_use: Collection[Workload | Borrower]) -> None:
+        """Forgets all other workloads, and the models and revisions that are not in use."""
+        models, revisions = {each.model for each in in_use}, {each.revision for each in in_use}
+        self.errors = {name: each for name, each in self.errors.items() if name in workloads}
+        self.proven = {model: each for model, each in self.proven.items() if model in models}
+        self._failures = {name: each for name, each in self._failures.items() if name in workloads}
+        self._keep_failures(lambda revision, _node: revision in revisions)
+
+    def _keep_failures(self, wanted: Callable[[str, str], bool]) -> None:
+        for name, failures in self._failures.items():
+            self._failures[name] = {key: each for key, each in failures.items() if wanted(*key)}

@@ -32,7 +32,7 @@ def plan_departures(situation: Situation) -> Departures:
             drains[borrower.name] = Drain(borrower, *why)
         elif not borrower.ready:
             timeout = _startup_timeout(situation, borrower)
-            wake = min(wake, situation.health.deadline(borrower, timeout))
+            wake = min(wake, situation.health.deadline(borrower, timeout, situation.watched_since))
     # Each of these sees what the ones before it have left.
     on_nodes = () if situation.overcounted else (_over_node, _crowded_out)
     for rule in (*on_nodes, _over_replicas, _over_pool):
@@ -76,7 +76,9 @@ def _unwell(situation: Situation, borrower: Borrower) -> _Why | None:
         if kept or any(book.spare.get(name, 0) < 0 for name in borrower.shape.requests):
             return _OVERTAKEN
     timeout = _startup_timeout(situation, borrower)
-    complaint = situation.health.complaint(borrower, timeout, situation.now)
+    complaint = situation.health.complaint(
+        borrower, timeout, situation.watched_since, situation.now
+    )
     return (Reason.UNHEALTHY, complaint) if complaint else None
 
 

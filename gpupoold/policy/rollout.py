@@ -113,7 +113,7 @@ def _outdated(
             reasons[borrower.name] = "spec.rollout.enabledReplicas was lowered"
         elif workload.pool not in (None, borrower.pool):
             reasons[borrower.name] = f"its workload moved to pool {workload.pool}"
-        elif (borrower.grace, borrower.closes_at) != terms[borrower.pool]:
+        elif (borrower.asked_grace, borrower.closes_at) != terms[borrower.pool]:
             reasons[borrower.name] = "its pool's grace period or next close changed"
     outdated = in_victim_order([each for each in replicas.borrowers if each.name in reasons])
     # Those that do not serve go first, then those of an abandoned revision.

@@ -37,3 +37,4 @@ class Situation:
     wall: float  # Unix time
     # During a relist, a tenant that has gone may still be counted beside the one that replaced it.
     overcounted: bool = False
+    watched_since: float = 0  # monotonic: since when pods have been followed without a gap

@@ -11,6 +11,7 @@ from gpupoold.policy.survey import PoolView
 from gpupoold.settings.units import format_time
 
 FORCE_AFTER = 5.0  # seconds past its grace period at which a borrower is force-deleted
+REST = 300.0  # for its node after that: the process may live on, and hold its GPUs
 _DRAINS_A_SECOND = 20  # a low estimate, so that a large pool starts to drain early enough
 
 

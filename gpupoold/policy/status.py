@@ -158,9 +158,9 @@ def node_note(site: Site) -> NodeNote:
 
 
 def _node_notes(view: PoolView) -> Iterator[NodeNote]:
-    # The lasting reasons first, so that a busy cluster's cooldowns do not crowd them out.
+    # Rests first, since a new leader resumes them from here. Cooldowns last, since they are many.
     sites = view.noteworthy
-    first = heapq.nsmallest(_NODES, sites, lambda name: (not sites[name].skip, name))
+    first = heapq.nsmallest(_NODES, sites, lambda n: (not sites[n].resting, not sites[n].skip, n))
     yield from (node_note(sites[name]) for name in first)
     for name in heapq.nsmallest(_NODES - len(first), view.elsewhere):
         yield NodeNote(name, "OtherPool", f"it belongs to the older pool {view.elsewhere[name]}", 0)

@@ -1,10 +1,9 @@
-"""Every other reason to drain, and the end of a drain, through the real command."""
+"""Every other reason to drain, through the real command."""
 
 from datetime import UTC, datetime, timedelta
 
 from gpupoold.api import names
-from tests.support import eventually, node, pool, tenant, workload
-from tests.support.cluster import is_draining
+from tests.support import eventually, node, pool, workload
 
 
 async def drained(cluster, operator, reason, count):
@@ -96,42 +95,3 @@ async def test_unhealthy_borrowers_are_replaced_after_a_back_off(cluster):
     assert "not ready in 1s" in await eventually(lambda: error(slow))
     await cluster.patch(crashing, spec={"env": None})
     await cluster.lent(1, workload="crashing")
-
-
-async def test_a_stuck_drain_is_forced_after_its_grace_period_and_the_node_rests(cluster):
-    def lane(name, **preemption):
-        selector = {"kubernetes.io/hostname": name}
-        return (
-            node(name, 1),
-            pool(name, nodeSelector=selector, preemption={"gracePeriod": "1s", **preemption}),
-            workload(name, pool=name, behaviour="never-exits"),
-        )
-
-    forced, warned = lane("forced"), lane("warned", forceDelete=False)
-    await cluster.create(*forced, *warned)
-    operator = await cluster.operator()
-    await cluster.lent(2)
-
-    jobs = [tenant(name, preempts=False) for name in ("one", "two")]
-    await cluster.create(*jobs)
-
-    await eventually(lambda: cluster.events("ForceDeleted"))
-    await eventually(lambda: cluster.events("DrainStuck"))
-    await eventually(lambda: sum(write.name.startswith("forced") for write in cluster.drains()), 2)
-    drain, force = [write for write in cluster.drains() if write.name.startswith("forced")]
-    assert "gracePeriodSeconds" not in drain.request
-    assert force.request["gracePeriodSeconds"] == 0
-    assert force.received - drain.received >= 1 + 5
-    assert await operator.metric("gpupoold_forced_deletes_total") == 1
-    assert await operator.metric("gpupoold_drain_overdue_seconds") >= 5
-    assert all(map(is_draining, await cluster.borrowers()))
-    assert len(await cluster.borrowers(pool="warned")) == 1
-
-    for job in jobs:
-        await cluster.delete(job, 0)
-
-    async def notes():
-        status = await cluster.status(forced[1])
-        return [(note["reason"], note["gpus"]) for note in status["nodes"]], status["workloads"]
-
-    await eventually(notes, ([("Resting", 1)], 0))

@@ -111,6 +111,17 @@ async def test_a_refused_token_is_read_again_once(cluster, proxy):
     assert len(proxy.calls) == 4
 
 
+async def test_a_token_file_that_is_caught_empty_does_not_leave_us_anonymous(proxy, tmp_path):
+    (token := tmp_path / "token").write_text("expired")
+    config = json.loads(proxy.kubeconfig().read_text())
+    config["users"][0]["user"] = {"tokenFile": str(token)}
+    (kubeconfig := tmp_path / "config").write_text(json.dumps(config))
+    async with Client.connect(kubeconfig) as client:
+        token.write_text("")
+        assert (await failure(client.get(NODES))).status == 401
+    assert [call.token for call in proxy.calls] == ["expired", "expired"]
+
+
 async def test_an_exec_plugin_is_run_again_before_its_token_is_refused(
     cluster, proxy, tmp_path, monkeypatch
 ):

@@ -196,6 +196,15 @@ async def test_an_expired_page_starts_the_list_again(cluster, rig):
     assert informer.counts["lists"] == 2
 
 
+@pytest.mark.parametrize(("failures", "lists"), [(9, 1), (10, 2)])
+async def test_a_page_that_fails_is_asked_for_again_but_not_for_ever(cluster, rig, failures, lists):
+    await cluster.create(*map(painted, "abc"))
+    rig.proxy.inject(refuse(500), is_later_page, failures)
+    informer = rig.start()
+    await rig.fresh()
+    assert (len(informer.records), informer.counts["lists"]) == (3, lists)
+
+
 @pytest.mark.parametrize(
     "fault",
     [cut_line, hang_up, answer(b""), answer(b"<html>\n"), answer(b"\xff\n"), watch_error(500)],

@@ -51,6 +51,10 @@ def test_the_pod_reads_back_as_the_borrower_that_was_decided(cache):
     assert (borrower.model, borrower.revision) == ("org/chat", start.workload.revision)
     assert (borrower.grace, borrower.closes_at) == (3, start.closes_at)
 
+    pod.spec.termination_grace_period_seconds = 60  # as an admission webhook might
+    borrower = read_borrower(pod, "lilac-system")
+    assert (borrower.grace, borrower.asked_grace) == (60, 3)
+
 
 def test_the_deadline_ends_a_borrower_at_the_close():
     def deadline(closes_at):

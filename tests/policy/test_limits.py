@@ -1,3 +1,5 @@
+import math
+
 import attrs
 import pytest
 
@@ -122,6 +124,39 @@ def test_a_borrower_that_is_not_ready_is_given_its_time(was_ready, patience):
     world.update(name, ready=False)
     assert world.think(after=patience - 1) == []
     assert world.think(after=1) == [Reason.UNHEALTHY]
+
+
+def test_a_borrower_is_not_called_late_on_the_word_of_a_broken_watch():
+    world = World(a=2).pool().workload("chat", 2, startupTimeout="2m")
+    world.think()
+    quick, slow = world.ledger.live
+    for name in (quick, slow):
+        world.update(name, bound=True)
+    world.watched_since = math.inf
+    assert world.think(after=600) == []
+    world.watched_since = world.now
+    assert world.think(after=14) == []
+    world.update(quick, ready=True)
+    assert world.think(after=1) == [Reason.UNHEALTHY]
+    assert list(world.ledger.drains) == [slow]
+
+
+def test_health_forgets_the_nodes_models_and_revisions_that_are_gone():
+    world = World(a=2).pool().workload("chat", 2).settle()
+    health, chat = world.health, world.workloads["chat"]
+    world.update(next(iter(world.ledger.live)), ready=False, failed=True)
+    world.think()
+    health.keep_only({"chat"}, [chat])
+    assert health.failures(chat, "a")
+    assert health.proven == {"chat": {"a"}}
+
+    health.forget_node("a")
+    assert not health.failures(chat, "a")
+    assert health.failures(chat)
+
+    health.keep_only({"chat"}, [world.workload("chat", 2, model="next").workloads["chat"]])
+    assert not health.failures(chat)
+    assert health.proven == {}
 
 
 def test_a_borrower_that_the_scheduler_refuses_backs_off_even_beside_a_stuck_tenant():

@@ -102,6 +102,13 @@ def test_an_autoscaler_that_leaves_only_the_enabled_replicas_does_not_end_the_st
     assert is_rolled_out(attrs.evolve(wanted, stable=None), alone)
 
 
+def test_a_grace_period_that_admission_has_changed_is_no_reason_to_replace():
+    world = running()
+    for name in list(world.ledger.live):
+        world.update(name, grace=60)
+    assert world.think(after=10) == []
+
+
 def test_a_new_pool_or_grace_period_replaces_one_at_a_time_too():
     world = running()
     world.node("b", 4, labels={"pool": "night"})
