@@ -779,6 +779,9 @@ spec:
               selector:
                 description: Selects its borrowers, for autoscalers.
                 type: string
+              model:
+                description: What it serves, once its profile is merged in.
+                type: string
               replicas:
                 description: Borrowers that are not draining.
                 type: integer

@@ -70,6 +70,7 @@ class PoolStatus:
 class WorkloadStatus:
     observed_generation: Annotated[int, Field("The generation that this describes.")]
     selector: Annotated[str, Field("Selects its borrowers, for autoscalers.")]
+    model: Annotated[str | None, Field("What it serves, once its profile is merged in.")] = None
     replicas: Annotated[int, Field("Borrowers that are not draining.")] = 0
     ready_replicas: Annotated[int, Field("Those that serve requests.")] = 0
     updated_replicas: Annotated[int, Field("Those that run the current spec.")] = 0

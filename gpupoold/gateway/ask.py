@@ -73,7 +73,7 @@ class Ask:
     continuable: bool
 
     def rendered(self, progress: Progress | None, model: str | None, extended: bool) -> bytes:
-        """The body for an upstream. One that is not `extended` gets only OpenAI's own fields."""
+        """The body for an upstream. To one that is not `extended` we add none of vLLM's fields."""
         if not progress and not model and extended:
             return self.body
         body = msgspec.json.decode(self.body)
@@ -98,6 +98,8 @@ def read_ask(route: Route, data: bytes, *, allow_remote_media: bool = False) -> 
     messages = body.get("messages")
     if route is Route.CHAT and not (messages and _all(messages, dict)):
         raise invalid("messages", "must be a list of at least one object")
+    if body.get("encoding_format") in ("bytes", "bytes_only"):  # vLLM's reply would not be JSON
+        raise invalid("encoding_format", "must be float or base64")
     if not allow_remote_media and names_remote_media([messages, body.get("input")]):
         cause = "Remote media URLs are switched off here. Send the media as a data: URL."
         raise Refusal(400, "remote_media", cause, "messages")

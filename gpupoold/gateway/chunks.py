@@ -59,7 +59,9 @@ def read_chunk(data: bytes) -> Chunk:
             raise Refusal.relayed(400, data)  # vLLM checks some fields only once it is streaming
         raise Broken("an error in place of a reply")
     for choice in chunk.choices or ():
-        if choice.finish_reason in _ABNORMAL or choice.stop_reason == PREEMPTED:
+        # With "stop", vLLM's stop_reason is the client's stop string, which may be any word.
+        preempted = choice.stop_reason == PREEMPTED and choice.finish_reason == "length"
+        if preempted or choice.finish_reason in _ABNORMAL:
             raise Broken("the request was aborted")
     return chunk
 

@@ -24,7 +24,7 @@ class Watches:
             client,
             path_of(names.WORKLOAD_API, "inferenceworkloads", namespace),
             CustomObject,
-            lambda wire: read_workload(wire).spec.model,
+            _model_of,
             fleet.declaration_changed,
             optional=True,
         )
@@ -38,3 +38,10 @@ class Watches:
         if self.synced():
             return None
         return f"borrowers are not listed yet: {self._borrowers.error or 'starting'}"
+
+
+def _model_of(wire: CustomObject) -> str | None:
+    """A model that its profile names is known only from the operator's status."""
+    workload = read_workload(wire)
+    resolved = workload.status.get("model")
+    return workload.spec.model or (resolved if isinstance(resolved, str) else None)

@@ -131,6 +131,8 @@ class Exchange:
                     return True
                 log.info("an upstream failed", target=leg.target.name, cause=str(error))
                 self._itinerary.failed(leg, error)
+                if not self._transcript.begun:
+                    self._itinerary.hand_back()
             except Refusal as refusal:
                 leg.close()
                 if self._transcript.begun:

@@ -93,6 +93,7 @@ class Fleet:
             replica.draining = replica.gone = True
             if not self._replicas[old.model]:
                 del self._replicas[old.model]
+                self._last_seen = {m: at for m, at in self._last_seen.items() if self.knows(m)}
                 self._last_seen[old.model] = time.time()
             self.changed(old.model)
         if new and new.model:

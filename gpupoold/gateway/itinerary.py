@@ -100,6 +100,11 @@ class Itinerary:
         else:
             self._suspect(target)
 
+    def hand_back(self) -> None:
+        """The gateway that sent it counts failures too, and the two counts would multiply."""
+        if self._local and self._failures:
+            self.stop()
+
     def _suspect(self, target: Target) -> None:
         target.suspect_until = time.monotonic() + self._settings.stall_timeout
 

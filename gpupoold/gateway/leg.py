@@ -11,6 +11,7 @@ from gpupoold.gateway.errors import Broken, Refusal, Unavailable, Unreachable, i
 from gpupoold.gateway.events import EventParser
 from gpupoold.gateway.tap import Sink, Tap
 from gpupoold.gateway.targets import Target
+from gpupoold.settings.proxy import proxy_for
 
 # Marks a request to a fallback. A gateway serves such a request itself or not at all.
 FALLBACK_HEADER = "X-Gpupoold-Fallback"
@@ -78,8 +79,11 @@ class Leg:
             headers["Authorization"] = f"Bearer {key}"
         base, mark, query = target.url.partition("?")
         url = f"{base.rstrip('/')}/{route}{mark}{query}"
+        proxy = None if target.is_replica else proxy_for(url)
         try:
-            response = await session.post(url, data=body, headers=headers, allow_redirects=False)
+            response = await session.post(
+                url, data=body, headers=headers, allow_redirects=False, proxy=proxy
+            )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise Unreachable(f"cannot connect: {error}") from None
         except (aiohttp.ClientError, OSError):

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -12,6 +13,7 @@ import structlog
 
 from gpupoold.gateway.errors import Refusal
 from gpupoold.gateway.settings import Oidc, is_secure
+from gpupoold.settings.proxy import proxy_for
 
 log = structlog.get_logger(__name__)
 
@@ -83,11 +85,11 @@ class Provider:
         try:
             async with asyncio.timeout(5):
                 document = await self._get(self._settings.jwks_url or await self._discover())
-            keys = jwt.PyJWKSet.from_dict(document).keys
-        except (aiohttp.ClientError, OSError, ValueError, RecursionError, jwt.PyJWTError) as error:
+            keys = _signing_keys(document)
+        except (aiohttp.ClientError, OSError, ValueError, RecursionError) as error:
             log.warning("cannot fetch the OIDC keys", cause=str(error) or "timed out")
             return False
-        self._keys = [key for key in keys if key.public_key_use in (None, "sig")]
+        self._keys = keys
         return True
 
     async def _discover(self) -> str:
@@ -102,7 +104,7 @@ class Provider:
         return url
 
     async def _get(self, url: str) -> dict[str, Any]:
-        async with self._session.get(url, allow_redirects=False) as response:
+        async with self._session.get(url, allow_redirects=False, proxy=proxy_for(url)) as response:
             if response.status != 200:
                 raise ValueError(f"{url} answered {response.status}")
             data = b""
@@ -110,3 +112,15 @@ class Provider:
                 if len(data := data + part) > _MAX_DOCUMENT:
                     raise ValueError(f"{url} is larger than 1 MiB")
         return msgspec.json.decode(data, type=dict[str, Any])
+
+
+def _signing_keys(document: dict[str, Any]) -> list[jwt.PyJWK]:
+    """One by one, since a set may hold keys of kinds that we cannot use."""
+    keys = []
+    for entry in msgspec.convert(document.get("keys"), list[Any]):
+        with suppress(Exception):  # PyJWK raises whatever its parts do
+            if (key := jwt.PyJWK(entry)).public_key_use in (None, "sig"):
+                keys.append(key)
+    if not keys:
+        raise ValueError("none of them is a usable signing key")
+    return keys

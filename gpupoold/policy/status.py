@@ -211,6 +211,7 @@ def workload_status(
     return WorkloadStatus(
         observed_generation=generation,
         selector=selector(name),
+        model=wanted.workload.model if wanted else None,
         replicas=replicas.count,
         ready_replicas=replicas.ready,
         updated_replicas=replicas.updated,

@@ -66,6 +66,8 @@ async def test_keys_follow_their_file_and_name_the_tokens_used(start, tmp_path):
 
 
 class Issuer:
+    UNUSABLE = (None, {"kty": "oct"}, {"kty": "RSA", "alg": "none"}, {"kty": "RSA", "n": None})
+
     def __init__(self):
         self.keys = {"first": rsa.generate_private_key(65537, 2048)}
         self.fetches = 0
@@ -77,7 +79,7 @@ class Issuer:
         if request.path == "/.well-known/openid-configuration":
             return web.json_response({"issuer": self.url, "jwks_uri": f"{self.url}/keys"})
         self.fetches += 1
-        return web.json_response({"keys": [self._published(name) for name in self.keys]})
+        return web.json_response({"keys": [*self.UNUSABLE, *map(self._published, self.keys)]})
 
     def _published(self, name):
         algorithm = jwt.get_algorithm_by_name(self._algorithm(self.keys[name]))

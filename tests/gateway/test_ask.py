@@ -96,6 +96,7 @@ def test_only_a_plain_text_stream_can_be_continued(body, continuable):
         {"max_tokens": 10**400},
         {"n": True},
         {"stop": [1]},
+        {"encoding_format": "bytes"},
     ],
 )
 def test_a_wrong_field_is_named(fields):

@@ -34,7 +34,8 @@ async def test_streams_outlive_a_reclaim_and_the_gateways_own_shutdown(cluster, 
         *(node(name, 1) for name in "abc"),
         pool(preemption={"gracePeriod": "10m"}),
         workload("chat", 3),
-        workload("idle", 0),
+        workload("idle", 0, model=None, profile="idle"),
+        {**workload("idle"), "kind": "InferenceProfile"},
     )
     await cluster.operator(wait=False)
     overlay = {"gateway": {"stallTimeout": "10m", "replicaWait": "0s"}}
@@ -53,7 +54,11 @@ async def test_streams_outlive_a_reclaim_and_the_gateways_own_shutdown(cluster, 
         assert await cluster.running(await cluster.create(job)) == busy
 
     async with client_of(gateway.urls["gateway"] + "/v1", "sk-secret") as client:
-        assert [model.id async for model in client.models.list()] == [MODEL, "sandbox/idle"]
+
+        async def models():
+            return [model.id async for model in client.models.list()]
+
+        await eventually(models, [MODEL, "sandbox/idle"])
         with pytest.raises(openai.InternalServerError, match="No replica"):
             await client.embeddings.create(model="sandbox/idle", input="text")
         reading = Reading(client, {**CHAT, **USAGE})

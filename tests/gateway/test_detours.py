@@ -2,6 +2,7 @@
 
 import asyncio
 
+import openai
 import pytest
 from aiohttp import web
 
@@ -150,3 +151,30 @@ async def test_a_whole_reply_leaves_a_drain_for_a_replica_that_once_turned_it_aw
 
     await eventually(lambda: second.in_flight, 0)
     assert await call == (await uncut()).text
+
+
+@pytest.mark.parametrize("replicas", [1, 3])
+async def test_a_request_that_crashes_engines_gets_three_tries_behind_a_fallback_too(
+    start, monkeypatch, replicas
+):
+    monkeypatch.setattr("gpupoold.gateway.itinerary._PAUSE", 0)
+    far, crashing = await start(), Unwilling(500)
+    for number in range(replicas):
+        far.lend(number, await far.server(crashing.handle))
+    near = await start(models=falling_back_to(far.address.port))
+    with pytest.raises(openai.InternalServerError) as caught:
+        await answer(near, stream=False)
+    assert (caught.value.status_code, crashing.asked) == (502, 3)
+
+
+async def test_a_fallback_is_reached_through_the_proxy(rig, start, monkeypatch):
+    hosts = []
+
+    async def proxy(request):
+        hosts.append(request.host)
+        return web.json_response({"choices": [{"message": {"content": "far"}}]})
+
+    near = await start(models={MODEL: {"fallbacks": [{"url": "http://far.invalid/v1"}]}})
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{await rig.server(proxy)}")
+    monkeypatch.setenv("no_proxy", "near.invalid")
+    assert (await answer(near, stream=False), hosts) == ("far", ["far.invalid"])

@@ -318,3 +318,13 @@ async def test_what_outlasts_the_shutdown_timeout_ends_cleanly():
         assert (await reading).endings() == [("length", "preempted")]
         with pytest.raises(openai.InternalServerError, match="No replica"):
             await whole
+
+
+async def test_a_stop_string_is_not_mistaken_for_the_gateways_own_mark(rig):
+    async def stopped(_):
+        choice = {"message": {"content": "It was "}, "finish_reason": "stop"}
+        return web.json_response({"choices": [{**choice, "stop_reason": "preempted"}]})
+
+    rig.lend(stopped, await rig.server(stopped))
+    reply = await rig.client.chat.completions.create(**CHAT, stop=["preempted"])
+    assert reply.choices[0].message.content == "It was "
