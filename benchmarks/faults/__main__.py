@@ -49,6 +49,7 @@ async def campaign(remote: bool, faults: int, seed: int, sabotage: str, keep: Pa
                     if hits >= faults or _caught(sabotage, violations):
                         break
                     await drill(rig, kind)
+                    await calm(rig)
                     await storm(rig, draw(rig, chance, _STORM), chance)
                     await calm(rig)
             return Run(rig.history, await judge(rig), stalls, rig.crashes())
@@ -70,6 +71,7 @@ def _keep(rig: Rig, folder: Path) -> None:
 
 def _report(runs: list[Run], wanted: int, seconds: float) -> bool:
     hits = Counter(fault.kind for run in runs for fault in run.history.faults if fault.hit)
+    tried = {fault.kind for run in runs for fault in run.history.faults}
     violations = [each for run in runs for each in run.verdict.violations]
     settling = [calm.seconds for run in runs for calm in run.history.calms]
     judged = sum((run.verdict.judged for run in runs), Counter())
@@ -77,6 +79,7 @@ def _report(runs: list[Run], wanted: int, seconds: float) -> bool:
     broken = Counter(violation.promise for violation in violations)
     figures = [
         Figure("Faults that hit", hits.total(), at_least=wanted),
+        Figure("Kinds that were tried and never hit", len(tried - hits.keys()), at_most=0),
         *(Figure(f"Violations of promise {n}", broken[n], at_most=0) for n in range(1, 7)),
         Figure("Daemons that logged a traceback", sum(len(r.crashes) for r in runs), at_most=0),
         Figure("Calm spells in which lending stalled", sum(r.stalls for r in runs), at_most=0),

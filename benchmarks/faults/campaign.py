@@ -77,12 +77,16 @@ async def calm(rig: Rig) -> None:
         await witness.catch_up()
         return not any(unmet(witness.world))
 
+    async def routed() -> bool:
+        known = await rig.gateway.metric("gpupoold_gateway_replicas")
+        return await settled() and known == sum(pod.ready for pod in witness.world.staying())
+
     seconds, since = rig.patience, rig.history.last_calm(witness.revision).since
     if await rig.until(settled):
         seconds, heard = time.monotonic() - began, witness.revision
         if await _all_heard(rig) and await rig.until(lambda: _nothing_owed(rig)):
             since = heard
-        await rig.until(settled)
+        await rig.until(routed)
     revision = witness.revision
     missing = 0 if await rig.until(counted) else await uncounted(rig)
     log.info("calm", settled_in=round(seconds, 1), took=round(time.monotonic() - began, 1))

@@ -24,6 +24,7 @@ from tests.support.proxy import Call, Rule
 
 WATCHED = ("pods", "pods", "nodes", "gpupools", "inferenceworkloads")
 _AIM = 3.0  # seconds that a fault waits for the moment that it needs
+_NOTICED = 10.0  # a silent watch that ends sooner was cut by another fault
 
 
 @attrs.frozen
@@ -91,17 +92,15 @@ async def start_operator(rig: Rig, replica: Replica) -> None:
     await rig.until(listens)
 
 
-async def freeze_leader(rig: Rig, chance: Random) -> bool:
-    if not await rig.until(rig.leader, _AIM) or not (leader := rig.leader()):
+async def freeze_leader(rig: Rig, chance: Random, *, until_deposed: bool) -> bool:
+    if not await rig.until(rig.leader) or not (leader := rig.leader()):
         return False
-    holder = rig.witness.world.leader
+    (standby,) = (each for each in rig.operators if each is not leader)
     await _at_a_write(rig, leader, chance, signal.SIGSTOP)
-    # Some freezes are too short to cost the lease.
-    seconds = chance.choice((1, 2 * LEASE_SECONDS, 2 * LEASE_SECONDS))
-    if await rig.until(lambda: rig.witness.world.leader != holder, seconds):
-        await asyncio.sleep(chance.random())
+    hit = not until_deposed or await rig.until(lambda: standby.state() == "leading")
+    await asyncio.sleep(chance.random())
     leader.daemon.signal(signal.SIGCONT)
-    return leader.daemon.running
+    return hit and leader.daemon.running
 
 
 async def jump_clock(rig: Rig, chance: Random) -> bool:
@@ -116,7 +115,7 @@ async def jump_clock(rig: Rig, chance: Random) -> bool:
         return await rig.until(lambda: f'"offset": {seconds}}}' in replica.daemon.output, _AIM)
 
     # A drain that outlasts the jump shows whether its deadline goes by the wall clock.
-    with _stuck_drains(rig, chance.choice(list(NODES))):
+    with stuck_drains(rig, chance.choice(list(NODES))):
         jumped = await set_clock(offset)
         await asyncio.sleep(chance.uniform(0.5, 2))
     await set_clock(0.0)
@@ -124,13 +123,13 @@ async def jump_clock(rig: Rig, chance: Random) -> bool:
 
 
 @contextmanager
-def _stuck_drains(rig: Rig, node: str) -> Iterator[None]:
+def stuck_drains(rig: Rig, node: str) -> Iterator[frozenset[str]]:
     names = {pod.name for pod in rig.witness.world.staying() if pod.node == node}
     pods = [pod for pod in rig.cluster.kubelets.pods.values() if pod.name in names]
     for pod in pods:
         pod.behaviour = Behaviour.NEVER_EXITS
     try:
-        yield
+        yield frozenset(pod.name for pod in pods if pod.alive)
     finally:
         for pod in pods:
             pod.behaviour = Behaviour.NORMAL
@@ -175,15 +174,19 @@ async def compact(rig: Rig, chance: Random) -> bool:
     return any(gone)
 
 
-async def silence_watch(rig: Rig, chance: Random) -> bool:
+async def silence_watch(rig: Rig, chance: Random, *, until_noticed: bool) -> bool:
     replica, when = _target(rig, chance), watch_of(chance.choice(WATCHED))
     with injected(replica, proxy.go_silent, when, times=1) as rule:
         replica.proxy.cut(when)
-        await rig.until(lambda: rule.hits, _AIM)
-    await asyncio.sleep(chance.uniform(0.5, 2))
-    if chance.random() < 0.9:  # the others are for the operator to notice
+        if not await rig.until(lambda: rule.hits, _AIM):
+            return False
+    if not until_noticed:
+        await asyncio.sleep(chance.uniform(0.5, 2))
         replica.proxy.cut(when)
-    return bool(rule.hits)
+        return True
+    began, mark = time.monotonic(), len(replica.proxy.calls)
+    again = await rig.until(lambda: any(map(when, replica.proxy.calls[mark:])))
+    return again and time.monotonic() - began > _NOTICED
 
 
 async def cut_watch(rig: Rig, chance: Random) -> bool:
@@ -263,7 +266,7 @@ async def vanish_node(rig: Rig, chance: Random) -> bool:
     def draining() -> bool:
         return any(pod.deleting and pod.node == node for pod in witness.world.borrowers())
 
-    with _stuck_drains(rig, node):
+    with stuck_drains(rig, node):
         await rig.owner.submit(
             max(witness.world.idle(node), 1), preempts=chance.random() < 0.5, node=node
         )
@@ -328,12 +331,14 @@ async def restart_gateway(number: int, rig: Rig, _: Random) -> bool:
 # The weights favour what is quick, so that a run has room for many faults.
 FAULTS = {
     "operator kill -9": Kind(kill_operator, 4, "processes"),
-    "frozen leader": Kind(freeze_leader, 2.5, "processes"),
+    "leader frozen briefly": Kind(partial(freeze_leader, until_deposed=False), 1, "processes"),
+    "leader frozen until deposed": Kind(partial(freeze_leader, until_deposed=True), 2, "processes"),
     "clock jump": Kind(jump_clock, 4, "clock"),
     "API server restart": Kind(partial(restart_server, "apiserver"), 1, "plane"),
     "etcd restart": Kind(partial(restart_server, "etcd"), 1, "plane"),
     "compaction and 410": Kind(compact, 6),
-    "silent watch": Kind(silence_watch, 7),
+    "watch silent briefly": Kind(partial(silence_watch, until_noticed=False), 5),
+    "watch silent until noticed": Kind(partial(silence_watch, until_noticed=True), 3),
     "cut watch": Kind(cut_watch, 5),
     "429 storm": Kind(throttle, 5),
     "lost reply to a create": Kind(partial(lose_reply, "POST"), 7),

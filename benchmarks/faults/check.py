@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from benchmarks.faults.check_drains import check_drains
 from benchmarks.faults.check_requests import check_requests
 from benchmarks.faults.check_starts import check_starts
-from benchmarks.faults.history import History, Verdict
+from benchmarks.faults.history import Doubt, History, Verdict
 from benchmarks.faults.world import World
+from gpupoold.sandbox.audit import Write
 
 _OWN = {
     ("events", ""),
@@ -53,8 +54,12 @@ def _check_writes(history: History, verdict: Verdict) -> None:
         plain = write.resource == "pods" and not write.subresource
         if not plain or write.verb not in ("create", "delete") or write.name in tenants:
             verdict.broke(1, f"{write.user} tried to {write.verb} {target}")
-        elif write.verb == "delete" and write.granted and "preconditions" not in write.request:
+        elif write.verb == "delete" and write.granted and not _names_uid(write):
             verdict.broke(1, f"{target} was deleted by name alone, which a tenant could have taken")
+
+
+def _names_uid(delete: Write) -> bool:
+    return bool(delete.request.get("preconditions", {}).get("uid"))
 
 
 def _check_spells(history: History, verdict: Verdict) -> None:
@@ -71,3 +76,16 @@ def _check_spells(history: History, verdict: Verdict) -> None:
             if world.homes(tenant) and (tenant.preempts or not doubt.operators_down):
                 promise = 2 if doubt.operators_down else 6
                 verdict.broke(promise, f"{tenant.name} was kept waiting by this: {doubt.kind}")
+        if _drained_in_turn(history, doubt):
+            verdict.broke(2, f"{doubt.tenant} waited for one drain to end before the next began")
+
+
+def _drained_in_turn(history: History, doubt: Doubt) -> bool:
+    """Whether a borrower that was slow to leave had gone before enough of them were draining."""
+    for world in history.between(0, doubt.revision):
+        if tenant := world.pods.get(doubt.tenant):
+            if tenant.node or world.room(tenant.pin) >= tenant.gpus:
+                return False
+            if not doubt.slow <= world.pods.keys():
+                return True
+    return False

@@ -2,7 +2,8 @@
 
 Doubt never delays a reclaim, so the operator may act on a stale cache, and a refused delete may
 land late. A cause therefore counts if it held in any state since the last calm spell. The drain's
-Event narrows which cause to look for, and can never stand in for one.
+Event narrows which cause to look for, and can never stand in for one. But an operator that started
+the borrower has read its pool, and no earlier state of the pool counts.
 """
 
 from collections import defaultdict
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 import attrs
 
 from benchmarks.faults.history import Change, History, Verdict
-from benchmarks.faults.world import Pod, World
+from benchmarks.faults.world import BRAKE, Pod, World
 from gpupoold.sandbox.audit import Write
 
 PAST_CAUSE = "a drain's cause had passed by the time that it landed"
@@ -21,7 +22,7 @@ _FORCE_AFTER = 5
 
 
 def check_drains(history: History, verdict: Verdict) -> None:
-    deletes, reasons = history.first("delete"), history.reasons()
+    creates, deletes, reasons = history.first("create"), history.first("delete"), history.reasons()
     spent: dict[str, set[str]] = defaultdict(set)  # by tenant, the drains that only it explains
     grace = {}
     for change in history.changes():
@@ -34,29 +35,36 @@ def check_drains(history: History, verdict: Verdict) -> None:
         verdict.judged["drains"] += 1
         calm = history.last_calm(change.before.revision)
         reason, named = reasons.get(borrower.name, ("", ""))
-        drain = _Drain(change, write, reason, named, spent)
+        create = creates.get(borrower.name)
+        read = history.last_read(create) if create and create.user == write.user else None
+        known = history.at(read.revision).revision if read else 0
+        drain = _Drain(change, write, reason, named, known, spent)
         causes = set(drain.causes(history.between(calm.since, change.before.revision)))
         faults = history.during(calm.at, write.received)
+        # A fault may cost a drain its Event.
+        untold = not reason and history.during(write.received, write.received + 1)
         if causes:
             verdict.allowances[PAST_CAUSE] += not any(drain.causes([change.before]))
             if len(causes) == 1:
                 spent[causes.pop()].add(borrower.name)
-        elif reason in ("Disconnected", "") and {"clock jump", "hub restart"} <= faults:
+        elif (reason == "Disconnected" or untold) and {"clock jump", "hub restart"} <= faults:
             verdict.allowances[FALSE_CLOCK] += 1
         else:
             claim = " ".join(filter(None, (reason or "no Event", named)))
             where = f"on {borrower.place} at revision {change.after.revision}"
             verdict.broke(3, f"{borrower.name} was drained {where} without cause ({claim})")
     for write in history.writes:
-        if write.user in history.operators and write.name in grace and _is_forced(write):
+        ours = write.user in history.operators and write.verb == "delete" and write.granted
+        if not ours or write.name not in grace:
+            continue
+        given = write.request.get("gracePeriodSeconds", grace[write.name])
+        if given == 0:
             verdict.judged["forced deletes"] += 1
             had = write.received - deletes[write.name].received
             if had < grace[write.name] + _FORCE_AFTER:
                 verdict.broke(3, f"{write.name} was force-deleted {had:.1f} s into its drain")
-
-
-def _is_forced(write: Write) -> bool:
-    return write.verb == "delete" and write.granted and write.request.get("gracePeriodSeconds") == 0
+        elif given < grace[write.name]:
+            verdict.broke(3, f"{write.name} was given only {given} s to drain")
 
 
 @attrs.frozen
@@ -65,6 +73,7 @@ class _Drain:
     write: Write
     reason: str
     named: str
+    known: int  # the oldest revision of the pool that the operator can have had
     spent: dict[str, set[str]]
 
     def causes(self, window: list[World]) -> Iterator[str]:
@@ -76,11 +85,14 @@ class _Drain:
         seen = {name: gpus for world in window for name, gpus in world.nodes.items()}
         for world in window:
             pool = world.pool if world.pool and world.pool.uid == borrower.pool else None
+            # The brake is an annotation, so a read cannot tell that it was on and is off again.
+            counts = world.revision >= self.known
+            closed = pool and pool.closed and (counts or pool.closed == BRAKE)
             held = {
-                "PoolRemoved": not pool,
-                "InferenceDisabled": pool and pool.closed,
-                "ScheduleInactive": pool and pool.closed,
-                "OverCapacity": pool and most > pool.cap,
+                "PoolRemoved": counts and not pool,
+                "InferenceDisabled": closed,
+                "ScheduleInactive": closed,
+                "OverCapacity": counts and pool and most > pool.cap,
                 "NodeUnavailable": node not in world.nodes,
                 "ScaleDown": not world.wanted,
             }

@@ -10,11 +10,15 @@ GATEWAY_DOWN = "a request met a gateway that was being killed, or had stopped li
 def check_requests(history: History, verdict: Verdict) -> None:
     deletes = history.first("delete")
     drained = {c.pod.name for c in history.changes() if c.pod.deleting}
-    # A replica is certainly known to the gateway from its first request until its first delete.
-    # One whose delete is missing from the audit log proves nothing.
+    # The gateway must know a replica from its first request, or from a calm spell that it was
+    # ready in, until its first delete. One whose delete is not in the audit log proves nothing.
+    known = dict(history.serving)
+    for calm in history.calms:
+        for name in (pod.name for pod in history.at(calm.revision).staying() if pod.ready):
+            known[name] = min(known.get(name, math.inf), calm.at)
     spans = {
         name: (since, deletes[name].received if name in deletes else math.inf)
-        for name, since in history.serving.items()
+        for name, since in known.items()
         if name in deletes or name not in drained
     }
     for request in history.requests:

@@ -9,11 +9,9 @@ from collections.abc import Callable
 
 from benchmarks.faults.history import Change, History, Read, Verdict
 from benchmarks.faults.world import World
-from gpupoold.sandbox.audit import Write
 
 IN_FLIGHT = "a limit or the leader changed while a create was on its way"
 UNAUDITED = "the API server was killed before it had logged a create"
-_STALE_READ = 30.0  # no create follows its read by this much, even across a freeze
 
 
 def check_starts(history: History, verdict: Verdict) -> None:
@@ -36,7 +34,7 @@ def check_starts(history: History, verdict: Verdict) -> None:
         if not (write := creates.get(borrower.name)):
             verdict.allowances[UNAUDITED] += 1
             continue
-        read = _last_read(history, write) or Read(write.user, write.received, before.revision)
+        read = history.last_read(write) or Read(write.user, write.received, before.revision)
         window = history.between(read.revision, before.revision)
 
         def deposed(world: World, user: str = write.user) -> str:
@@ -57,11 +55,6 @@ def check_starts(history: History, verdict: Verdict) -> None:
             ours = drain.user == write.user and drain.received < read.at
             if ours and _takes_back(history, change, window, name, tenant):
                 verdict.broke(2, f"{where} in the room that {name} had left for {tenant}")
-
-
-def _last_read(history: History, create: Write) -> Read | None:
-    own = (read for read in reversed(history.reads) if read.user == create.user)
-    return next((r for r in own if 0 <= create.received - r.at < _STALE_READ), None)
 
 
 def _limit(change: Change, strays: set[str]) -> Callable[[World], str]:

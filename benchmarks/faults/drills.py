@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
-from benchmarks.faults.catalogue import injected, start_operator
+from benchmarks.faults.catalogue import injected, start_operator, stuck_drains
 from benchmarks.faults.history import Doubt
 from benchmarks.faults.owner import WORKLOAD
 from benchmarks.faults.rig import Rig
@@ -85,13 +85,19 @@ async def drill(rig: Rig, kind: str) -> None:
     node = max(lent, key=lent.count)
     async with DRILLS[kind](rig) as noticed:
         known = time.time()
-        # One GPU more than is free: exactly one borrower has to go.
-        name = await rig.owner.submit(witness.world.room(node) + 1, preempts=outage, node=node)
-        await witness.catch_up()
+        # Two borrowers have to go, and neither leaves before both have been told to.
+        gpus = witness.world.room(node) + min(lent.count(node), 2)
+        with stuck_drains(rig, node) as slow:
+            name = await rig.owner.submit(gpus, preempts=outage, node=node)
+            await witness.catch_up()
+            await rig.until(
+                lambda: witness.world.pods[name].node or witness.world.room(node) >= gpus
+            )
         if await rig.until(lambda: witness.world.pods[name].node):
             await rig.owner.dismiss_all()
             await rig.until(lambda: name not in witness.world.pods)
             await asyncio.sleep(0 if outage else _TEMPTATION)
         if noticed:
-            rig.history.doubts.append(Doubt(kind, known, time.time(), witness.revision, outage))
+            doubt = Doubt(kind, known, time.time(), witness.revision, outage, name, slow)
+            rig.history.doubts.append(doubt)
     rig.note(kind, began, noticed)

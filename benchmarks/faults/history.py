@@ -13,6 +13,8 @@ from benchmarks.faults.world import Pod, World
 from gpupoold.api.names import Reason
 from gpupoold.sandbox.audit import Write
 
+_STALE_READ = 30.0  # no create follows its read by this much, even across a freeze
+
 
 @attrs.frozen
 class Read:
@@ -51,6 +53,8 @@ class Doubt:
     ended: float
     revision: int  # at its end
     operators_down: bool = False
+    tenant: str = ""  # that came during it
+    slow: frozenset[str] = frozenset()  # borrowers in its way that leave only by force
 
 
 class Ending(StrEnum):
@@ -121,6 +125,10 @@ class History:
         )
         granted = sorted((w for w in writes if w.granted), key=lambda w: -w.received)
         return {write.name: write for write in granted}
+
+    def last_read(self, create: Write) -> Read | None:
+        own = (read for read in reversed(self.reads) if read.user == create.user)
+        return next((r for r in own if 0 <= create.received - r.at < _STALE_READ), None)
 
     def reasons(self) -> dict[str, tuple[str, str]]:
         """The reason and tenant of each drain's Event, if the operator that drained wrote one."""

@@ -15,7 +15,7 @@ import aiohttp
 import attrs
 
 from benchmarks.faults.history import History
-from benchmarks.faults.world import Pod, Pool, World
+from benchmarks.faults.world import BRAKE, Pod, Pool, World
 from gpupoold.api import names
 
 API_SERVER_FLAGS = {"storage-media-type": "application/json"}
@@ -127,7 +127,7 @@ def _pod(pod: dict) -> Pod:
 def _pool(pool: dict) -> Pool:
     meta, spec = pool["metadata"], pool["spec"]
     closed = {
-        "the brake is on": meta.get("annotations", {}).get(names.PAUSED) == "true",
+        BRAKE: meta.get("annotations", {}).get(names.PAUSED) == "true",
         "inference is off": not spec["workloads"]["inference"],
         "there is a blackout": spec.get("schedule", {}).get("blackouts"),  # each covers the run
     }

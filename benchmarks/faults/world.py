@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 import attrs
 
+BRAKE = "the brake is on"
+
 
 @attrs.frozen
 class Pod:

@@ -69,7 +69,7 @@ class Story:
             self.edit(name, node=node, ready=True)
 
     def drain(self, name, reason="", tenant="", **options):
-        self.write("delete", "pods", name, request={"preconditions": {}, **options})
+        self.write("delete", "pods", name, request={"preconditions": {"uid": name}, **options})
         self.edit(name, deleting=True)
         if reason:
             message = f"{name} on a: " + (tenant and f"for pod default/{tenant}")
@@ -136,8 +136,9 @@ def test_a_write_to_a_node_or_a_tenant_is_caught_even_if_it_was_refused(
     assert story.broken() == [1]
 
 
-def test_a_delete_by_name_alone_is_caught(story):
-    story.write("delete", "pods", "old", request={})
+@pytest.mark.parametrize("options", [{}, {"preconditions": {"resourceVersion": "5"}}])
+def test_a_delete_by_name_alone_is_caught(story, options):
+    story.write("delete", "pods", "old", request=options)
     assert story.broken() == [1]
 
 
@@ -154,6 +155,20 @@ def test_lending_the_room_that_was_freed_for_a_tenant_is_caught(story):
     story.remove("new")
     story.lend("thief")
     assert story.broken() == [2]
+
+
+@pytest.mark.parametrize(("in_turn", "broken"), [(True, [2]), (False, [])])
+def test_a_tenants_drains_must_not_wait_for_each_other(story, in_turn, broken):
+    story.tenant(2, pin="a")
+    story.drain("new", "TenantReclaim", "job")
+    if in_turn:
+        story.remove("new")
+    story.drain("old", "TenantReclaim", "job")
+    story.change(pods=story.world.without({"old", "new"}).pods)
+    story.edit("job", node="a")
+    slow = frozenset({"old", "new"})
+    story.history.doubts.append(Doubt("drill", story.now, story.now, story.now, False, "job", slow))
+    assert story.broken() == broken
 
 
 def test_a_borrower_that_the_scheduler_would_not_preempt_is_caught():
@@ -216,6 +231,25 @@ def test_a_cause_that_has_passed_counts_until_the_next_calm_spell(story):
     assert story.broken() == [3]
 
 
+@pytest.mark.parametrize("pool", [Pool("uid", cap=0), Pool("uid", closed="blackout"), None])
+def test_a_limit_that_was_lifted_before_a_start_is_no_cause_to_drain_it(story, pool):
+    story.change(pool=pool)
+    story.drain("new")
+    story.remove("new")
+    story.change(pool=Pool("uid"))
+    story.lend("later")
+    story.drain("old")
+    assert story.broken() == []
+    story.drain("later")
+    assert story.broken() == [3]
+
+
+def test_a_shortened_grace_period_is_caught(story):
+    story.tenant()
+    story.drain("new", gracePeriodSeconds=GRACE - 1)
+    assert story.broken() == [3]
+
+
 @pytest.mark.parametrize(("seconds", "broken"), [(GRACE + 3, [3]), (GRACE + 4, [])])
 def test_a_forced_delete_must_wait_for_five_seconds_past_the_grace_period(story, seconds, broken):
     story.tenant()
@@ -231,6 +265,9 @@ def test_a_lost_hub_explains_a_drain_only_together_with_a_jump_of_the_clock(stor
     assert story.broken() == [3]
     story.history.faults.append(Fault("clock jump", story.now - 1, story.now, hit=True))
     assert (story.broken(), story.allowed()) == ([], [check_drains.FALSE_CLOCK])
+    story.wait(20)
+    story.drain("old")
+    assert story.broken() == [3]
 
 
 CHANGES = [
@@ -276,8 +313,11 @@ def test_what_a_change_puts_over_a_limit_must_be_gone_after_a_calm_spell(story, 
 
 @pytest.mark.parametrize("ending", [Ending.CUT_SHORT, Ending.REFUSED])
 def test_a_request_may_end_early_only_if_no_replica_is_ready_throughout(story, ending):
-    story.history.serving["old"] = story.now
     story.request(ending)
+    assert story.broken() == [5]  # they were ready in the calm spell, even if never routed to
+    story.history.calms.clear()
+    assert story.broken() == []
+    story.history.serving["old"] = story.now
     assert story.broken() == [5]
     story.write("delete", "pods", "old", user="scheduler")
     assert story.broken() == []

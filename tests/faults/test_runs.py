@@ -31,7 +31,8 @@ async def test_no_promise_is_broken_by_a_storm_of_every_fault(binaries):
         assert verdict.violations == []
         assert rig.crashes() == []
         # The other faults need a moment that may not come.
-        certain = {"operator kill -9", "API server restart", "etcd restart", *drills_for(rig)}
+        certain = {"operator kill -9", "leader frozen until deposed", *drills_for(rig)}
+        certain |= {kind for kind in FAULTS if kind.endswith(" restart")}
         assert certain <= {fault.kind for fault in rig.history.faults if fault.hit}
         assert all(verdict.judged[it] for it in ("starts", "drains", f"requests {Ending.COMPLETE}"))
 
