@@ -167,6 +167,7 @@ def test_pods_are_writable_only_in_its_own_namespace_and_nodes_nowhere(render):
 
 async def test_a_dry_run_works_under_roles_that_can_write_nothing(cluster, render):
     manifests = render({"operator": {"dryRun": True}})
+    assert of_kind(manifests, "Deployment")[OPERATOR]["spec"]["replicas"] == 1
     for kind in ("ClusterRole", "Role"):
         assert not writes(rights(manifests, kind, OPERATOR))
         role = of_kind(manifests, kind)[OPERATOR]

@@ -20,7 +20,8 @@ spec:
   replicas: 1
   strategy: {type: Recreate}
   {{- else }}
-  replicas: {{ $chosen.replicas }}
+  {{- /* Dry runs elect no leader, so two would each count the same GPUs. */}}
+  replicas: {{ if $chosen.dryRun }}1{{ else }}{{ $chosen.replicas }}{{ end }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
   {{- end }}
