@@ -17,6 +17,8 @@ from gpupoold.sandbox.audit import Write
 
 PAST_CAUSE = "a drain's cause had passed by the time that it landed"
 FALSE_CLOCK = "a clock that had jumped made a short loss of the hub look like a long one"
+LOST_CREATES = "creates that got no answer counted against a cap that had been lowered"
+_UNKNOWN_FOR = 60  # seconds within which the operator has learned that such a create failed
 _PATIENCE = 3  # seconds in which a tenant that may preempt is the scheduler's business
 _FORCE_AFTER = 5
 
@@ -39,7 +41,9 @@ def check_drains(history: History, verdict: Verdict) -> None:
         read = history.last_read(create) if create and create.user == write.user else None
         known = history.at(read.revision).revision if read else 0
         drain = _Drain(change, write, reason, named, known, spent)
-        causes = set(drain.causes(history.between(calm.since, change.before.revision)))
+        window = history.between(calm.since, change.before.revision)
+        causes = set(drain.causes(window))
+        lost = history.lost_creates(write.user, write.received - _UNKNOWN_FOR, write.received)
         faults = history.during(calm.at, write.received)
         # A fault may cost a drain its Event.
         untold = not reason and history.during(write.received, write.received + 1)
@@ -47,6 +51,8 @@ def check_drains(history: History, verdict: Verdict) -> None:
             verdict.allowances[PAST_CAUSE] += not any(drain.causes([change.before]))
             if len(causes) == 1:
                 spent[causes.pop()].add(borrower.name)
+        elif any(drain.causes(window, unseen=lost)):
+            verdict.allowances[LOST_CREATES] += 1
         elif (reason == "Disconnected" or untold) and {"clock jump", "hub restart"} <= faults:
             verdict.allowances[FALSE_CLOCK] += 1
         else:
@@ -76,10 +82,10 @@ class _Drain:
     known: int  # the oldest revision of the pool that the operator can have had
     spent: dict[str, set[str]]
 
-    def causes(self, window: list[World]) -> Iterator[str]:
+    def causes(self, window: list[World], unseen: int = 0) -> Iterator[str]:
         """A tenant's name, or else a reason."""
         borrower, node = self.change.pod, self.change.pod.place
-        most = max(sum(each.gpus for each in world.staying()) for world in window)
+        most = unseen + max(sum(each.gpus for each in world.staying()) for world in window)
         # The watch on nodes may be at another moment than the watch on pods.
         steady = set.intersection(*(set(world.nodes) for world in window))
         seen = {name: gpus for world in window for name, gpus in world.nodes.items()}

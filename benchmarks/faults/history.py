@@ -89,6 +89,7 @@ class History:
     writes: list[Write] = attrs.Factory(list)  # the audit log
     operators: frozenset[str] = frozenset()  # their users
     reads: list[Read] = attrs.Factory(list)
+    posts: list[tuple[str, float]] = attrs.Factory(list)  # creates as they left each operator
     serving: dict[str, float] = attrs.Factory(dict)  # when each borrower first took a request
     requests: list[Request] = attrs.Factory(list)
     faults: list[Fault] = attrs.Factory(list)
@@ -129,6 +130,14 @@ class History:
     def last_read(self, create: Write) -> Read | None:
         own = (read for read in reversed(self.reads) if read.user == create.user)
         return next((r for r in own if 0 <= create.received - r.at < _STALE_READ), None)
+
+    def lost_creates(self, user: str, began: float, ended: float) -> int:
+        """How many that operator sent then that the API server has no record of."""
+        sent = sum(who == user and began <= at <= ended for who, at in self.posts)
+        creates = (
+            w for w in self.writes if (w.user, w.verb, w.resource) == (user, "create", "pods")
+        )
+        return sent - sum(began <= write.received <= ended for write in creates)
 
     def reasons(self) -> dict[str, tuple[str, str]]:
         """The reason and tenant of each drain's Event, if the operator that drained wrote one."""

@@ -125,7 +125,7 @@ async def assemble(
             own = "--kubeconfig", kubeconfig, "--lease-duration", f"{LEASE_SECONDS}s", *flags
             daemon = _launch(cluster, "run", *own, **env, **{launcher.CLOCK_FILE: str(clock_file)})
             operators.append(Replica(account, daemon, proxy, clock_file))
-            _note_reads(operators[-1], witness, history)
+            _note_calls(operators[-1], witness, history)
         address = f"{LOOPBACK}:{plane.family.reserve_port(LOOPBACK)}"
         own = "--kubeconfig", await cluster.kubeconfig_of(GATEWAY), "--listen", address
         gateway = _launch(cluster, "gateway", *own, **env)
@@ -178,10 +178,12 @@ def _launch(cluster: Cluster, *arguments: object, **env: str) -> Daemon:
     return daemon
 
 
-def _note_reads(replica: Replica, witness: Witness, history: History) -> None:
+def _note_calls(replica: Replica, witness: Witness, history: History) -> None:
     def note(call: Call) -> bool:
         if call.method == "GET" and call.path.endswith("/gpupools/pool"):
             history.reads.append(Read(replica.user, time.time(), witness.revision))
+        elif call.method == "POST" and call.path.endswith("/pods"):
+            history.posts.append((replica.user, time.time()))
         return False
 
     replica.proxy.inject(None, note)  # a rule that sees every call, and matches none

@@ -62,7 +62,7 @@ class Outlook:
             self._stances,
             time.monotonic(),
             wall,
-            overcounted=cluster.pods.listing,
+            shown=cluster.pods.shown,
             watched_since=cluster.pods.watching_since if cluster.pods.fresh else math.inf,
         )
 

@@ -59,7 +59,7 @@ class Informer(Generic[R]):
         self.path = path
         self.records: dict[str, R] = {}  # by UID
         self.synced = asyncio.Event()  # the first list is complete
-        self.listing = False  # the records mix an unfinished list with older ones that may be gone
+        self.shown: set[str] | None = None  # by an unfinished list; the other records may be gone
         self.error: ApiError | None = None  # the last failure, until the next success
         self.heard = time.monotonic()  # when the server last showed that the watch is alive
         self.watching_since = math.inf  # without a failure
@@ -147,7 +147,7 @@ class Informer(Generic[R]):
     async def _take_in(self, page: Page, current: set[str]) -> None:
         """The list that begins with this page, but for the UIDs that the watch has made current."""
         self.counts["lists"] += 1
-        self._current, self.listing = current, True
+        self._current = self.shown = current
         while True:
             pacer = _Pacer()
             for item in page.items or ():
@@ -159,7 +159,7 @@ class Informer(Generic[R]):
                 break
             page = await self._page(page.metadata.next)
         await self._sweep(keep=current)
-        self._current, self.listing = None, False
+        self._current = self.shown = None
         self._listed = not self._relist.is_set()
         log.debug("listed", path=self.path, records=len(self.records))
         self.synced.set()

@@ -33,10 +33,11 @@ def plan_departures(situation: Situation) -> Departures:
         elif not borrower.ready:
             timeout = _startup_timeout(situation, borrower)
             wake = min(wake, situation.health.deadline(borrower, timeout, situation.watched_since))
-    # Each of these sees what the ones before it have left.
-    on_nodes = () if situation.overcounted else (_over_node, _crowded_out)
-    for rule in (*on_nodes, _over_replicas, _over_pool):
-        staying = situation.ledger.live
+    staying, rules = situation.ledger.live, [_over_node, _crowded_out, _over_replicas, _over_pool]
+    if (shown := situation.shown) is not None:
+        staying = {name: b for name, b in staying.items() if b.uid in shown or not b.uid}
+        rules = [_over_replicas, _over_pool]  # the others count tenants
+    for rule in rules:  # each sees what the ones before it have left
         if drains:
             staying = {name: each for name, each in staying.items() if name not in drains}
         drains |= {drain.borrower.name: drain for drain in rule(situation, staying)}
@@ -133,7 +134,7 @@ def _over_replicas(situation: Situation, staying: dict[str, Borrower]) -> list[D
         if (excess := len(replicas[name]) - wanted.replicas) > 0:
             revision = wanted.workload.revision
             order = in_victim_order(replicas[name])
-            order.sort(key=lambda borrower: (borrower.ready, borrower.revision == revision))
+            order.sort(key=lambda each: (each.ready, bool(each.uid), each.revision == revision))
             detail = f"{wanted.replicas} replicas are wanted"
             drains += [Drain(borrower, Reason.SCALE_DOWN, detail) for borrower in order[:excess]]
     return drains
@@ -142,12 +143,14 @@ def _over_replicas(situation: Situation, staying: dict[str, Borrower]) -> list[D
 def _over_pool(situation: Situation, staying: dict[str, Borrower]) -> list[Drain]:
     drains = []
     for name, view in situation.survey.pools.items():
-        limit = view.cap if situation.overcounted else view.limit
+        limit = view.limit if situation.shown is None else view.cap
         if view.gpus.lent > limit:
             here = [borrower for borrower in staying.values() if borrower.pool == name]
             excess = sum(borrower.gpus for borrower in here) - limit
             detail = f"the pool may lend {limit} GPUs"
-            victims = _enough(in_victim_order(here), view.pool.spec.resource_name, excess)
+            # A start that has not been seen goes first: its create may have failed.
+            order = sorted(in_victim_order(here), key=lambda each: bool(each.uid))
+            victims = _enough(order, view.pool.spec.resource_name, excess)
             drains += [Drain(borrower, Reason.OVER_CAPACITY, detail) for borrower in victims]
     return drains
 

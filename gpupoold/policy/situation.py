@@ -1,6 +1,6 @@
 """Everything that a lending decision is made from."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import attrs
 
@@ -35,6 +35,7 @@ class Situation:
     stances: Mapping[str, Stance]  # by pool
     now: float  # monotonic
     wall: float  # Unix time
-    # During a relist, a tenant that has gone may still be counted beside the one that replaced it.
-    overcounted: bool = False
+    # During a relist, the UIDs that it has shown. Any other pod may have gone, and be counted
+    # beside the one that replaced it.
+    shown: Container[str] | None = None
     watched_since: float = 0  # monotonic: since when pods have been followed without a gap

@@ -244,6 +244,15 @@ def test_a_limit_that_was_lifted_before_a_start_is_no_cause_to_drain_it(story, p
     assert story.broken() == [3]
 
 
+def test_a_create_that_got_no_answer_counts_against_the_cap(story):
+    story.history.posts += [("one", 1), ("one", 2)]  # those of its two borrowers
+    story.change(pool=Pool("uid", cap=2))
+    story.drain("new", "OverCapacity")
+    assert story.broken() == [3]
+    story.history.posts.append(("one", 3))
+    assert (story.broken(), story.allowed()) == ([], [check_drains.LOST_CREATES])
+
+
 def test_a_shortened_grace_period_is_caught(story):
     story.tenant()
     story.drain("new", gracePeriodSeconds=GRACE - 1)

@@ -43,6 +43,19 @@ def test_a_change_drains_exactly_what_it_must(change, reason, count):
     assert world.think() == []
 
 
+@pytest.mark.parametrize("limit", ["cap", "replicas"])
+@pytest.mark.parametrize("unseen", range(3))
+def test_a_start_that_may_have_failed_is_given_up_before_a_borrower_that_exists(limit, unseen):
+    world = World(a=3).pool().workload("chat", 3)
+    world.think()
+    names = list(world.ledger.live)
+    for name in names[:unseen] + names[unseen + 1 :]:
+        world.update(name, bound=True)
+    world.pool(capacity={"maxGPUs": 2}) if limit == "cap" else world.workload("chat", 2)
+    world.think()
+    assert list(world.ledger.drains) == [names[unseen]]
+
+
 def test_the_reserve_is_made_whole_after_a_tenant_takes_it():
     world = World(a=4).pool(capacity={"reserveGPUs": 1}).workload("chat", 4).settle()
     world.tenant("job", 1, node="a")
@@ -52,13 +65,24 @@ def test_the_reserve_is_made_whole_after_a_tenant_takes_it():
 def test_a_tenant_that_a_relist_has_yet_to_find_gone_costs_no_drain():
     world = World(a=8).pool().workload("chat", 4)
     world.tenant("gone", 4, node="a")
-    world.settle().overcounted = True
+    world.shown = set(world.settle().ledger.live)
     world.tenant("successor", 4, node="a")
     assert world.think() == []
     assert world.pool(capacity={"maxGPUs": 3}).think() == [Reason.OVER_CAPACITY]
     world.remove("gone")
-    world.overcounted = False
+    world.shown = None
     assert world.think() == []
+
+
+@pytest.mark.parametrize("limit", ["cap", "replicas"])
+def test_nor_does_a_borrower_that_it_has_yet_to_find_gone(limit):
+    world = World(a=4).pool().workload("chat", 4).settle()
+    names = list(world.ledger.live)
+    world.pool(capacity={"maxGPUs": 2}) if limit == "cap" else world.workload("chat", 2)
+    world.shown = set(names[:2])
+    assert world.think() == []
+    world.shown.add(names[2])
+    assert len(world.think()) == 1
 
 
 @pytest.mark.parametrize(

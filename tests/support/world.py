@@ -35,7 +35,7 @@ class World:
         self.survey = Survey(self.ledger)
         self.reclaim = Reclaim(self.ledger, self.demands, ReclaimSettings(), self.now)
         self.pools, self.workloads, self.stable, self.tenants, self.stances = {}, {}, {}, {}, {}
-        self.hold, self.overcounted, self.watched_since = None, False, 0
+        self.hold, self.shown, self.watched_since = None, None, 0
         self.starts, self.drains, self.unplaced = [], [], {}
         self._numbers = map(str, itertools.count())
         for name, gpus in nodes.items():
@@ -143,7 +143,7 @@ class World:
                 each, each.replicas, None if stable.revision == each.revision else stable
             )
         state = self.ledger, self.survey, self.health, Desired(wanted), self.stances
-        return Situation(*state, self.now, wall, self.overcounted, self.watched_since)
+        return Situation(*state, self.now, wall, self.shown, self.watched_since)
 
     def lent(self, node=None, workload=None):
         """GPUs of borrowers that are not draining."""
