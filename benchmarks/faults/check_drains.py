@@ -18,6 +18,7 @@ from gpupoold.sandbox.audit import Write
 PAST_CAUSE = "a drain's cause had passed by the time that it landed"
 FALSE_CLOCK = "a clock that had jumped made a short loss of the hub look like a long one"
 LOST_CREATES = "creates that got no answer counted against a cap that had been lowered"
+MID_LIST = "a relist showed a tenant before it showed that a new borrower beside it was bound"
 _UNKNOWN_FOR = 60  # seconds within which the operator has learned that such a create failed
 _PATIENCE = 3  # seconds in which a tenant that may preempt is the scheduler's business
 _FORCE_AFTER = 5
@@ -53,6 +54,8 @@ def check_drains(history: History, verdict: Verdict) -> None:
                 spent[causes.pop()].add(borrower.name)
         elif any(drain.causes(window, unseen=lost)):
             verdict.allowances[LOST_CREATES] += 1
+        elif drain.looked_unbound(history, window):
+            verdict.allowances[MID_LIST] += 1
         elif (reason == "Disconnected" or untold) and {"clock jump", "hub restart"} <= faults:
             verdict.allowances[FALSE_CLOCK] += 1
         else:
@@ -108,6 +111,18 @@ class _Drain:
                 if self._in_the_way(world):
                     yield "unbound"
                 yield from (t.name for t in world.waiting() if self._needs(world, t, steady))
+
+    def looked_unbound(self, history: History, window: list[World]) -> bool:
+        """Whether a list can have put a waiting tenant beside an older state of the borrower."""
+        borrower, write = self.change.pod, self.write
+        then = window[0].pods.get(borrower.name)
+        lists = (at for user, at in history.lists if user == write.user)
+        return (
+            self.reason in ("", "TenantReclaim")
+            and not (then and then.node)
+            and any(borrower.created <= at <= write.received for at in lists)
+            and any(world.contested(borrower.pin) for world in window)
+        )
 
     def _in_the_way(self, world: World) -> bool:
         """One that is not bound yet serves nobody, and could beat a tenant to the room."""
