@@ -35,7 +35,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--nodes", type=int, default=500, help="with 30 pods each")
-    parser.add_argument("--rate", type=int, default=30, help="other pod events a second")
+    parser.add_argument("--rate", type=int, default=200, help="other pod events a second")
     arguments = parser.parse_args()
     samples, events, drains = uvloop.run(soak(arguments.minutes, arguments.nodes, arguments.rate))
     minutes, memory, tasks = zip(*samples, strict=True)
