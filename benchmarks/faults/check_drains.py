@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import attrs
 
-from benchmarks.faults.history import Change, History, Verdict
+from benchmarks.faults.history import Calm, Change, History, Verdict
 from benchmarks.faults.world import BRAKE, Pod, World
 from gpupoold.sandbox.audit import Write
 
@@ -19,6 +19,8 @@ PAST_CAUSE = "a drain's cause had passed by the time that it landed"
 FALSE_CLOCK = "a clock that had jumped made a short loss of the hub look like a long one"
 LOST_CREATES = "creates that got no answer counted against a cap that had been lowered"
 MID_LIST = "a relist showed a tenant before it showed that a new borrower beside it was bound"
+OVERTAKEN = "a borrower was started while the hub answered a report that had no room for it"
+_SYNC_TIMEOUT = 10
 _UNKNOWN_FOR = 60  # seconds within which the operator has learned that such a create failed
 _PATIENCE = 3  # seconds in which a tenant that may preempt is the scheduler's business
 _FORCE_AFTER = 5
@@ -44,20 +46,12 @@ def check_drains(history: History, verdict: Verdict) -> None:
         drain = _Drain(change, write, reason, named, known, spent)
         window = history.between(calm.since, change.before.revision)
         causes = set(drain.causes(window))
-        lost = history.lost_creates(write.user, write.received - _UNKNOWN_FOR, write.received)
-        faults = history.during(calm.at, write.received)
-        # A fault may cost a drain its Event.
-        untold = not reason and history.during(write.received, write.received + 1)
         if causes:
             verdict.allowances[PAST_CAUSE] += not any(drain.causes([change.before]))
             if len(causes) == 1:
                 spent[causes.pop()].add(borrower.name)
-        elif any(drain.causes(window, unseen=lost)):
-            verdict.allowances[LOST_CREATES] += 1
-        elif drain.looked_unbound(history, window):
-            verdict.allowances[MID_LIST] += 1
-        elif (reason == "Disconnected" or untold) and {"clock jump", "hub restart"} <= faults:
-            verdict.allowances[FALSE_CLOCK] += 1
+        elif excuse := _excuse(history, drain, window, calm):
+            verdict.allowances[excuse] += 1
         else:
             claim = " ".join(filter(None, (reason or "no Event", named)))
             where = f"on {borrower.place} at revision {change.after.revision}"
@@ -112,18 +106,6 @@ class _Drain:
                     yield "unbound"
                 yield from (t.name for t in world.waiting() if self._needs(world, t, steady))
 
-    def looked_unbound(self, history: History, window: list[World]) -> bool:
-        """Whether a list can have put a waiting tenant beside an older state of the borrower."""
-        borrower, write = self.change.pod, self.write
-        then = window[0].pods.get(borrower.name)
-        lists = (at for user, at in history.lists if user == write.user)
-        return (
-            self.reason in ("", "TenantReclaim")
-            and not (then and then.node)
-            and any(borrower.created <= at <= write.received for at in lists)
-            and any(world.contested(borrower.pin) for world in window)
-        )
-
     def _in_the_way(self, world: World) -> bool:
         """One that is not bound yet serves nobody, and could beat a tenant to the room."""
         borrower = self.change.pod
@@ -146,3 +128,25 @@ class _Drain:
             world.room(home) - world.contested(home, but=tenant.name) < tenant.gpus
             for home in (node, *elsewhere)
         )
+
+
+def _excuse(history: History, drain: _Drain, window: list[World], calm: Calm) -> str:
+    """What the operator can have believed, although no state of the cluster shows it."""
+    borrower, user, at = drain.change.pod, drain.write.user, drain.write.received
+    # A fault may cost a drain its Event.
+    untold = not drain.reason and history.during(at, at + 1)
+    if any(drain.causes(window, unseen=history.lost_creates(user, at - _UNKNOWN_FOR, at))):
+        return LOST_CREATES
+    then = window[0].pods.get(borrower.name)
+    if (
+        (untold or drain.reason == "TenantReclaim")
+        and not (then and then.node)
+        and any(who == user and borrower.created <= when <= at for who, when in history.lists)
+        and any(world.contested(borrower.pin) for world in window)
+    ):
+        return MID_LIST
+    young = at - borrower.created < _SYNC_TIMEOUT
+    if history.hub and young and (untold or drain.reason == "ScaleDown"):
+        return OVERTAKEN
+    both = {"clock jump", "hub restart"} <= history.during(calm.at, at)
+    return FALSE_CLOCK if both and (untold or drain.reason == "Disconnected") else ""

@@ -88,6 +88,7 @@ class History:
     worlds: list[World] = attrs.Factory(lambda: [World()])
     writes: list[Write] = attrs.Factory(list)  # the audit log
     operators: frozenset[str] = frozenset()  # their users
+    hub: bool = False  # whether one assigns the replicas
     reads: list[Read] = attrs.Factory(list)
     posts: list[tuple[str, float]] = attrs.Factory(list)  # creates as they left each operator
     lists: list[tuple[str, float]] = attrs.Factory(list)  # and their lists of pods

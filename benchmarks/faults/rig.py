@@ -101,7 +101,7 @@ async def assemble(
     plane = ControlPlane(binaries, apiserver_flags=API_SERVER_FLAGS)
     plane.etcd.command.remove("--unsafe-no-fsync=true")  # it is going to be killed
     etcd = next(flag for flag in plane.etcd.command if flag.startswith("--listen-client-urls"))
-    history = History(operators=frozenset(map(_user, _ACCOUNTS)))
+    history = History(operators=frozenset(map(_user, _ACCOUNTS)), hub=remote)
     witness = Witness(etcd.partition("=")[2], history)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(plane)

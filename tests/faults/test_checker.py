@@ -65,7 +65,9 @@ class Story:
             if read:
                 self.read()
             self.write("create", "pods", name)
-            self.put(Pod(name, pin=node, pool="uid", priority=priority, grace=GRACE))
+            self.put(
+                Pod(name, pin=node, pool="uid", priority=priority, grace=GRACE, created=self.now)
+            )
             self.edit(name, node=node, ready=True)
 
     def drain(self, name, reason="", tenant="", **options):
@@ -267,6 +269,17 @@ def test_a_relist_excuses_only_the_drain_of_a_borrower_that_can_have_looked_unbo
     assert (story.broken(), story.allowed()) == ([], [check_drains.MID_LIST])
     story.drain("old", "TenantReclaim", "job")
     assert story.broken() == [3]
+
+
+@pytest.mark.parametrize(
+    ("hub", "age", "broken"), [(True, 0, []), (True, 10, [3]), (False, 0, [3])]
+)
+def test_a_hub_may_take_back_only_a_replica_that_overtook_its_reply(story, hub, age, broken):
+    story.history.hub = hub
+    story.wait(age)
+    story.drain("new", "ScaleDown")
+    assert story.broken() == broken
+    assert story.allowed() == ([] if broken else [check_drains.OVERTAKEN])
 
 
 def test_a_shortened_grace_period_is_caught(story):
