@@ -57,6 +57,8 @@ class Kubelets:
                 self.pods[old.metadata.uid].observe(new)
 
         query = {"fieldSelector": "spec.nodeName!=", "labelSelector": self._label_selector}
+        if self._label_selector:  # from the cache, or the server would read every pod for one page
+            query["resourceVersion"] = "0"
         pods = path_of("v1", "pods")
         informer = Informer(self.client, pods, BoundPod, lambda pod: pod, changed, query=query)
         with _own_addresses() as addresses:
