@@ -18,7 +18,6 @@ from gpupoold.sandbox.audit import Write
 PAST_CAUSE = "a drain's cause had passed by the time that it landed"
 FALSE_CLOCK = "a clock that had jumped made a short loss of the hub look like a long one"
 LOST_CREATES = "creates that got no answer counted against a cap that had been lowered"
-MID_LIST = "a relist showed a tenant before it showed that a new borrower beside it was bound"
 OVERTAKEN = "a borrower was started while the hub answered a report that had no room for it"
 _SYNC_TIMEOUT = 10
 _UNKNOWN_FOR = 60  # seconds within which the operator has learned that such a create failed
@@ -137,14 +136,6 @@ def _excuse(history: History, drain: _Drain, window: list[World], calm: Calm) ->
     untold = not drain.reason and history.during(at, at + 1)
     if any(drain.causes(window, unseen=history.lost_creates(user, at - _UNKNOWN_FOR, at))):
         return LOST_CREATES
-    then = window[0].pods.get(borrower.name)
-    if (
-        (untold or drain.reason == "TenantReclaim")
-        and not (then and then.node)
-        and any(who == user and borrower.created <= when <= at for who, when in history.lists)
-        and any(world.contested(borrower.pin) for world in window)
-    ):
-        return MID_LIST
     young = at - borrower.created < _SYNC_TIMEOUT
     if history.hub and young and (untold or drain.reason == "ScaleDown"):
         return OVERTAKEN

@@ -91,7 +91,6 @@ class History:
     hub: bool = False  # whether one assigns the replicas
     reads: list[Read] = attrs.Factory(list)
     posts: list[tuple[str, float]] = attrs.Factory(list)  # creates as they left each operator
-    lists: list[tuple[str, float]] = attrs.Factory(list)  # and their lists of pods
     serving: dict[str, float] = attrs.Factory(dict)  # when each borrower first took a request
     requests: list[Request] = attrs.Factory(list)
     faults: list[Fault] = attrs.Factory(list)

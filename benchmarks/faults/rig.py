@@ -184,8 +184,6 @@ def _note_calls(replica: Replica, witness: Witness, history: History) -> None:
             history.reads.append(Read(replica.user, time.time(), witness.revision))
         elif call.method == "POST" and call.path.endswith("/pods"):
             history.posts.append((replica.user, time.time()))
-        elif call.path == "/api/v1/pods" and not call.is_watch:
-            history.lists.append((replica.user, time.time()))
         return False
 
     replica.proxy.inject(None, note)  # a rule that sees every call, and matches none

@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -105,7 +105,9 @@ class Informer(Generic[R]):
                 assert isinstance(error, ApiError)
                 pause = backoff.after(began, error)
                 if self._optional and error.status in (403, 404):
-                    await self._sweep(keep=set())
+                    self._unreadable.clear()
+                    for uid in list(self.records):
+                        self._store(uid, None)
                     self.synced.set()
                     pause = _ABSENT_RETRY
                 self._listed = False
@@ -149,21 +151,41 @@ class Informer(Generic[R]):
         self.counts["lists"] += 1
         self._current = self.shown = current
         while True:
-            pacer = _Pacer()
-            for item in page.items or ():
-                uid, _, record = self._decode(item)
+            changes = await self._changes_in(page, current)
+            if not page.metadata.next:
+                changes |= dict.fromkeys(await self._missing(current, changes))
+            # All at once, or a tenant would be judged beside older records of its page.
+            for uid, record in changes.items():
                 if uid not in current:
                     self._store(uid, record)
-                await pacer.breathe()
             if not page.metadata.next:
                 break
             page = await self._page(page.metadata.next)
-        await self._sweep(keep=current)
+        self._unreadable &= current
         self._current = self.shown = None
         self._listed = not self._relist.is_set()
         log.debug("listed", path=self.path, records=len(self.records))
         self.synced.set()
         self._on_health()
+
+    async def _changes_in(self, page: Page, current: set[str]) -> dict[str, R | None]:
+        changes, pacer = {}, _Pacer()
+        for item in page.items or ():
+            uid, _, record = self._decode(item)
+            if record == self.records.get(uid):
+                current.add(uid)
+            else:
+                changes[uid] = record
+            await pacer.breathe()
+        return changes
+
+    async def _missing(self, current: set[str], changed: Container[str]) -> list[str]:
+        missing, pacer = [], _Pacer()
+        for uid in list(self.records):
+            if uid not in current and uid not in changed:
+                missing.append(uid)
+            await pacer.breathe()
+        return missing
 
     async def _page(self, token: str) -> Page:
         query = {**self._query, "limit": _PAGE, **({"continue": token} if token else {})}
@@ -273,14 +295,6 @@ class Informer(Generic[R]):
         else:
             self.records[uid] = new
         self._on_change(old, new)
-
-    async def _sweep(self, keep: set[str]) -> None:
-        self._unreadable &= keep
-        pacer = _Pacer()
-        for uid in list(self.records):
-            if uid not in keep:
-                self._store(uid, None)
-            await pacer.breathe()
 
     def _alive(self) -> None:
         self.heard = time.monotonic()

@@ -255,22 +255,6 @@ def test_a_create_that_got_no_answer_counts_against_the_cap(story):
     assert (story.broken(), story.allowed()) == ([], [check_drains.LOST_CREATES])
 
 
-def test_a_relist_excuses_only_the_drain_of_a_borrower_that_can_have_looked_unbound():
-    story = Story()
-    story.change(nodes={"a": 3})
-    story.lend("old")
-    story.calm()
-    story.lend("new", "newest")
-    story.tenant()
-    story.drain("newest", "TenantReclaim", "job")
-    story.drain("new", "TenantReclaim", "job")
-    assert story.broken() == [3]
-    story.history.lists.append(("one", story.now - 2))
-    assert (story.broken(), story.allowed()) == ([], [check_drains.MID_LIST])
-    story.drain("old", "TenantReclaim", "job")
-    assert story.broken() == [3]
-
-
 @pytest.mark.parametrize(
     ("hub", "age", "broken"), [(True, 0, []), (True, 10, [3]), (False, 0, [3])]
 )

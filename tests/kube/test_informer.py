@@ -187,6 +187,26 @@ async def test_a_server_restored_to_an_earlier_version_is_listed_again(cluster, 
     assert (None, ("lost", None)) in rig.changes
 
 
+async def test_nobody_sees_a_page_half_taken_in(cluster, rig, monkeypatch):
+    monkeypatch.setattr(module, "_PAGE", 10)
+    monkeypatch.setattr(module, "_SLICE", -1)  # it gives way after every object
+    await cluster.create(*map(painted, "abc"))
+    informer, seen = rig.start(), set()
+    await rig.fresh()
+    await rig.rewatch_into(go_silent)
+    await rig.paint("a", "red")
+    await rig.paint("b", "red")
+    await cluster.delete(node("c"))
+
+    informer.relist()
+    while not informer.fresh:
+        seen.add(frozenset(informer.records.values()))
+        await asyncio.sleep(0)
+
+    assert seen == {frozenset((name, None) for name in "abc")}
+    await rig.holds(a="red", b="red")
+
+
 async def test_an_expired_page_starts_the_list_again(cluster, rig):
     await cluster.create(*map(painted, "abc"))
     rig.proxy.inject(refuse(410), is_later_page)
