@@ -1,6 +1,7 @@
 """A populated cluster with the operator lending in it, and the loads that are put on it."""
 
 import asyncio
+import compileall
 import itertools
 import random
 import time
@@ -11,6 +12,7 @@ import aiohttp
 import attrs
 import psutil
 
+import gpupoold
 from benchmarks.scale import population
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.binaries import find_binaries
@@ -96,6 +98,7 @@ class Rig:
 @asynccontextmanager
 async def rig(nodes, idle_nodes):
     configure_logs("error")
+    compileall.compile_dir(gpupoold.__path__[0], quiet=1)  # as in the image
     async with ControlPlane(await find_binaries()) as plane:
         # In a cluster they have cores of their own. Here they would keep the operator off its one.
         plane.apiserver.command[:0] = "nice", "-n", "5"

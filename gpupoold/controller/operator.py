@@ -1,7 +1,6 @@
 """Starts and stops the operator's parts, and moves it between standing by and leading."""
 
 import asyncio
-import gc
 import secrets
 import socket
 import time
@@ -15,6 +14,7 @@ from gpupoold.api.status import PoolStatus
 from gpupoold.controller.cluster import Cluster, Resource
 from gpupoold.controller.dry_run import DryRunWriter
 from gpupoold.controller.instruments import Instruments
+from gpupoold.controller.memory import settle_memory
 from gpupoold.controller.preflight import check_reads, check_writes
 from gpupoold.controller.remote import Remote, RemoteOptions
 from gpupoold.controller.remote_message import Inventory
@@ -100,7 +100,7 @@ class Operator:
                 # Whoever leads before its first list needs no second one.
                 leading = not lease or await lease.try_acquire()
                 tasks.create_task(cluster.run())
-                tasks.create_task(self._settle_memory())
+                tasks.create_task(settle_memory(cluster.synced))
                 while True:
                     if lease and not leading:
                         await self._stand_by(lease)
@@ -139,12 +139,6 @@ class Operator:
                 await self._lease.keep()
                 log.warning("the lease is lost")
                 acting.cancel()
-
-    async def _settle_memory(self) -> None:
-        # A full collection walks every record, and would hold a reclaim up for as long.
-        gc.set_threshold(20_000, 10, 100)
-        await self._cluster.synced()
-        gc.freeze()
 
     def _unready(self) -> str | None:
         waiting = [each.name for each in self._cluster.required if not each.synced.is_set()]
