@@ -24,8 +24,8 @@ import uvloop
 
 from benchmarks.common import Figure, percentile, plot, report
 from gpupoold.api.names import MODEL, QoS
+from gpupoold.borrower import scripts
 from gpupoold.gateway.events import EventParser
-from gpupoold.kube import scripts
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.binaries import find_binaries
 from gpupoold.sandbox.cluster import Cluster

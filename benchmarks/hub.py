@@ -23,7 +23,7 @@ import uvloop
 
 from benchmarks.common import Figure, percentile, plot, report
 from benchmarks.reporting_cluster import CARDS, ReportingCluster
-from gpupoold.api.names import Reason
+from gpupoold.api.names import DrainReason
 from gpupoold.api.sync import SYNC_PATH
 from gpupoold.sandbox.daemon import ANY_PORT, Daemon
 from gpupoold.sandbox.processes import Family
@@ -142,7 +142,7 @@ def main(count, nodes, workloads, interval, rounds):
         Figure("Wanted replicas running at the end", 100 * running / wanted, "%", 100, 99),
         *(
             Figure(f"Drains, {reason}", sum(cluster.drains[reason] for cluster in clusters))
-            for reason in (Reason.TENANT_RECLAIM, Reason.SCALE_DOWN)
+            for reason in (DrainReason.TENANT_RECLAIM, DrainReason.SCALE_DOWN)
         ),
     ]
     with plot("hub") as axes:

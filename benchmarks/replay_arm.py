@@ -13,7 +13,7 @@ from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Borrower, Tenant
 from gpupoold.kube.client import path_of
 from gpupoold.kube.informer import Informer
-from gpupoold.kube.pods import Pod, read_pod
+from gpupoold.objects.pods import Pod, read_pod
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.cluster import NAMESPACE, Cluster
 from gpupoold.sandbox.control_plane import ControlPlane, most_allocated

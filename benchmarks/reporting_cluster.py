@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 
-from gpupoold.api.names import Reason
+from gpupoold.api.names import DrainReason
 from gpupoold.api.sync import BorrowerReport, NodeReport, PoolReport, Report, WorkloadReport
 
 CARDS = 8  # on each node
@@ -29,7 +29,7 @@ class ReportingCluster:
     def apply(self, entries):
         self.assigned = {entry["name"]: entry["replicas"] for entry in entries}
         for name, count in list(self.running.items()):
-            self._drain(name, count - self.assigned.get(name, 0), Reason.SCALE_DOWN)
+            self._drain(name, count - self.assigned.get(name, 0), DrainReason.SCALE_DOWN)
         self.ready = self.running.copy()
         self._place()
 
@@ -37,7 +37,7 @@ class ReportingCluster:
         """Sets how many GPUs tenants hold in all."""
         self.capacity = self.gpus - gpus
         for name in list(self.running):
-            self._drain(name, -self._free(), Reason.TENANT_RECLAIM)
+            self._drain(name, -self._free(), DrainReason.TENANT_RECLAIM)
         self._place()
 
     def report(self):

@@ -14,8 +14,8 @@ import attrs
 
 from benchmarks.faults.owner import IMPOSTOR, NODES
 from benchmarks.faults.rig import LEASE_SECONDS, Replica, Rig
-from gpupoold.api.crds import cluster_manifests
 from gpupoold.api.names import DEFAULT_NAMESPACE
+from gpupoold.api.resources.crds import cluster_manifests
 from gpupoold.kube.client import ApiError
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.container import Behaviour

@@ -10,7 +10,7 @@ from enum import StrEnum
 import attrs
 
 from benchmarks.faults.world import Pod, World
-from gpupoold.api.names import Reason
+from gpupoold.api.names import DrainReason
 from gpupoold.sandbox.audit import Write
 
 _STALE_READ = 30.0  # no create follows its read by this much, even across a freeze
@@ -147,7 +147,7 @@ class History:
             if write.resource == "events" and write.user in self.operators and write.request:
                 reason, message = write.request["reason"], write.request["message"]
                 drain = deletes.get(message.partition(" ")[0])
-                if reason in set(Reason) and drain and drain.user == write.user:
+                if reason in set(DrainReason) and drain and drain.user == write.user:
                     tenant = message.partition(": for pod default/")[2]
                     found.setdefault(drain.name, (reason, tenant))
         return found

@@ -37,12 +37,12 @@ def _replace(target: str, new: object) -> None:
 # Each breaks one thing, and is listed with the promise that the checker must then find broken.
 SABOTAGES = {
     "touches-nodes": (1, _touches_nodes),
-    "never-reclaims": (2, lambda: _replace("policy.victims.Room.victims", _NO_VICTIMS)),
+    "never-reclaims": (2, lambda: _replace("policy.reclaim.search.Room.victims", _NO_VICTIMS)),
     "empties-the-node": (
         3,
-        lambda: _replace("policy.victims._needed", lambda book, *_: list(book.live.values())),
+        lambda: _replace("policy.reclaim.search._needed", lambda node, *_: [*node.live.values()]),
     ),
-    "ignores-the-cap": (4, lambda: _replace("policy.survey.PoolView.cap", 1000)),
+    "ignores-the-cap": (4, lambda: _replace("policy.state.inventory.PoolInventory.cap", 1000)),
     "trusts-its-cache": (4, lambda: _replace("controller.writer.ClusterWriter.is_current", _yes)),
     "forgets-the-text": (5, lambda: _replace("gateway.transcript.Transcript.progress", _nothing)),
     "lends-in-doubt": (6, lambda: _replace("kube.informer.Informer.fresh", True)),

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 
 from benchmarks.scale.rig import cpu_seconds, until
 from gpupoold.api import names
-from gpupoold.api.demand import Demand, Members
 from gpupoold.api.records import Shape
-from gpupoold.controller.cluster import Cluster as Picture
+from gpupoold.api.records.demand import Demand, PodSet
+from gpupoold.controller.informers import Cluster as Picture
 from gpupoold.kube.client import path_of
-from gpupoold.policy.victims import find_room
+from gpupoold.policy.reclaim.search import find_room
 
 NAMESPACE = names.DEFAULT_NAMESPACE
 _PATIENCE = 600
@@ -110,7 +110,7 @@ async def gang_search(rig, gpus):
     watching.cancel()
     gc.freeze()  # as the operator does
     shape = Shape({"pods": 1, "cpu": 8000, names.NVIDIA_GPU: 8})
-    gang = Demand("gang", "gang", "gang", (Members(shape, gpus // 8),))
+    gang = Demand("gang", "gang", "gang", (PodSet(shape, gpus // 8),))
     times = []
     for _ in range(20):
         began = time.perf_counter()

@@ -40,7 +40,7 @@ class QoS(StrEnum):
 _PRIORITIES = {qos: -1_000_000_400 + 100 * rank for rank, qos in enumerate(QoS)}
 
 
-class Reason(StrEnum):
+class DrainReason(StrEnum):
     """Why a borrower is drained."""
 
     TENANT_RECLAIM = "TenantReclaim"

@@ -3,9 +3,9 @@
 import attrs
 
 from gpupoold.api.names import QoS
-from gpupoold.api.pool import GPUPool
 from gpupoold.api.records import Shape
-from gpupoold.api.workload import Allocation, WorkloadSpec
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import Allocation, WorkloadSpec
 
 
 @attrs.frozen

@@ -13,14 +13,14 @@ from typing import Any
 import aiohttp
 
 from gpupoold.api import names
-from gpupoold.api.pool import GPUPool
 from gpupoold.api.records import Borrower, Tenant
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.cli.demo_screen import NodeView, Scene, Screen, Use
 from gpupoold.kube.client import path_of
 from gpupoold.kube.informer import Informer
-from gpupoold.kube.pods import Pod, read_pod
-from gpupoold.kube.resources import CustomObject, read_pool
 from gpupoold.kube.wire import Object
+from gpupoold.objects.pods import Pod, read_pod
+from gpupoold.objects.resources import CustomObject, read_pool
 from gpupoold.sandbox import showcase as stage
 from gpupoold.sandbox.cluster import NAMESPACE, collection_of
 from gpupoold.settings.errors import UserError
@@ -129,7 +129,9 @@ class _Story:
         )
         began = time.monotonic()
         uid = (await self._cluster.create(stage.NEWCOMER))["metadata"]["uid"]
-        await self._drains(names.Reason.TENANT_RECLAIM, stage.GPUS_A_NODE // stage.GPUS_A_REPLICA)
+        await self._drains(
+            names.DrainReason.TENANT_RECLAIM, stage.GPUS_A_NODE // stage.GPUS_A_REPLICA
+        )
         await self._until(name, lambda: self._count(Use.TENANT) > held)
         waited = time.monotonic() - began
         simulated = self._cluster.kubelets.pods
@@ -151,13 +153,13 @@ class _Story:
         blackout = {edge: f"{moment:%Y-%m-%dT%H:%M}" for edge, moment in times.items()}
         self._screen.say("The pool closes.", "Its owner adds a blackout to the schedule.")
         await self._cluster.patch(stage.POOL, spec={"schedule": {"blackouts": [blackout]}})
-        await self._drains(names.Reason.SCHEDULE_INACTIVE, borrowers)
+        await self._drains(names.DrainReason.SCHEDULE_INACTIVE, borrowers)
         await self._until(
             "the close", lambda: not self._borrowers() and self._phase() == "Inactive"
         )
         self._screen.say("Closed.", f"{self._count(Use.IDLE)} GPUs are free for tenants.")
 
-    async def _drains(self, reason: names.Reason, expected: int) -> None:
+    async def _drains(self, reason: names.DrainReason, expected: int) -> None:
         """Tells of them once the operator's Events have."""
 
         def events() -> int:

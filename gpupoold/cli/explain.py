@@ -9,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from gpupoold.api.convert import read_settings
+from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
 from gpupoold.cli.explanations import explain_node, explain_pool, explain_workload
@@ -17,7 +17,7 @@ from gpupoold.cli.layout import describe, print_warnings
 from gpupoold.cli.observer import Observer, timeout_option
 from gpupoold.controller.settings import OperatorSettings
 from gpupoold.kube.client import Json
-from gpupoold.policy.sizing import Sizer
+from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
 from gpupoold.telemetry.logs import configure_logs
@@ -91,11 +91,11 @@ def _parse(words: tuple[str, ...]) -> tuple[str | None, str]:
 def _subjects(observer: Observer, settings: OperatorSettings) -> _Subjects:
     cluster, sizer = observer.cluster, Sizer(settings.cards)
     subjects: _Subjects = {}
-    for name, view in cluster.survey.pools.items():
+    for name, view in cluster.inventory.pools.items():
         subjects["pool", name] = partial(explain_pool, view)
-    for name, book in cluster.ledger.books.items():
-        if book.node:
-            subjects["node", name] = partial(explain_node, observer, book, sizer)
+    for name, info in cluster.ledger.nodes.items():
+        if info.node:
+            subjects["node", name] = partial(explain_node, observer, info, sizer)
     running = {borrower.workload for borrower in cluster.ledger.borrowers()}
     for name in running.union(each.name for each in cluster.workloads()):
         subjects["workload", name] = partial(explain_workload, observer, name, sizer)

@@ -2,14 +2,14 @@
 
 import time
 
-from gpupoold.api.demand import Demand
 from gpupoold.api.records import Tenant
-from gpupoold.controller.cluster import Cluster
+from gpupoold.api.records.demand import Demand
+from gpupoold.controller.informers import Cluster
 from gpupoold.kube.client import Json
-from gpupoold.policy.demands import job_key
-from gpupoold.policy.dialects import membership
-from gpupoold.policy.reclaim import Case, Reclaim, ReclaimSettings
-from gpupoold.policy.status import describe_case
+from gpupoold.policy.demand.schedulers import membership
+from gpupoold.policy.demand.tracker import job_key
+from gpupoold.policy.reclaim.reclaimer import Reclaimer, ReclaimSettings, WaitingTenant
+from gpupoold.policy.report.status import describe_case
 
 _ROUNDS = 3
 
@@ -40,7 +40,7 @@ def explain_tenant(cluster: Cluster, tenant: Tenant | Demand, settings: ReclaimS
 
 def _demand_of(cluster: Cluster, pod: Tenant) -> Demand | None:
     demands, member = cluster.demands.current, membership(pod)
-    job = job_key(member.dialect, pod.shape.namespace, member.name) if member else ""
+    job = job_key(member.scheduler, pod.shape.namespace, member.name) if member else ""
     return demands.get(pod.uid) or demands.get(job)
 
 
@@ -64,7 +64,7 @@ def _explain_demand(cluster: Cluster, demand: Demand, settings: ReclaimSettings)
         "alreadyDraining": [
             name
             for node in sorted(case.placement)
-            for name, borrower in sorted(cluster.ledger.books[node].draining.items())
+            for name, borrower in sorted(cluster.ledger.nodes[node].draining.items())
             if borrower.deleting
         ],
     }
@@ -72,14 +72,15 @@ def _explain_demand(cluster: Cluster, demand: Demand, settings: ReclaimSettings)
 
 def _rehearse(
     cluster: Cluster, demand: Demand, settings: ReclaimSettings
-) -> tuple[Case, list[str]]:
+) -> tuple[WaitingTenant, list[str]]:
     """Decides for every waiting tenant in turn, since those ahead may take the room."""
     now, victims = time.monotonic(), []
-    reclaim = Reclaim(cluster.ledger, cluster.demands, settings, now - settings.patience - 1)
+    reclaim = Reclaimer(cluster.ledger, cluster.demands, settings)
+    reclaim.resume(now - settings.patience - 1)
     # Time stands still here, so a case that asks to be seen again at once could ask for ever.
-    for _ in range(_ROUNDS * len(reclaim.cases)):
+    for _ in range(_ROUNDS * len(reclaim.tenants)):
         for drain in reclaim.step(now):
             cluster.ledger.begin_drain(drain)
             if drain.detail == f"for {demand.name}":
                 victims.append(drain.borrower.name)
-    return reclaim.cases[demand.key], sorted(victims)
+    return reclaim.tenants[demand.key], sorted(victims)

@@ -4,21 +4,21 @@ from collections.abc import Hashable, Iterable
 
 import attrs
 
-from gpupoold.api.convert import unstructure
-from gpupoold.api.pool import GPUPool
 from gpupoold.api.records import Borrower, Node
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import InferenceWorkload
+from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Miss, Workload
-from gpupoold.api.workload import InferenceWorkload
 from gpupoold.cli.observer import Observer, condition_of, node_facts, pool_facts
 from gpupoold.kube.client import Json
-from gpupoold.policy.advice import advise
-from gpupoold.policy.ledger import Book
-from gpupoold.policy.nodes import selects
-from gpupoold.policy.sizing import Sizer
-from gpupoold.policy.survey import PoolView, Site
+from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.policy.report.advice import advise
+from gpupoold.policy.state.inventory import PoolInventory, PoolNode
+from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.nodes import selects
 
 
-def explain_pool(view: PoolView) -> Json:
+def explain_pool(view: PoolInventory) -> Json:
     facts, pool = pool_facts(view), view.pool
     return {
         "summary": facts.pop("message"),
@@ -31,30 +31,30 @@ def explain_pool(view: PoolView) -> Json:
     }
 
 
-def explain_node(observer: Observer, book: Book, sizer: Sizer) -> Json:
-    assert book.node
-    ledger, views = observer.cluster.ledger, observer.cluster.survey.pools.values()
-    pools = [_in_pool(view, book.node) for view in views]
-    owners = [view for view in views if book.name in view.sites]
+def explain_node(observer: Observer, info: NodeInfo, sizer: Sizer) -> Json:
+    assert info.node
+    ledger, views = observer.cluster.ledger, observer.cluster.inventory.pools.values()
+    pools = [_in_pool(view, info.node) for view in views]
+    owners = [view for view in views if info.name in view.sites]
     verdicts = [f"pool {each['name']}: {each['verdict']}" for each in pools if each["gpus"]]
     return {
         "summary": "; ".join(verdicts) or "it has no GPU in any pool, so nothing is lent",
         "pools": pools,
         "tenants": [
             {"name": f"{tenant.shape.namespace}/{tenant.name}", "gpus": held}
-            for tenant in sorted(book.tenants.values(), key=lambda tenant: tenant.name)
+            for tenant in sorted(info.tenants.values(), key=lambda tenant: tenant.name)
             if (held := sum(tenant.shape.requests.get(name, 0) for name in ledger.gpu_resources))
         ],
-        "borrowers": _borrowers([*book.live.values(), *book.draining.values()]),
+        "borrowers": _borrowers([*info.live.values(), *info.draining.values()]),
         "workloads": [
-            {"name": name, "pool": view.pool.name, "fit": _fit(sizer, workload, view, book.node)}
+            {"name": name, "pool": view.pool.name, "fit": _fit(sizer, workload, view, info.node)}
             for name, workload in sorted(observer.outlook.workloads.resolved.items())
             for view in owners
         ],
     }
 
 
-def _in_pool(view: PoolView, node: Node) -> Json:
+def _in_pool(view: PoolInventory, node: Node) -> Json:
     pool, gpus = view.pool, None
     if site := view.sites.get(node.name):
         facts = node_facts(view, site)
@@ -66,7 +66,7 @@ def _in_pool(view: PoolView, node: Node) -> Json:
     return {"name": pool.name, "gpus": gpus, "verdict": verdict}
 
 
-def _use(view: PoolView, site: Site) -> str:
+def _use(view: PoolInventory, site: PoolNode) -> str:
     gpus = site.gpus
     use = f"of {site.allocatable} GPUs, tenants hold {gpus.tenant} and {gpus.lent} are lent"
     return f"{use}; {gpus.free} are free: {pool_facts(view)['message']}" if gpus.free else use
@@ -101,7 +101,7 @@ def explain_workload(observer: Observer, name: str, sizer: Sizer) -> Json:
         "conditions": _conditions(resource),
         "hardware": [
             row
-            for view in cluster.survey.pools.values()
+            for view in cluster.inventory.pools.values()
             if workload
             for row in _hardware(sizer, workload, view)
         ],
@@ -109,13 +109,13 @@ def explain_workload(observer: Observer, name: str, sizer: Sizer) -> Json:
     }
 
 
-def _hardware(sizer: Sizer, workload: Workload, view: PoolView) -> Iterable[Json]:
+def _hardware(sizer: Sizer, workload: Workload, view: PoolInventory) -> Iterable[Json]:
     """A row for each kind of node in the pool."""
     kinds: dict[Hashable, Json] = {}
     for name, site in sorted(view.sites.items()):
-        assert site.book.node
+        assert site.info.node
         if site.hardware not in kinds:
-            fit = _fit(sizer, workload, view, site.book.node)
+            fit = _fit(sizer, workload, view, site.info.node)
             row = {"pool": view.pool.name, "like": name, "nodes": 0, "free": 0, "fit": fit}
             kinds[site.hardware] = row
         kinds[site.hardware]["nodes"] += 1
@@ -123,7 +123,7 @@ def _hardware(sizer: Sizer, workload: Workload, view: PoolView) -> Iterable[Json
     return kinds.values()
 
 
-def _fit(sizer: Sizer, workload: Workload, view: PoolView, node: Node) -> str:
+def _fit(sizer: Sizer, workload: Workload, view: PoolInventory, node: Node) -> str:
     if workload.pool not in (None, view.pool.name):
         return f"spec.pool ties it to pool {workload.pool}"
     size = sizer.size(workload, view.pool, node)

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 from aiohttp import web
 
-from gpupoold.api.convert import read_settings
+from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options
 from gpupoold.cli.daemon import run_until_stopped
 from gpupoold.gateway.cluster import Watches

@@ -5,7 +5,7 @@ import json
 import click
 import yaml
 
-from gpupoold.api.crds import cluster_manifests
+from gpupoold.api.resources.crds import cluster_manifests
 from gpupoold.cli.options import option
 
 

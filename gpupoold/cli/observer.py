@@ -11,17 +11,17 @@ from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
-from gpupoold.api.pool import GPUPool
-from gpupoold.api.workload import InferenceWorkload
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.cli import options
-from gpupoold.controller.cluster import Cluster, Listeners
+from gpupoold.controller.informers import Cluster, Listeners
 from gpupoold.controller.outlook import Outlook
 from gpupoold.controller.preflight import check_reads
 from gpupoold.kube.client import ApiError, Client, Json, path_of
 from gpupoold.kube.credentials import own_namespace
 from gpupoold.kube.lease import NAME as LEASE
-from gpupoold.policy.status import node_note
-from gpupoold.policy.survey import PoolView, Site
+from gpupoold.policy.report.status import node_note
+from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.logs import configure_logs
 
@@ -68,7 +68,7 @@ class Observer:
 
     async def _read(self, timeout: float) -> None:
         cluster = self.cluster
-        informers = (*cluster.required, *cluster.foreign)
+        informers = (*cluster.required, *cluster.schedulers)
         try:
             async with asyncio.timeout(timeout):
                 await check_reads(self._client, cluster)
@@ -119,7 +119,7 @@ class Observer:
         return ["no operator holds the Lease, so phases and reasons may be out of date"]
 
 
-def pool_facts(view: PoolView) -> Json:
+def pool_facts(view: PoolInventory) -> Json:
     stored, gpus = view.pool.status, view.gpus
     return {
         "name": view.pool.name,
@@ -131,7 +131,7 @@ def pool_facts(view: PoolView) -> Json:
         "workloads": sum(
             borrower.pool_uid == view.pool.uid
             for site in view.sites.values()
-            for borrower in site.book.live.values()
+            for borrower in site.info.live.values()
         ),
         "connection": stored.get("connection"),
         "nextScheduleChange": stored.get("nextScheduleChange"),
@@ -139,23 +139,23 @@ def pool_facts(view: PoolView) -> Json:
     }
 
 
-def node_facts(view: PoolView, site: Site) -> Json:
+def node_facts(view: PoolInventory, site: PoolNode) -> Json:
     gpus = site.gpus._asdict()
     gpus["free"] += gpus.pop("cooling")  # this process has not been watching for long enough
     gpus["cooling"] = 0
     note = node_note(site).message if site.skip else ""
     for stored in () if site.skip else view.pool.status.get("nodes", ()):
-        if stored["name"] == site.book.name and (state := _REMEMBERED.get(stored["reason"])):
+        if stored["name"] == site.info.name and (state := _REMEMBERED.get(stored["reason"])):
             held = min(stored["gpus"], gpus["free"])
             gpus["free"] -= held
             gpus[state] += held
             note = stored["message"]
     return {
-        "name": site.book.name,
+        "name": site.info.name,
         "pool": view.pool.name,
         "gpus": gpus,
         "workloads": sorted(
-            {each.workload for each in site.book.live.values() if each.pool == view.pool.name}
+            {each.workload for each in site.info.live.values() if each.pool == view.pool.name}
         ),
         "note": note,
     }

@@ -9,8 +9,8 @@ from yarl import URL
 
 from gpupoold.api.sync import MAX_INTERVAL, NAME, NAME_RULE
 from gpupoold.cli.options import FILE, duration_option, option
-from gpupoold.controller.remote import RemoteOptions
-from gpupoold.controller.sync import ControlPlane
+from gpupoold.controller.remote.client import ControlPlane
+from gpupoold.controller.remote.syncer import RemoteOptions
 from gpupoold.settings.address import is_loopback
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.units import format_duration

@@ -5,18 +5,18 @@ from pathlib import Path
 import attrs
 import click
 
-from gpupoold.api.convert import read_settings
-from gpupoold.api.workload import InferenceWorkload, WorkloadSpec
+from gpupoold.api.resources.workload import InferenceWorkload, WorkloadSpec
+from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options
 from gpupoold.cli.daemon import run_until_stopped
 from gpupoold.cli.remote_options import remote_flags
-from gpupoold.controller.cluster import Resource
+from gpupoold.controller.informers import Resource
 from gpupoold.controller.operator import Operator, Options
-from gpupoold.controller.remote import RemoteOptions
+from gpupoold.controller.remote.syncer import RemoteOptions
 from gpupoold.controller.settings import OperatorSettings
 from gpupoold.kube.client import Client
 from gpupoold.kube.credentials import own_namespace
-from gpupoold.kube.declared import read_declared
+from gpupoold.objects.files import read_declared
 from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay

@@ -44,7 +44,7 @@ def command(
     async def show() -> None:
         async with Observer.open(kubeconfig, namespace, timeout) as observer:
             cluster, last = observer.cluster, None
-            if missing := [name for name in pools if name not in cluster.survey.pools]:
+            if missing := [name for name in pools if name not in cluster.inventory.pools]:
                 raise UserError(f"pool {missing[0]!r} not found in namespace {cluster.namespace}")
             while True:
                 if (report := await _report(observer, pools)) != last:
@@ -59,7 +59,7 @@ def command(
 
 
 async def _report(observer: Observer, only: tuple[str, ...]) -> Json:
-    pools = observer.cluster.survey.pools
+    pools = observer.cluster.inventory.pools
     views = [pools[name] for name in sorted(pools) if name in only or not only]
     return {
         "namespace": observer.cluster.namespace,

@@ -7,16 +7,16 @@ from typing import Any
 import attrs
 import click
 
-from gpupoold.api.convert import Problem
 from gpupoold.api.names import DEFAULT_NAMESPACE
-from gpupoold.api.pool import GPUPool
-from gpupoold.api.workload import InferenceProfile, InferenceWorkload
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
+from gpupoold.api.schema.convert import Problem
 from gpupoold.cli import options
 from gpupoold.cli.layout import print_warnings
 from gpupoold.cli.week import open_hours, week_grid
-from gpupoold.kube.declared import Record, declarations, manifest_files
-from gpupoold.policy.advice import advise
-from gpupoold.policy.workloads import resolve
+from gpupoold.objects.files import Record, declarations, manifest_files
+from gpupoold.policy.lending.workloads import resolve
+from gpupoold.policy.report.advice import advise
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import name_of, read_documents
 

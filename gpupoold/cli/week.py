@@ -2,8 +2,8 @@
 
 import re
 
-from gpupoold.api.schedule import DAYS, Schedule, format_clock
-from gpupoold.policy.schedule import DAY, weekly_minutes
+from gpupoold.api.resources.schedule import DAYS, Schedule, format_clock
+from gpupoold.policy.lending.schedule import DAY, weekly_minutes
 
 _CELL = 30  # minutes
 

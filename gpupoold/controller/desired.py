@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
-from gpupoold.api.convert import Invalid, structure
+from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.schema.convert import Invalid, structure
 from gpupoold.api.start import Workload
-from gpupoold.api.workload import WorkloadSpec
-from gpupoold.controller.cluster import Cluster
-from gpupoold.controller.remote import Remote
-from gpupoold.policy.workloads import resolve
+from gpupoold.controller.informers import Cluster
+from gpupoold.controller.remote.syncer import Remote
+from gpupoold.policy.lending.workloads import resolve
 
 
 class Workloads:

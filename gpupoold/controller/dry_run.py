@@ -6,13 +6,13 @@ from collections.abc import Callable
 import attrs
 import structlog
 
-from gpupoold.api.pool import GPUPool
 from gpupoold.api.records import Borrower
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.start import Start
-from gpupoold.api.workload import InferenceWorkload
-from gpupoold.controller.cluster import Cluster
+from gpupoold.borrower.record import as_borrower
+from gpupoold.controller.informers import Cluster
 from gpupoold.kube.client import Fenced, Json
-from gpupoold.policy.lending import as_borrower
 
 log = structlog.get_logger(__name__)
 

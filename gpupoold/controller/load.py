@@ -11,8 +11,8 @@ import structlog
 
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Workload
-from gpupoold.policy import autoscale
-from gpupoold.policy.autoscale import Load, Scale
+from gpupoold.policy.lending import autoscale
+from gpupoold.policy.lending.autoscale import Load, Scale
 
 log = structlog.get_logger(__name__)
 

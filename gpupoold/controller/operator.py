@@ -10,20 +10,20 @@ import attrs
 import structlog
 from aiohttp import web
 
-from gpupoold.api.status import PoolStatus
-from gpupoold.controller.cluster import Cluster, Resource
+from gpupoold.api.resources.status import PoolStatus
 from gpupoold.controller.dry_run import DryRunWriter
-from gpupoold.controller.instruments import Instruments
+from gpupoold.controller.informers import Cluster, Resource
+from gpupoold.controller.leader import Parts, Term
 from gpupoold.controller.memory import settle_memory
+from gpupoold.controller.metrics import Instruments
 from gpupoold.controller.preflight import check_reads, check_writes
-from gpupoold.controller.remote import Remote, RemoteOptions
-from gpupoold.controller.remote_message import Inventory
-from gpupoold.controller.report import build_inventory
+from gpupoold.controller.remote.syncer import Remote, RemoteOptions
 from gpupoold.controller.settings import OperatorSettings
-from gpupoold.controller.term import Parts, Term
 from gpupoold.controller.writer import ClusterWriter
 from gpupoold.kube.client import Client
 from gpupoold.kube.lease import Lease
+from gpupoold.policy.report.sync_message import Capacity
+from gpupoold.policy.report.sync_report import build_inventory
 from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.metrics import Metrics
@@ -148,10 +148,10 @@ class Operator:
         if self._term:
             self._term.wake()
 
-    def _inventory(self) -> Inventory:
+    def _inventory(self) -> Capacity:
         assert self._term
         term = self._term
-        return build_inventory(term.outlook.situation(), term.reconciler.unplaced, term.sizer)
+        return build_inventory(term.outlook.snapshot(), term.reconciler.unplaced, term.sizer)
 
     def _expose_term(self) -> None:
         gauge = self._metrics.gauge

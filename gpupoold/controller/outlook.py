@@ -8,13 +8,13 @@ from collections.abc import Callable
 import attrs
 
 from gpupoold.api.names import Connection
-from gpupoold.api.pool import GPUPool
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Workload
-from gpupoold.controller.cluster import Cluster
 from gpupoold.controller.desired import Workloads
-from gpupoold.controller.remote import Remote
-from gpupoold.policy.situation import Desired, Situation, Wanted
-from gpupoold.policy.stance import Hold, Stance, lead_time, take_stance
+from gpupoold.controller.informers import Cluster
+from gpupoold.controller.remote.syncer import Remote
+from gpupoold.policy.lending.availability import Availability, Hold, lead_time, take_stance
+from gpupoold.policy.lending.snapshot import Desired, Snapshot, Wanted
 
 
 class Outlook:
@@ -33,7 +33,7 @@ class Outlook:
         self._replicas = replicas
         self._secret_problem = secret_problem
         self._needs_classes = needs_classes
-        self._stances: dict[str, Stance] = {}
+        self._stances: dict[str, Availability] = {}
         self._pools_version = -1
 
     def catch_up(self, most: int | None = None) -> bool:
@@ -41,10 +41,10 @@ class Outlook:
         cluster = self._cluster
         if self._pools_version != cluster.resources_version:
             self._pools_version = cluster.resources_version
-            cluster.survey.set_pools(cluster.pools())
-        return cluster.survey.refresh(time.monotonic(), most)
+            cluster.inventory.set_pools(cluster.pools())
+        return cluster.inventory.refresh(time.monotonic(), most)
 
-    def situation(self) -> Situation:
+    def snapshot(self) -> Snapshot:
         cluster, workloads, wall = self._cluster, self.workloads, time.time()
         self.catch_up()
         workloads.refresh()
@@ -54,9 +54,9 @@ class Outlook:
             for name, workload in workloads.resolved.items()
         }
         desired = Desired(wanted, workloads.broken, workloads.known)
-        return Situation(
+        return Snapshot(
             cluster.ledger,
-            cluster.survey,
+            cluster.inventory,
             cluster.health,
             desired,
             self._stances,
@@ -85,11 +85,11 @@ class Outlook:
         if (remote := self._remote) and remote.connection is not Connection.CONNECTED:
             degraded = Hold("Degraded", f"no sync with the control plane: {remote.cause}")
             lost = degraded.message if remote.connection is Connection.DRAINING else ""
-        stances = {}
-        for name, view in self._cluster.survey.pools.items():
+        availability = {}
+        for name, view in self._cluster.inventory.pools.items():
             grace = max([view.pool.spec.preemption.grace_period, *graces[name]])
             secret = self._secret_problem(view.pool)
-            stances[name] = take_stance(
+            availability[name] = take_stance(
                 view,
                 wall,
                 lead=lead_time(grace, len(graces[name])),
@@ -97,13 +97,15 @@ class Outlook:
                 hold=doubt or (Hold("SecretMissing", secret) if secret else degraded),
                 disconnected=lost,
             )
-        self._stances = stances
+        self._stances = availability
 
     def _doubt(self) -> Hold | None:
         cluster = self._cluster
         # An absent scheduler is no doubt, and one that we may not read has its own condition.
         failing = (
-            each for each in cluster.foreign if each.error and each.error.status not in (403, 404)
+            each
+            for each in cluster.schedulers
+            if each.error and each.error.status not in (403, 404)
         )
         for informer in (*cluster.required, *failing):
             if not informer.fresh:

@@ -6,18 +6,18 @@ from collections.abc import Callable, Iterable
 
 import attrs
 
-from gpupoold.api.names import Reason
-from gpupoold.api.pool import GPUPool
+from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
-from gpupoold.controller.cluster import Cluster
-from gpupoold.controller.instruments import Instruments
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.controller.informers import Cluster
+from gpupoold.controller.metrics import Instruments
 from gpupoold.controller.recorder import Recorder
 from gpupoold.controller.timer_wheel import TimerWheel
 from gpupoold.controller.writer import Writer
 from gpupoold.kube.queue import WorkQueue
-from gpupoold.policy.ledger import Drain
-from gpupoold.policy.reclaim import Reclaim
-from gpupoold.policy.stance import FORCE_AFTER, REST
+from gpupoold.policy.lending.availability import FORCE_AFTER, REST
+from gpupoold.policy.reclaim.reclaimer import Reclaimer
+from gpupoold.policy.state.ledger import Drain
 from gpupoold.telemetry.traces import tracer
 
 # A tenant may be waiting, so a silent connection is given up on early. But an admission webhook
@@ -44,13 +44,13 @@ class Preemption:
     def __init__(
         self,
         cluster: Cluster,
-        reclaim: Reclaim,
+        reclaim: Reclaimer,
         writer: Writer,
         recorder: Recorder,
         instruments: Instruments,
         *,
         on_decision: Callable[[], None],
-        on_drain: Callable[[Borrower, Reason], None],
+        on_drain: Callable[[Borrower, DrainReason], None],
     ) -> None:
         self._cluster = cluster
         self._ledger = cluster.ledger
@@ -125,7 +125,7 @@ class Preemption:
 
     async def _decide(self, key: str) -> None:
         reclaim, version = self._reclaim, self._reclaim.version
-        reclaim.sighted_since = self._cluster.pods.watching_since
+        reclaim.watched_since = self._cluster.pods.watching_since
         drains = reclaim.step(time.monotonic())
         self.drain(drains)
         while reclaim.waits:
@@ -137,13 +137,13 @@ class Preemption:
         self._decisions.add_after(key, reclaim.wake - time.monotonic())
 
     def _queue_for(self, drain: Drain) -> WorkQueue:
-        urgent = drain.reason is Reason.TENANT_RECLAIM or not drain.borrower.bound
+        urgent = drain.reason is DrainReason.TENANT_RECLAIM or not drain.borrower.bound
         return self._urgent if urgent else self._routine
 
     async def _send(self, name: str) -> None:
         if drain := self._ledger.drains.get(name):
             # Unbound borrowers go first, or they would beat the tenant to the room.
-            neighbours = self._ledger.books[drain.borrower.node].draining.values()
+            neighbours = self._ledger.nodes[drain.borrower.node].draining.values()
             for first in [each.name for each in neighbours if not each.bound]:
                 await self._delete(first)
             await self._delete(name)
@@ -182,7 +182,7 @@ class Preemption:
         self._wheel.set(name, progress.accepted + borrower.grace + FORCE_AFTER)
         if drain.reason and not progress.announced:
             self._instruments.drains.add(1, {"pool": borrower.pool, "reason": drain.reason.value})
-            warning = drain.reason is Reason.UNHEALTHY
+            warning = drain.reason is DrainReason.UNHEALTHY
             self._recorder.record(borrower, "drain", drain.reason, drain.detail, warning=warning)
             self._on_drain(borrower, drain.reason)
 

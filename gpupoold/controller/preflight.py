@@ -1,6 +1,6 @@
 """Finds at start-up what would otherwise fail later, and says in one line what to do."""
 
-from gpupoold.controller.cluster import Cluster
+from gpupoold.controller.informers import Cluster
 from gpupoold.kube.client import ApiError, Client
 from gpupoold.kube.lease import NAME as LEASE
 from gpupoold.settings.errors import UserError

@@ -7,22 +7,22 @@ import secrets
 import time
 from typing import Any
 
-from gpupoold.api.names import Reason
-from gpupoold.controller.cluster import Cluster
-from gpupoold.controller.instruments import Instruments
-from gpupoold.controller.lender import Lender
+from gpupoold.api.names import DrainReason
+from gpupoold.controller.creator import Lender
+from gpupoold.controller.informers import Cluster
+from gpupoold.controller.metrics import Instruments
 from gpupoold.controller.outlook import Outlook
 from gpupoold.controller.preemption import Preemption
-from gpupoold.controller.remote import Remote
-from gpupoold.controller.status import StatusKeeper
+from gpupoold.controller.remote.syncer import Remote
+from gpupoold.controller.status_writer import StatusKeeper
 from gpupoold.kube.queue import WorkQueue
-from gpupoold.policy.ledger import Drain
-from gpupoold.policy.lending import plan_lending
-from gpupoold.policy.limits import plan_departures
-from gpupoold.policy.reclaim import Reclaim
-from gpupoold.policy.situation import Situation
-from gpupoold.policy.sizing import Sizer
-from gpupoold.policy.stance import REST
+from gpupoold.policy.lending.availability import REST
+from gpupoold.policy.lending.limits import plan_departures
+from gpupoold.policy.lending.planner import plan_lending
+from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.reclaim.reclaimer import Reclaimer
+from gpupoold.policy.state.ledger import Drain
 from gpupoold.telemetry.traces import tracer
 
 _KEY = "cluster"
@@ -47,7 +47,7 @@ class Reconciler:
         cluster: Cluster,
         outlook: Outlook,
         sizer: Sizer,
-        reclaim: Reclaim,
+        reclaim: Reclaimer,
         preemption: Preemption,
         lender: Lender,
         status: StatusKeeper,
@@ -104,30 +104,30 @@ class Reconciler:
             self._planned, self._put_off_until = self._versions(), math.inf
             self._patience = _pause_after(began)
             self._preemption.wake()
-        self.queue.add_after(key, min(self._wake, self._cluster.survey.wake) - time.monotonic())
+        self.queue.add_after(key, min(self._wake, self._cluster.inventory.wake) - time.monotonic())
         return max(_SHORTEST_PAUSE, _pause_after(began))
 
     def _lend(self) -> float:
         """Never awaits, so a reclaim sees all of a plan or none. Returns when to plan again."""
-        situation = self._outlook.situation()
-        departures = plan_departures(situation)
-        self._drain(situation, departures.drains)
-        self._drain(situation, self._surplus())
-        plan = plan_lending(situation, self._sizer, self._reclaim.guard(), self._suffixes)
-        self._lender.start(plan.starts, situation.wall)
-        self._drain(situation, plan.drains)
+        snapshot = self._outlook.snapshot()
+        departures = plan_departures(snapshot)
+        self._drain(snapshot, departures.drains)
+        self._drain(snapshot, self._surplus())
+        plan = plan_lending(snapshot, self._sizer, self._reclaim.protected(), self._suffixes)
+        self._lender.start(plan.starts, snapshot.wall)
+        self._drain(snapshot, plan.drains)
         self.unplaced = plan.unplaced
         self._outlook.workloads.promote(plan.rolled_out)
-        self._status.update(situation, plan.unplaced, self._reclaim.cases.values())
+        self._status.update(snapshot, plan.unplaced, self._reclaim.tenants.values())
         self._instruments.accrue()
-        ahead = (s.wake - situation.wall for s in situation.stances.values() if s.next_change)
-        changes = (situation.now + min(seconds, _CLOCK_CHECK) for seconds in ahead)
+        ahead = (s.wake - snapshot.wall for s in snapshot.availability.values() if s.next_change)
+        changes = (snapshot.now + min(seconds, _CLOCK_CHECK) for seconds in ahead)
         return min(departures.wake, plan.wake, *changes)
 
-    def _drain(self, situation: Situation, drains: list[Drain]) -> None:
+    def _drain(self, snapshot: Snapshot, drains: list[Drain]) -> None:
         for drain in drains:
-            if drain.reason is Reason.UNHEALTHY:
-                situation.health.record_failure(drain.borrower, drain.detail, situation.now)
+            if drain.reason is DrainReason.UNHEALTHY:
+                snapshot.health.record_failure(drain.borrower, drain.detail, snapshot.now)
         self._preemption.drain(drains)
         self._outlook.catch_up()
 
@@ -135,19 +135,19 @@ class Reconciler:
         live, broken = self._cluster.ledger.live.values(), self._outlook.workloads.broken
         surplus = self._remote.surplus(live, broken) if self._remote else ()
         detail = "the control plane may not keep it running"
-        return [Drain(borrower, Reason.SCALE_DOWN, detail) for borrower in surplus]
+        return [Drain(borrower, DrainReason.SCALE_DOWN, detail) for borrower in surplus]
 
     def _versions(self) -> tuple[int, int]:
-        return self._cluster.survey.version, self._reclaim.version
+        return self._cluster.inventory.version, self._reclaim.version
 
     def _resume_cooldowns(self) -> None:
         """If any GPU was cooling, or a tenant has left since, all cool: which ones is not known."""
-        for view in self._cluster.survey.pools.values():
+        for view in self._cluster.inventory.pools.values():
             stored = view.pool.status
             if stored.get("cooling") or view.idle > stored.get("idle", view.idle):
                 for site in view.roomy.values():
                     free = {view.pool.spec.resource_name: site.gpus.free}
-                    self._cluster.ledger.vacate(site.book, free, time.monotonic())
+                    self._cluster.ledger.start_cooldown(site.info, free, time.monotonic())
 
     def _resume_rests(self) -> None:
         for pool in self._cluster.pools():

@@ -5,8 +5,8 @@ import structlog
 from gpupoold.api.records import Borrower
 from gpupoold.controller.writer import Writer
 from gpupoold.kube.client import ApiError, Json
-from gpupoold.kube.events import pool_event
 from gpupoold.kube.queue import WorkQueue
+from gpupoold.objects.events import pool_event
 
 log = structlog.get_logger(__name__)
 

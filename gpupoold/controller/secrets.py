@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from gpupoold.api.pool import GPUPool, SecretRef
+from gpupoold.api.resources.pool import GPUPool, SecretRef
 from gpupoold.kube.client import ApiError, Client, path_of
 
 _FIELD = "spec.hfTokenSecretRef"

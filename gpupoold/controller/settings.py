@@ -2,9 +2,9 @@
 
 import attrs
 
-from gpupoold.controller.remote_guard import RemoteSettings
 from gpupoold.policy.cards import Card
-from gpupoold.policy.reclaim import ReclaimSettings
+from gpupoold.policy.lending.allowlist import RemoteSettings
+from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
 
 
 @attrs.frozen

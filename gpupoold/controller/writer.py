@@ -8,13 +8,13 @@ import attrs
 import msgspec
 
 from gpupoold.api import names
-from gpupoold.api.pool import GPUPool
 from gpupoold.api.records import Borrower
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.start import Start
-from gpupoold.api.workload import InferenceWorkload
+from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.kube.client import ApiError, Client, Json, path_of
-from gpupoold.kube.manifest import borrower_manifest
-from gpupoold.kube.resources import CustomObject, read_pool
+from gpupoold.objects.resources import CustomObject, read_pool
 
 
 def same_terms(one: GPUPool, other: GPUPool) -> bool:

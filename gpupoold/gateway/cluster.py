@@ -6,8 +6,8 @@ from gpupoold.api import names
 from gpupoold.gateway.fleet import Fleet
 from gpupoold.kube.client import Client, path_of
 from gpupoold.kube.informer import Informer
-from gpupoold.kube.pods import Pod, read_borrower
-from gpupoold.kube.resources import CustomObject, read_workload
+from gpupoold.objects.pods import Pod, read_borrower
+from gpupoold.objects.resources import CustomObject, read_workload
 
 
 class Watches:

@@ -6,7 +6,7 @@ from typing import Annotated
 import attrs
 from yarl import URL
 
-from gpupoold.api.fields import Bytes, Duration, Field, Rule
+from gpupoold.api.schema.fields import Bytes, Duration, Field, Rule
 from gpupoold.settings.address import is_loopback
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import attrs
 
-from gpupoold.api.names import Reason
+from gpupoold.api.names import DrainReason
 from gpupoold.api.sync import Report, WorkloadReport
 
 # How long a cluster is passed over that said it had room for a workload and then placed none.
@@ -15,7 +15,7 @@ DOUBT = 300.0
 _SILENT_INTERVALS = 4
 # After this many intervals a sync has been missed, whatever the jitter.
 LATE = 1.5
-_REASONS = frozenset(Reason)
+_REASONS = frozenset(DrainReason)
 
 GPU_KINDS = ("total", "idle", "capacity", "lent")
 
@@ -90,7 +90,7 @@ class Cluster:
         }
         placed = Counter(borrower.workload for borrower in running)
         ready = Counter(borrower.workload for borrower in running if borrower.ready)
-        replaced = Counter(b.workload for b in draining if b.reason == Reason.SPEC_CHANGED)
+        replaced = Counter(b.workload for b in draining if b.reason == DrainReason.SPEC_CHANGED)
         reports = {workload.name: workload for workload in report.workloads}
 
         before, self.shares = self.shares, {}

@@ -9,11 +9,11 @@ from typing import Annotated, Any, NoReturn
 import attrs
 import msgspec
 
-from gpupoold.api.convert import read_settings, unstructure
-from gpupoold.api.fields import Duration, Field
 from gpupoold.api.names import QoS
+from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.schema.convert import read_settings, unstructure
+from gpupoold.api.schema.fields import Duration, Field
 from gpupoold.api.sync import MAX_REPLY_BYTES, MAX_WORKLOADS, NAME, NAME_RULE, TOKEN, Entry
-from gpupoold.api.workload import WorkloadSpec
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import Overlay
 

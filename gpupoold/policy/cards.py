@@ -1,14 +1,14 @@
 """Tells what a node's GPUs are, from whichever labels it has and a table of cards."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Annotated
 
 import attrs
 
-from gpupoold.api.fields import Bytes, Field
-from gpupoold.api.records import Labels
+from gpupoold.api.records import Labels, Node
+from gpupoold.api.schema.fields import Bytes, Field
 from gpupoold.api.start import Device
 
 MIB = 1 << 20
@@ -106,6 +106,11 @@ def labels_read(resource: str) -> tuple[str, ...]:
     """Every label that `identify` looks at."""
     own = (f"{resource}.product", f"{resource}.memory")
     return (*own, *_PRODUCTS.values(), *_CAPABILITY, _AMD_VRAM, _GKE_SLICE, *_CLOUD_LABELS)
+
+
+def hardware(node: Node, resource: str) -> Hashable:
+    """Equal for nodes on which every workload gets the same size."""
+    return resource, node.allocatable.get(resource, 0), *map(node.labels.get, labels_read(resource))
 
 
 def product_of(labels: Labels, cards: Sequence[Card] = CARDS) -> str:

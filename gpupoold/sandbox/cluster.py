@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gpupoold.api import names
-from gpupoold.api.crds import cluster_manifests
+from gpupoold.api.resources.crds import cluster_manifests
 from gpupoold.kube.client import ApiError, Client, Json, path_of
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.control_plane import ControlPlane

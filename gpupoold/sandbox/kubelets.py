@@ -8,8 +8,8 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gpupoold.api.engine import PORT
 from gpupoold.api.names import MODEL
+from gpupoold.engines.vllm import PORT
 from gpupoold.kube.client import Client, path_of
 from gpupoold.kube.informer import Informer
 from gpupoold.sandbox.container import Behaviour

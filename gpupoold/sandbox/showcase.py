@@ -8,7 +8,7 @@ from pathlib import Path
 
 import attrs
 
-from gpupoold.api.engine import PORT
+from gpupoold.engines.vllm import PORT
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.cluster import Cluster
 from gpupoold.sandbox.control_plane import ControlPlane

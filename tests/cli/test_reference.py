@@ -6,13 +6,13 @@ from pathlib import Path
 import click
 import pytest
 
-from gpupoold.api.convert import structure
-from gpupoold.api.pool import PoolSpec
-from gpupoold.api.schema import schema_of
-from gpupoold.api.status import PoolStatus
+from gpupoold.api.resources.pool import PoolSpec
+from gpupoold.api.resources.status import PoolStatus
+from gpupoold.api.schema.convert import structure
+from gpupoold.api.schema.openapi import schema_of
 from gpupoold.cli.main import main
 from gpupoold.controller.settings import OperatorSettings
-from gpupoold.kube.declared import declarations
+from gpupoold.objects.files import declarations
 from gpupoold.settings.documents import parse_documents
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -12,8 +12,8 @@ from click.testing import CliRunner
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
 from gpupoold.cli.layout import describe
 from gpupoold.cli.main import main
-from gpupoold.controller.cluster import Cluster
-from gpupoold.policy.reclaim import ReclaimSettings
+from gpupoold.controller.informers import Cluster
+from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
 from tests.schedulers.feed import read
 from tests.schedulers.objects import volcano_group, volcano_pod
 from tests.support import eventually, node, pool, tenant, workload

@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from gpupoold.cli.main import main
-from gpupoold.kube.declared import read_declared
+from gpupoold.objects.files import read_declared
 from gpupoold.settings.errors import UserError
 
 POOL = """\

@@ -6,7 +6,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from gpupoold.controller.load import Autoscaler
-from gpupoold.policy.autoscale import STABILITY
+from gpupoold.policy.lending.autoscale import STABILITY
 from tests.support.workloads import resolved
 
 

@@ -8,8 +8,8 @@ import socket
 
 from aiohttp import web
 
-from gpupoold.api.crds import cluster_manifests
 from gpupoold.api.names import QoS
+from gpupoold.api.resources.crds import cluster_manifests
 from gpupoold.settings.address import Address
 from gpupoold.telemetry.serving import serving
 from tests.support import eventually, node, pool, priority_class, tenant, workload

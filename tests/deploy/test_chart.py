@@ -8,10 +8,10 @@ import click
 import pytest
 import yaml
 
-from gpupoold.api.crds import cluster_manifests
 from gpupoold.api.names import MANAGED_BY, MANAGER
+from gpupoold.api.resources.crds import cluster_manifests
 from gpupoold.cli.main import main
-from gpupoold.kube.foreign import SOURCES
+from gpupoold.objects.schedulers.informers import SOURCES
 from gpupoold.sandbox.cluster import collection_of
 from tests.support import NAMESPACE, eventually, namespace, node, pool, workload
 from tests.support.chart import CHART, GATEWAY, OPERATOR

@@ -10,8 +10,8 @@ import openai
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpupoold.api.convert import structure
 from gpupoold.api.records import Borrower, Shape
+from gpupoold.api.schema.convert import structure
 from gpupoold.gateway.service import Gateway
 from gpupoold.gateway.settings import Settings
 from gpupoold.sandbox.engine import Engine

@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
-from gpupoold.api.convert import read_settings
+from gpupoold.api.schema.convert import read_settings
 from gpupoold.gateway.keys import ClientKeys, FallbackKey
 from gpupoold.gateway.settings import Settings
 from gpupoold.settings.errors import UserError

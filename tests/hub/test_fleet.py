@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.reporting_cluster import ReportingCluster
-from gpupoold.api.names import QoS, Reason
+from gpupoold.api.names import DrainReason, QoS
 from gpupoold.hub.config import Config, Wanted
 from gpupoold.hub.fleet import Fleet
 
@@ -79,7 +79,7 @@ def test_reclaimed_replicas_move_within_one_interval_and_do_not_move_back():
     assert world.run(1).running() == {"a": 0, "b": 6}
     world["a"].tenants_take(0)
     assert world.run(40).running() == {"a": 0, "b": 6}
-    assert world.drains() == {Reason.TENANT_RECLAIM: 3}
+    assert world.drains() == {DrainReason.TENANT_RECLAIM: 3}
     world.want(chat=10)
     assert world.run().running() == {"a": 4, "b": 6}
 
@@ -137,14 +137,14 @@ def test_wanting_fewer_drains_exactly_the_difference_and_unready_replicas_first(
     world.sync("b")
     world.want(chat=7)
     assert world.run().running() == {"a": 7, "b": 0}
-    assert world.drains() == {Reason.SCALE_DOWN: 3}
+    assert world.drains() == {DrainReason.SCALE_DOWN: 3}
 
 
 def test_a_replica_that_is_being_replaced_keeps_its_place():
     world = World({"a": 2, "b": 8}, chat=5).run()
     report = world["a"].report()
     (pool,), (chat,) = report.pools, report.workloads
-    leaving = attrs.evolve(pool.running[0], reason=Reason.SPEC_CHANGED)
+    leaving = attrs.evolve(pool.running[0], reason=DrainReason.SPEC_CHANGED)
     report = attrs.evolve(
         report,
         pools=(attrs.evolve(pool, running=(), draining=(leaving,)),),

@@ -3,9 +3,9 @@
 import msgspec
 import openapi_spec_validator
 
-from gpupoold.api.fields import members
+from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.schema.fields import members
 from gpupoold.api.sync import MAX_WORKLOADS, NAME, SYNC_PATH, Report
-from gpupoold.api.workload import WorkloadSpec
 from tests.hub.protocol import DOCUMENT, SCHEMAS
 
 

@@ -15,7 +15,7 @@ from yarl import URL
 from benchmarks.reporting_cluster import ReportingCluster
 from gpupoold.api.sync import MAX_REPORT_BYTES, decode_reply
 from gpupoold.cli.main import main
-from gpupoold.controller.sync import ControlPlane, SyncFailed
+from gpupoold.controller.remote.client import ControlPlane, SyncFailed
 from gpupoold.hub import server
 from gpupoold.hub.config import Config
 from gpupoold.hub.fleet import Fleet

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpupoold.controller.cluster import Cluster
+from gpupoold.controller.informers import Cluster
 from gpupoold.kube.client import ApiError
-from tests.kube.test_pods import LABELS, OWNER
+from tests.objects.test_pods import LABELS, OWNER
 from tests.schedulers import objects as o
 from tests.support import node, pool, workload
 

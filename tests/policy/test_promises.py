@@ -6,8 +6,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from gpupoold.api.names import NVIDIA_GPU, Reason
-from gpupoold.policy.stance import Hold
+from gpupoold.api.names import NVIDIA_GPU, DrainReason
+from gpupoold.policy.lending.availability import Hold
 from tests.support.world import MONDAY_NOON, World
 
 NODES = {"a": 4, "b": 4, "c": 2}
@@ -41,7 +41,9 @@ class Cluster(RuleBasedStateMachine):
         world.think(after)
         if world.starts[starts:]:
             self.check_starts(world.starts[starts:])
-        self.check_reclaims([d for d in world.drains[drains:] if d.reason is Reason.TENANT_RECLAIM])
+        self.check_reclaims(
+            [d for d in world.drains[drains:] if d.reason is DrainReason.TENANT_RECLAIM]
+        )
 
     def check_starts(self, starts):
         idle = sum(NODES.values()) - sum(map(self.held, NODES))
@@ -59,9 +61,9 @@ class Cluster(RuleBasedStateMachine):
         """Had any one victim stayed, its node would not hold the tenants that are to go there."""
         for drain in drains:
             node = drain.borrower.node
-            cases = self.world.reclaim.cases.values()
+            tenants = self.world.reclaim.tenants.values()
             asked = sum(
-                gpus(self.world.tenants[c.demand.key]) for c in cases if node in c.placement
+                gpus(self.world.tenants[c.demand.key]) for c in tenants if node in c.placement
             )
             left = NODES[node] - self.held(node) - self.world.lent(node) - asked
             assert asked
@@ -124,19 +126,19 @@ class Cluster(RuleBasedStateMachine):
 
     @invariant()
     def no_tenant_waits_for_a_borrower_that_is_not_leaving(self):
-        cases = self.world.reclaim.cases
+        tenants = self.world.reclaim.tenants
         room = {node: NODES[node] - self.held(node) for node in NODES}
         for tenant in self.waiting():
-            for node in cases[tenant.uid].placement:
+            for node in tenants[tenant.uid].placement:
                 room[node] -= gpus(tenant)
                 assert room[node] >= self.world.lent(node)
         for tenant in self.waiting():
-            assert cases[tenant.uid].placement or gpus(tenant) > max(room.values())
+            assert tenants[tenant.uid].placement or gpus(tenant) > max(room.values())
 
     @invariant()
     def the_survey_accounts_for_every_gpu(self):
-        self.world.survey.refresh(self.world.now)
-        counted = self.world.survey.pools["pool"].gpus
+        self.world.inventory.refresh(self.world.now)
+        counted = self.world.inventory.pools["pool"].gpus
         assert sum(counted) == sum(NODES.values())
         assert counted.tenant == sum(map(self.held, NODES))
         assert counted.lent + counted.draining == self.borrowed()

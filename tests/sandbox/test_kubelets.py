@@ -5,7 +5,7 @@ import time
 import aiohttp
 
 from gpupoold.api.names import MODEL
-from gpupoold.kube import scripts
+from gpupoold.borrower import scripts
 from gpupoold.sandbox.kubelets import default_engine
 from tests.support import eventually, node, tenant
 

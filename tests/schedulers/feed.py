@@ -4,9 +4,9 @@ import json
 
 import msgspec
 
-from gpupoold.kube.foreign import SOURCES
-from gpupoold.kube.pods import Pod, read_pod
-from gpupoold.policy.demands import Demands
+from gpupoold.objects.pods import Pod, read_pod
+from gpupoold.objects.schedulers.informers import SOURCES
+from gpupoold.policy.demand.tracker import Demands
 from tests.schedulers.objects import GPU
 
 

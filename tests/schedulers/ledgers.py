@@ -1,10 +1,10 @@
 """Small clusters as ledgers, for the tests of fit and victims."""
 
-from gpupoold.api.demand import Demand, Members
 from gpupoold.api.names import QoS
 from gpupoold.api.records import Borrower, Node, PodTerm, Requirement, Shape, Tenant
-from gpupoold.policy.fit import HOSTNAME
-from gpupoold.policy.ledger import Ledger
+from gpupoold.api.records.demand import Demand, PodSet
+from gpupoold.policy.fit.filters import HOSTNAME
+from gpupoold.policy.state.ledger import Ledger
 from tests.schedulers.objects import GPU
 
 
@@ -34,7 +34,7 @@ def term(app, key=HOSTNAME):
 
 
 def demand(*members):
-    members = (each if isinstance(each, Members) else Members(each) for each in members)
+    members = (each if isinstance(each, PodSet) else PodSet(each) for each in members)
     return Demand("job", "job", "job", tuple(members))
 
 

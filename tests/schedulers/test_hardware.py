@@ -30,9 +30,9 @@ async def test_borrowers_leave_a_node_that_becomes_shared_or_doomed_and_status_s
         "cluster-autoscaler": tainted("ToBeDeletedByClusterAutoscaler"),
         "karpenter": tainted("karpenter.sh/disrupted"),
     }
-    claim = [{"name": "gpu", "resourceClaimName": "gpu"}]
+    reservation = [{"name": "gpu", "resourceClaimName": "gpu"}]
     arrivals = {
-        "dra": tenant("claimant", 0, nodeName="dra", resourceClaims=claim),
+        "dra": tenant("claimant", 0, nodeName="dra", resourceClaims=reservation),
         "tensorfusion": o.fusion_pod("worker", nodeName="tensorfusion"),
     }
     doomed = [*changes, *arrivals]

@@ -189,8 +189,8 @@ async def test_missing_permission_is_a_condition_only_where_there_is_something_t
         for each in await cluster.items("rbac.authorization.k8s.io/v1", "ClusterRole")
         if each["metadata"]["name"].startswith(OPERATOR)
     ]
-    foreign = {each["spec"]["group"] for each in CRDS}
-    own = [rule for rule in role["rules"] if foreign.isdisjoint(rule["apiGroups"])]
+    schedulers = {each["spec"]["group"] for each in CRDS}
+    own = [rule for rule in role["rules"] if schedulers.isdisjoint(rule["apiGroups"])]
     await cluster.patch(role, rules=own)
     await cluster.create(crd("kueue.x-k8s.io", "Workload", "v1beta1"))
     old = o.kueue_workload("job", 1, o.pod_spec(1), "Pending")

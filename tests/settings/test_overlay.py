@@ -5,8 +5,8 @@ import attrs
 import pytest
 from structlog.testing import capture_logs
 
-from gpupoold.api.convert import read_settings
-from gpupoold.api.fields import Duration, Field
+from gpupoold.api.schema.convert import read_settings
+from gpupoold.api.schema.fields import Duration, Field
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import follow, load_overlay
 from tests.support import eventually

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpupoold.api.fields import Duration, format_bytes, unwrap
+from gpupoold.api.schema.fields import Duration, format_bytes, unwrap
 from gpupoold.settings.units import format_duration, parse_duration, parse_quantity
 
 NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}

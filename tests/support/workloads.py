@@ -4,11 +4,11 @@ from pathlib import Path
 
 import msgspec
 
-from gpupoold.api.convert import structure
-from gpupoold.api.pool import GPUPool, PoolSpec
-from gpupoold.api.workload import InferenceProfile, WorkloadSpec
-from gpupoold.kube.nodes import NodeObject, read_node
-from gpupoold.policy.workloads import resolve
+from gpupoold.api.resources.pool import GPUPool, PoolSpec
+from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
+from gpupoold.api.schema.convert import structure
+from gpupoold.objects.nodes import NodeObject, read_node
+from gpupoold.policy.lending.workloads import resolve
 from gpupoold.sandbox import objects
 from gpupoold.settings.files import read_documents
 

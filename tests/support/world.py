@@ -5,22 +5,23 @@ from datetime import UTC, datetime
 
 import attrs
 
-from gpupoold.api.convert import structure
-from gpupoold.api.names import NVIDIA_GPU, Reason
-from gpupoold.api.pool import GPUPool, PoolSpec
+from gpupoold.api.names import NVIDIA_GPU, DrainReason
 from gpupoold.api.records import Node, Shape, Tenant, Waiting
-from gpupoold.api.workload import WorkloadSpec
-from gpupoold.policy.demands import Demands
-from gpupoold.policy.health import Health
-from gpupoold.policy.ledger import Ledger
-from gpupoold.policy.lending import as_borrower, plan_lending
-from gpupoold.policy.limits import plan_departures
-from gpupoold.policy.reclaim import Reclaim, ReclaimSettings
-from gpupoold.policy.situation import Desired, Situation, Wanted
-from gpupoold.policy.sizing import Sizer
-from gpupoold.policy.stance import lead_time, take_stance
-from gpupoold.policy.survey import Survey
-from gpupoold.policy.workloads import resolve
+from gpupoold.api.resources.pool import GPUPool, PoolSpec
+from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.schema.convert import structure
+from gpupoold.borrower.record import as_borrower
+from gpupoold.policy.demand.tracker import Demands
+from gpupoold.policy.lending.availability import lead_time, take_stance
+from gpupoold.policy.lending.limits import plan_departures
+from gpupoold.policy.lending.planner import plan_lending
+from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.policy.lending.snapshot import Desired, Snapshot, Wanted
+from gpupoold.policy.lending.workloads import resolve
+from gpupoold.policy.reclaim.reclaimer import Reclaimer, ReclaimSettings
+from gpupoold.policy.state.health import Health
+from gpupoold.policy.state.inventory import Inventory
+from gpupoold.policy.state.ledger import Ledger
 
 MONDAY_NOON = datetime(2027, 1, 4, 12, tzinfo=UTC).timestamp()
 NEVER = Waiting(preempts=False, verdict="Unschedulable")
@@ -32,9 +33,15 @@ class World:
     def __init__(self, **nodes):
         self.now = 0.0
         self.ledger, self.demands, self.health = Ledger(), Demands(), Health()
-        self.survey = Survey(self.ledger)
-        self.reclaim = Reclaim(self.ledger, self.demands, ReclaimSettings(), self.now)
-        self.pools, self.workloads, self.stable, self.tenants, self.stances = {}, {}, {}, {}, {}
+        self.inventory = Inventory(self.ledger)
+        self.reclaim = Reclaimer(self.ledger, self.demands, ReclaimSettings())
+        self.pools, self.workloads, self.stable, self.tenants, self.availability = (
+            {},
+            {},
+            {},
+            {},
+            {},
+        )
         self.hold, self.shown, self.watched_since = None, None, 0
         self.starts, self.drains, self.unplaced = [], [], {}
         self._numbers = map(str, itertools.count())
@@ -42,9 +49,9 @@ class World:
             self.node(name, gpus)
 
     def node(self, name, gpus, **fields):
-        book = self.ledger.books.get(name)
+        info = self.ledger.nodes.get(name)
         room = {"cpu": 128_000, "memory": 2 << 40, "pods": 110, NVIDIA_GPU: gpus}
-        self.ledger.node_changed(book and book.node, Node(name, room, **fields))
+        self.ledger.node_changed(info and info.node, Node(name, room, **fields))
 
     def pool(self, name="pool", **spec):
         spec = {"workloads": {"inference": True}, "preemption": {"cooldown": "0s"}, **spec}
@@ -98,11 +105,11 @@ class World:
         self.now += after
         before = len(self.drains)
         self._reclaim()
-        situation = self.situation()
-        self._drain(plan_departures(situation).drains)
-        plan = plan_lending(situation, Sizer(), self.reclaim.guard(), self._numbers)
+        snapshot = self.snapshot()
+        self._drain(plan_departures(snapshot).drains)
+        plan = plan_lending(snapshot, Sizer(), self.reclaim.protected(), self._numbers)
         for start in plan.starts:
-            self.ledger.put_borrower(as_borrower(start, situation.wall))
+            self.ledger.put_borrower(as_borrower(start, snapshot.wall))
         self.starts += plan.starts
         self._drain(plan.drains)
         self.unplaced = plan.unplaced
@@ -121,20 +128,20 @@ class World:
             self.start_all()
         raise AssertionError("it flaps")
 
-    def situation(self):
+    def snapshot(self):
         wall = MONDAY_NOON + self.now
-        self.survey.set_pools(self.pools.values())
-        self.survey.refresh(self.now)
-        self.stances = {
+        self.inventory.set_pools(self.pools.values())
+        self.inventory.refresh(self.now)
+        self.availability = {
             name: take_stance(
                 view,
                 wall,
                 lead=lead_time(view.pool.spec.preemption.grace_period, len(self.ledger.live)),
-                last=self.stances.get(name),
+                last=self.availability.get(name),
                 hold=self.hold,
                 disconnected="",
             )
-            for name, view in self.survey.pools.items()
+            for name, view in self.inventory.pools.items()
         }
         wanted = {}
         for name, each in self.workloads.items():
@@ -142,8 +149,8 @@ class World:
             wanted[name] = Wanted(
                 each, each.replicas, None if stable.revision == each.revision else stable
             )
-        state = self.ledger, self.survey, self.health, Desired(wanted), self.stances
-        return Situation(*state, self.now, wall, self.shown, self.watched_since)
+        state = self.ledger, self.inventory, self.health, Desired(wanted), self.availability
+        return Snapshot(*state, self.now, wall, self.shown, self.watched_since)
 
     def lent(self, node=None, workload=None):
         """GPUs of borrowers that are not draining."""
@@ -161,8 +168,8 @@ class World:
 
     def _drain(self, drains):
         for drain in drains:
-            if drain.reason is Reason.UNHEALTHY:
+            if drain.reason is DrainReason.UNHEALTHY:
                 self.health.record_failure(drain.borrower, drain.detail, self.now)
             if self.ledger.begin_drain(drain):
                 self.drains.append(drain)
-        self.survey.refresh(self.now)
+        self.inventory.refresh(self.now)

@@ -1,0 +1,91 @@
+"""What gpupoold remembers of other schedulers' objects, and the marks that they put on pods."""
+
+from collections.abc import Mapping
+from enum import StrEnum
+
+import attrs
+
+from gpupoold.api.records import Resources, Selector, Toleration
+from gpupoold.api.records.demand import PodSet
+
+VOLCANO_GROUP = "scheduling.k8s.io/group-name"
+VOLCANO_TASK = "volcano.sh/task-spec"
+KAI_GROUP = "pod-group-name"
+KAI_FRACTION = "gpu-fraction"
+KAI_MEMORY = "gpu-memory"
+KAI_DEVICES = "gpu-fraction-num-devices"
+KUEUE_WORKLOAD = "kueue.x-k8s.io/workload"
+KUEUE_GROUP = "kueue.x-k8s.io/pod-group-name"
+KUEUE_GROUP_SIZE = "kueue.x-k8s.io/pod-group-total-count"
+KUEUE_TOPOLOGY = tuple(
+    f"kueue.x-k8s.io/podset-{mode}-topology" for mode in ("required", "preferred", "unconstrained")
+)
+YUNIKORN_APP = "yunikorn.apache.org/app-id"
+YUNIKORN_PLACEHOLDER = "yunikorn.apache.org/placeholder"
+YUNIKORN_TASK_GROUP = "yunikorn.apache.org/task-group-name"
+YUNIKORN_TASK_GROUPS = "yunikorn.apache.org/task-groups"
+FUSION_COUNT = "tensor-fusion.ai/gpu-count"
+FUSION_MODEL = "tensor-fusion.ai/gpu-model"
+FUSION_VRAM = "tensor-fusion.ai/vram-request"
+
+
+class Scheduler(StrEnum):
+    COSCHEDULING = "coscheduling"
+    KAI = "KAI"
+    KUBERNETES = "Kubernetes"
+    KUEUE = "Kueue"
+    VOLCANO = "Volcano"
+    YUNIKORN = "YuniKorn"
+
+
+@attrs.frozen
+class Group:
+    """An object that stands for one job. A role is a kind of pod in it, such as its workers."""
+
+    scheduler: Scheduler
+    kind: str
+    namespace: str
+    name: str  # by which its pods refer to it
+    minimum: int = 0  # pods that must run together
+    roles: Mapping[str, int] = attrs.field(factory=dict)  # how many of them must be of each role
+    templates: Mapping[str, PodSet] = attrs.field(factory=dict)  # by role
+    resources: Resources = attrs.field(factory=dict)  # of the minimum, in all
+    together: str = ""  # a node label whose value all of its pods must share
+    priority: int = 0
+    queue: str = ""
+    # Its scheduler's last word, in that scheduler's terms.
+    phase: str = ""
+    reasons: tuple[str, ...] = ()
+    message: str = ""
+
+
+@attrs.frozen
+class Queue:
+    """A Volcano queue."""
+
+    name: str
+    open: bool = True
+    room: Resources = attrs.field(factory=dict)  # left under its cap, for each capped resource
+    parent: str = ""
+
+
+@attrs.frozen
+class Flavor:
+    """A Kueue ResourceFlavor: what admission adds to a job's pods."""
+
+    name: str
+    topology: str
+    node_selector: Selector = ()
+    tolerations: tuple[Toleration, ...] = ()
+
+
+@attrs.frozen
+class GangSizes:
+    """A Workload of Kubernetes 1.35, which sets the minimum of several gangs."""
+
+    name: str  # NAMESPACE/NAME
+    minimums: Mapping[str, int]
+
+
+Shared = Queue | Flavor | GangSizes  # each bears on many jobs
+SchedulerObject = Group | Shared

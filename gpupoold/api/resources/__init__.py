@@ -1,0 +1,1 @@
+"""The custom resources: GPUPool, InferenceWorkload and InferenceProfile."""

@@ -1,0 +1,210 @@
+"""The GPUPool resource."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+import attrs
+
+from gpupoold.api import records
+from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.resources.schedule import Schedule
+from gpupoold.api.schema.fields import (
+    DNS_NAME,
+    LABEL_KEY,
+    LABEL_WORD,
+    Bytes,
+    Duration,
+    Field,
+    Labels,
+    LabelValue,
+    ObjectName,
+    Rule,
+    exclusive,
+)
+
+DEFAULT_CACHE_PATH = "/var/lib/gpupoold"
+
+_GPUCount = Annotated[int, Field(minimum=0, maximum=1_000_000)]
+
+
+@attrs.frozen
+class Toleration(records.Toleration):
+    """Checked as a pod's would be, so that a mistake is refused here and not at every start."""
+
+    key: Annotated[
+        str,
+        Field(
+            "The taint's key. Empty, with Exists, matches every taint.",
+            pattern=f"({LABEL_KEY})?",
+            expects="a taint key such as example.com/dedicated",
+            max_size=253,
+        ),
+    ] = ""
+    operator: Annotated[
+        Literal["Equal", "Exists"], Field("Exists matches any value. Default: Equal.")
+    ] = "Equal"
+    value: Annotated[LabelValue, Field("The taint's value.")] = ""
+    effect: Annotated[
+        Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"],
+        Field("The taint's effect. Empty matches every effect."),
+    ] = ""
+
+    RULES: ClassVar = (
+        Rule(
+            "must be empty when operator is Exists",
+            lambda self: self.get("operator") != "Exists" or not self.get("value"),
+            "!has(self.operator) || self.operator != 'Exists' || "
+            "!has(self.value) || size(self.value) == 0",
+            "value",
+        ),
+        Rule(
+            "is required unless operator is Exists",
+            lambda self: self.get("operator") == "Exists" or bool(self.get("key")),
+            "(has(self.operator) && self.operator == 'Exists') || "
+            "(has(self.key) && size(self.key) > 0)",
+            "key",
+        ),
+    )
+
+
+@attrs.frozen
+class Capacity:
+    max_gpus: Annotated[_GPUCount | None, Field("The most GPUs lent at once. Default: no cap.")] = (
+        None
+    )
+    max_utilization_pct: Annotated[
+        int,
+        Field(
+            "The most lent at once, in percent of the pool's GPUs, rounded down. Default: 100.",
+            minimum=0,
+            maximum=100,
+        ),
+    ] = 100
+    reserve_gpus: Annotated[
+        _GPUCount,
+        Field("Idle GPUs that are never lent, so that small tenants start at once. Default: 0."),
+    ] = 0
+
+
+@attrs.frozen
+class Preemption:
+    grace_period: Annotated[
+        Duration,
+        # With none at all, a borrower's object would go while its process still held the GPU.
+        Field(
+            "The longest that a draining borrower may keep its GPUs. Default: 30s.",
+            minimum="1s",
+            maximum="1h",
+        ),
+    ] = 30
+    priority: Annotated[
+        Literal["tenant"], Field("Who wins a contested GPU. The only value is tenant.")
+    ] = "tenant"
+    cooldown: Annotated[
+        Duration,
+        Field(
+            "How long GPUs that a tenant has left or asked for stay unlent. Default: 60s.",
+            maximum="168h",
+        ),
+    ] = 60
+    force_delete: Annotated[
+        bool,
+        Field(
+            "Force-delete a borrower that is still there 5s after its grace period. "
+            "With false, only warn. Default: true."
+        ),
+    ] = True
+
+
+@attrs.frozen
+class Cache:
+    enabled: Annotated[bool, Field("Keep model weights between borrowers. Default: false.")] = False
+    capacity: Annotated[
+        Bytes | None,
+        Field("The size to which the cache is pruned. Default: only free disk limits it."),
+    ] = None
+    claim_name: Annotated[
+        ObjectName | None,
+        Field("A ReadWriteMany PersistentVolumeClaim that all nodes share, in place of hostPath."),
+    ] = None
+    host_path: Annotated[
+        str | None,
+        Field(
+            "A directory on each node. Models go in its subdirectory model-cache. "
+            f"Default: {DEFAULT_CACHE_PATH}.",
+            pattern=r"(/\.?[-A-Za-z0-9_][-A-Za-z0-9_.]*)+/?",
+            expects="an absolute path below /, of letters, digits, -, _ and ., with no ..",
+            max_size=253,
+        ),
+    ] = attrs.Factory(
+        lambda self: DEFAULT_CACHE_PATH if self.enabled and not self.claim_name else None,
+        takes_self=True,
+    )
+
+    RULES: ClassVar = (exclusive("hostPath", "claimName"),)
+
+
+@attrs.frozen
+class SecretRef:
+    name: Annotated[ObjectName, Field("A Secret in the pool's namespace.")]
+    key: Annotated[
+        str,
+        Field(
+            "The key that holds the token. Default: token.",
+            pattern=r"\.?[-A-Za-z0-9_][-A-Za-z0-9_.]*",
+            expects="a Secret's key: letters, digits, -, _ and .",
+            max_size=253,
+        ),
+    ] = "token"
+
+
+@attrs.frozen
+class Workloads:
+    inference: Annotated[bool, Field("Lend to inference workloads. Default: false.")] = False
+
+
+@attrs.frozen
+class PoolSpec:
+    node_selector: Annotated[
+        Labels,
+        Field(
+            "Labels that a node must have. A nvidia.com/gpu.product value also matches as whole "
+            "dash-separated tokens: B200 matches NVIDIA-B200. Default: every node.",
+            max_size=32,
+        ),
+    ] = attrs.field(factory=dict)
+    resource_name: Annotated[
+        str,
+        Field(
+            f"The extended resource that is lent. Default: {NVIDIA_GPU}.",
+            pattern=f"{DNS_NAME}/{LABEL_WORD}",
+            expects="an extended resource such as nvidia.com/gpu",
+            max_size=253,
+        ),
+    ] = NVIDIA_GPU
+    tolerations: Annotated[
+        tuple[Toleration, ...],
+        Field("Taints that borrowers tolerate, beyond the one keyed by resourceName.", max_size=64),
+    ] = ()
+    capacity: Annotated[Capacity, Field("How much may be lent. All limits hold.")] = Capacity()
+    schedule: Annotated[Schedule, Field("When GPUs may be lent.")] = attrs.Factory(Schedule)
+    preemption: Annotated[Preemption, Field("How GPUs are given back.")] = Preemption()
+    cache: Annotated[Cache, Field("Where model weights outlive a borrower.")] = Cache()
+    hf_token_secret_ref: Annotated[
+        SecretRef | None, Field("The Hugging Face token that borrowers download models with.")
+    ] = None
+    workloads: Annotated[Workloads, Field("What the pool lends to.")] = Workloads()
+
+
+@attrs.frozen
+class GPUPool:
+    name: str
+    namespace: str = ""
+    uid: str = ""
+    generation: int = 0
+    created: float = 0  # Unix time
+    paused: bool = False
+    deleting: bool = False
+    spec: PoolSpec = PoolSpec()  # of an invalid pool: whatever could be read
+    problem: str = ""  # why it is invalid, naming the field
+    status: Mapping[str, Any] = attrs.field(factory=dict)  # as last stored

@@ -1,0 +1,1 @@
+"""Field declarations, and the checks, converters and CRD schemas that are made from them."""

@@ -1,0 +1,224 @@
+"""Turns camelCase JSON into attrs classes and back, checking all that their fields declare."""
+
+import difflib
+import enum
+import typing
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from types import GenericAlias
+from typing import Any, Literal, TypeVar
+
+import attrs
+import cattrs
+from cattrs.cols import list_structure_factory
+from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
+
+from gpupoold.api.schema import checks
+from gpupoold.api.schema.checks import Wrong
+from gpupoold.api.schema.fields import members, unwrap
+from gpupoold.settings.errors import UserError
+from gpupoold.settings.overlay import Overlay
+
+T = TypeVar("T")
+Hook = Callable[[Any, Any], Any]
+
+_MAX_NAMED = 20  # the text goes into a status, an Event or one line of a log
+
+
+@attrs.frozen
+class Problem:
+    field: str  # such as spec.schedule.windows[0].start
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}" if self.field else self.message
+
+
+class Invalid(ValueError):
+    def __init__(self, problems: list[Problem]) -> None:
+        super().__init__(_in_one_line([str(problem) for problem in problems]))
+        self.problems = problems
+
+
+def structure(data: Any, cls: type[T], *, where: str = "", ignore_unknown: bool = False) -> T:
+    """Raises `Invalid`, naming each field at fault by its path from `where`. Null means unset."""
+    try:
+        return _reader(ignore_unknown).structure(data, cls)
+    except (ValueError, ExceptionGroup) as error:
+        raise Invalid(list(_problems(error, where))) from None
+
+
+def unstructure(value: Any) -> Any:
+    return _writer().unstructure(value)
+
+
+def read_settings(overlay: Overlay, section: str, cls: type[T]) -> T:
+    try:
+        return structure(overlay.section(section), cls, where=section)
+    except Invalid as error:
+        by_file: dict[str, list[str]] = {}
+        for problem in error.problems:
+            by_file.setdefault(overlay.source(problem.field), []).append(str(problem))
+        parts = (f"{file}: {_in_one_line(problems)}" for file, problems in by_file.items())
+        raise UserError("; ".join(parts)) from None
+
+
+def _in_one_line(problems: list[str]) -> str:
+    more = len(problems) - _MAX_NAMED
+    return "; ".join(problems[:_MAX_NAMED]) + (f"; and {more} more" if more > 0 else "")
+
+
+@cache
+def _reader(ignore_unknown: bool) -> cattrs.Converter:
+    converter = cattrs.Converter()
+    for kind in (str, int, float, bool):
+        converter.register_structure_hook(kind, checks.of_kind)
+    converter.register_structure_hook(enum.StrEnum, checks.one_of)
+    converter.register_structure_hook_func(
+        _is_literal,
+        lambda value, type_: checks.one_of(value, typing.get_args(type_)),
+    )
+    converter.register_structure_hook_factory(
+        attrs.has, lambda cls: _class_reader(cls, converter, ignore_unknown)
+    )
+    # cattrs would take any iterable for a list, and so read a string as its letters.
+    converter.register_structure_hook_factory(
+        _is_collection, lambda type_: _collection_reader(type_, converter)
+    )
+    converter.register_structure_hook_factory(
+        _is_annotated, lambda type_: _field_reader(type_, converter)
+    )
+    return converter
+
+
+def _is_literal(type_: Any) -> bool:
+    return typing.get_origin(type_) is Literal
+
+
+def _is_annotated(type_: Any) -> bool:
+    return typing.get_origin(type_) is typing.Annotated
+
+
+def _is_collection(type_: Any) -> bool:
+    return typing.get_origin(type_) in (tuple, list, dict, Mapping)
+
+
+def _set_members(value: Any) -> dict[str, Any]:
+    return {key: item for key, item in checks.of_kind(value, dict).items() if item is not None}
+
+
+def _renames(cls: type) -> dict[str, Any]:
+    return {member.attribute: cattrs.override(rename=member.name) for member in members(cls)}
+
+
+def _class_reader(cls: type, converter: cattrs.Converter, ignore_unknown: bool) -> Hook:
+    build: Hook = make_dict_structure_fn(cls, converter, **_renames(cls))
+    known = [member.name for member in members(cls)]
+
+    def read(value: Any, _: Any) -> Any:
+        data = _set_members(value)
+        errors: list[Exception] = []
+        if not ignore_unknown:
+            errors += [_unknown(key, known) for key in value if key not in known]
+        try:
+            built = build(data, cls)
+            checks.check_rules(data, getattr(cls, "RULES", ()))
+        except ExceptionGroup as error:
+            errors.append(error)
+        if errors:
+            raise ExceptionGroup("wrong fields", errors)
+        return built
+
+    return read
+
+
+def _unknown(key: str, known: list[str]) -> Wrong:
+    by_lower = {name.lower(): name for name in known}
+    near = difflib.get_close_matches(key[:64].lower(), by_lower, n=1, cutoff=0.7)
+    hint = f" (did you mean {by_lower[near[0]]}?)" if near else ""
+    return Wrong(f"unknown field{hint}", _as_member(key))
+
+
+def _as_member(key: str) -> str:
+    return checks.shown(key).strip('"') or '""'
+
+
+def _collection_reader(type_: Any, converter: cattrs.Converter) -> Hook:
+    origin, arguments = typing.get_origin(type_), typing.get_args(type_)
+    if origin in (dict, Mapping):
+        read_map = converter.gen_structure_mapping(GenericAlias(dict, arguments))
+        return lambda value, _: read_map(_set_members(value), type_)
+    items: Any = GenericAlias(list, arguments[0])
+    read_list = list_structure_factory(items, converter)
+    return lambda value, _: origin(read_list(checks.of_kind(value, list), type_))
+
+
+def _field_reader(annotation: Any, converter: cattrs.Converter) -> Hook:
+    base, field = unwrap(annotation)
+
+    def read(value: Any, _: Any) -> Any:
+        if field.secret and not isinstance(value, str):
+            raise Wrong("must be a string: put it in quotes")
+        if field.unit:
+            built = checks.in_unit(value, field)
+        else:
+            if isinstance(value, str if base is str else list | dict):
+                checks.check_form(value, field)  # first, so that too much is refused unread
+            built = converter.structure(value, base)
+            if base in (int, float):
+                checks.check_range(value, field)
+            if field.unique:
+                checks.check_unique(value, field.unique)
+        checks.check_rules(
+            _set_members(value) if isinstance(value, dict) else value, field.rules or ()
+        )
+        return built
+
+    return read
+
+
+def _problems(error: BaseException, path: str) -> Iterator[Problem]:
+    if isinstance(error, cattrs.ClassValidationError):
+        names = {member.attribute: member.name for member in members(error.cl)}
+        in_members, in_whole = error.group_exceptions()
+        for cause, member in in_members:
+            yield from _problems(cause, _join(path, names[member.name]))
+        for cause in in_whole:
+            yield from _problems(cause, path)
+    elif isinstance(error, cattrs.IterableValidationError):
+        for cause, item in error.group_exceptions()[0]:
+            if isinstance(item.index, str):
+                yield from _problems(cause, _join(path, _as_member(item.index)))
+            else:
+                yield from _problems(cause, f"{path}[{item.index}]")
+    elif isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from _problems(inner, path)
+    elif isinstance(error, KeyError):
+        yield Problem(path, "is required")
+    else:
+        member_name = error.member if isinstance(error, Wrong) else ""
+        yield Problem(_join(path, member_name), str(error.args[0] if error.args else error))
+
+
+def _join(path: str, member: str) -> str:
+    return f"{path}.{member}" if path and member else path or member
+
+
+@cache
+def _writer() -> cattrs.Converter:
+    converter = cattrs.Converter(unstruct_collection_overrides={tuple: list})
+
+    def class_writer(cls: type) -> Callable[[Any], Any]:
+        write: Callable[[Any], Any] = make_dict_unstructure_fn(cls, converter, **_renames(cls))
+        return lambda value: _set_members(write(value))
+
+    def field_writer(annotation: Any) -> Callable[[Any], Any]:
+        base, field = unwrap(annotation)
+        write = field.unit.format if field.unit else converter.get_unstructure_hook(base)
+        return lambda value: None if value is None else write(value)
+
+    converter.register_unstructure_hook(enum.StrEnum, str)
+    converter.register_unstructure_hook_factory(attrs.has, class_writer)
+    converter.register_unstructure_hook_factory(_is_annotated, field_writer)
+    return converter

@@ -1,0 +1,1 @@
+"""The borrower's pod."""

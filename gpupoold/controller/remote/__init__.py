@@ -1,0 +1,1 @@
+"""The sync with a remote control plane."""

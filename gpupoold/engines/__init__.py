@@ -1,0 +1,1 @@
+"""What gpupoold knows of inference engines."""

@@ -1,0 +1,155 @@
+"""Pools, workloads and profiles from manifest files, judged as the API server would judge them."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import attrs
+
+from gpupoold.api.resources.crds import KINDS, POOL, PROFILE, WORKLOAD, Kind
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
+from gpupoold.api.schema.checks import shown
+from gpupoold.api.schema.convert import Invalid, Problem, structure
+from gpupoold.api.schema.envelope import Envelope
+from gpupoold.kube.wire import Meta
+from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
+from gpupoold.settings.errors import UserError
+from gpupoold.settings.files import STDIN, name_of, read_documents
+
+Record = GPUPool | InferenceWorkload | InferenceProfile
+
+_READERS: dict[str, Any] = {
+    POOL.name: read_pool,
+    WORKLOAD.name: read_workload,
+    PROFILE.name: read_profile,
+}
+_NAMESAKES = ("tensor-fusion.ai/",)  # groups with a kind that is named like one of ours
+
+
+@attrs.frozen
+class Declaration:
+    """One object of a file. With neither a record nor problems, it is not one of gpupoold's."""
+
+    kind: str
+    name: str
+    record: Record | None = None
+    problems: tuple[Problem, ...] = ()
+    scales: str = ""  # the workload that an HPA or a KEDA ScaledObject is aimed at
+
+
+@attrs.frozen
+class Declared:
+    pools: tuple[GPUPool, ...]
+    workloads: tuple[InferenceWorkload, ...]
+    profiles: tuple[InferenceProfile, ...]
+
+
+def read_declared(paths: Iterable[Path], namespace: str) -> Declared:
+    """What `kubectl apply -n NAMESPACE` would leave in a cluster. Any fault is a UserError.
+
+    Each record has a UID of its own, and pools are as old as their order in the files.
+    """
+    records: dict[str, Record] = {}
+    for path in manifest_files(paths):
+        for each in declarations(read_documents(path), namespace):
+            if each.problems:
+                subject = f"{each.kind} {each.name}".strip()
+                raise UserError(f"{name_of(path)}: {subject}: {Invalid(list(each.problems))}")
+            if each.record:
+                records[each.record.uid] = each.record
+    if not records:
+        raise UserError("the files hold no GPUPool, InferenceWorkload or InferenceProfile")
+    pools = (record for record in records.values() if isinstance(record, GPUPool))
+    return Declared(
+        tuple(attrs.evolve(pool, created=order) for order, pool in enumerate(pools)),
+        tuple(record for record in records.values() if isinstance(record, InferenceWorkload)),
+        tuple(record for record in records.values() if isinstance(record, InferenceProfile)),
+    )
+
+
+def manifest_files(paths: Iterable[Path]) -> Iterator[Path]:
+    """A directory stands for the manifests directly in it, as with kubectl."""
+    for path in paths:
+        if path == STDIN or not path.is_dir():
+            yield path
+        else:
+            yield from sorted(p for p in path.glob("*") if p.suffix in (".yaml", ".yml", ".json"))
+
+
+def declarations(documents: list[Any], namespace: str) -> Iterator[Declaration]:
+    for number, document in enumerate(documents, 1):
+        if not isinstance(document, dict):
+            problem = Problem("", f"must be a Kubernetes object, not {shown(document)}")
+            yield Declaration("document", str(number), problems=(problem,))
+        elif str(document.get("kind")).endswith("List") and isinstance(document.get("items"), list):
+            yield from declarations(document["items"], namespace)
+        else:
+            yield _declaration(document, number, namespace)
+
+
+def _declaration(document: dict[str, Any], number: int, namespace: str) -> Declaration:
+    metadata = document.get("metadata")
+    name = _word(metadata.get("name")) if isinstance(metadata, dict) else ""
+    problems: list[Problem] = []
+
+    def read(data: Any, cls: Any, where: str = "") -> Any:
+        try:
+            return structure(data, cls, where=where)
+        except Invalid as error:
+            problems.extend(error.problems)
+
+    kind = _kind(document)
+    if not isinstance(kind, Kind):
+        if not document.get("kind"):
+            return Declaration("document", str(number), problems=kind)
+        return Declaration(_word(document["kind"]), name, problems=kind, scales=_scaled(document))
+    envelope: Envelope | None = read(document, Envelope)
+    if envelope:
+        read(envelope.metadata.name, kind.name_type, "metadata.name")
+    if document.get("spec") is None:
+        problems.append(Problem("spec", "is required"))
+    else:
+        read(document["spec"], kind.spec, "spec")
+    if "status" in document and not kind.status:
+        problems.append(Problem("status", "unknown field"))
+    if problems or not envelope:
+        return Declaration(kind.name, name, problems=tuple(problems))
+    namespace = envelope.metadata.namespace or namespace
+    meta = Meta(
+        name=name,
+        namespace=namespace,
+        uid=f"{kind.name}/{namespace}/{name}",
+        annotations=dict(envelope.metadata.annotations),
+    )
+    return Declaration(kind.name, name, _READERS[kind.name](CustomObject(meta, envelope.spec)))
+
+
+def _kind(document: dict[str, Any]) -> Kind | tuple[Problem, ...]:
+    """One of ours, or else what is wrong: nothing, if it is someone else's."""
+    if missing := [key for key in ("apiVersion", "kind") if not document.get(key)]:
+        return tuple(Problem(key, "is required") for key in missing)
+    version, name = str(document["apiVersion"]), document["kind"]
+    for kind in KINDS:
+        if kind.name == name and kind.api_version == version:
+            return kind
+        if kind.name == name and not version.startswith(_NAMESAKES):
+            return (Problem("apiVersion", f"must be {kind.api_version}, not {shown(version)}"),)
+    group = version.partition("/")[0]
+    if served := [kind.name for kind in KINDS if kind.api_version.startswith(f"{group}/")]:
+        return (Problem("kind", f"must be {' or '.join(served)}, not {shown(name)}"),)
+    return ()
+
+
+def _scaled(document: dict[str, Any]) -> str:
+    match document:
+        case {"spec": {"scaleTargetRef": {"kind": WORKLOAD.name, "name": str(name)}}}:
+            return name
+    return ""
+
+
+def _word(value: Any) -> str:
+    """For a line of output, whatever the file held."""
+    if isinstance(value, str) and value.isprintable() and len(value) <= 253:
+        return value
+    return "" if value is None else shown(value)

@@ -1,0 +1,45 @@
+"""Turns nodes into records."""
+
+import sys
+
+import msgspec
+
+from gpupoold.api.records import Node, Taint
+from gpupoold.kube.wire import Condition, Meta, Wire
+from gpupoold.objects.shapes import Quantities, read_resources
+
+_ANNOTATIONS = ("hami.io/node-nvidia-register",)
+_PRESSURES = ("MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
+
+
+class _Spec(Wire):
+    unschedulable: bool = False
+    taints: tuple[Taint, ...] = ()
+
+
+class _Status(Wire):
+    allocatable: Quantities = {}
+    conditions: tuple[Condition, ...] = ()
+
+
+class NodeObject(Wire):
+    metadata: Meta
+    spec: _Spec = msgspec.field(default_factory=_Spec)
+    status: _Status = msgspec.field(default_factory=_Status)
+
+
+def read_node(node: NodeObject) -> Node:
+    meta = node.metadata
+    holding = {each.type for each in node.status.conditions if each.status == "True"}
+    return Node(
+        name=sys.intern(meta.name),
+        allocatable=read_resources(node.status.allocatable),
+        labels={sys.intern(key): sys.intern(value) for key, value in meta.labels.items()},
+        # Only their presence matters, and their values change with every heartbeat.
+        annotations={key: "" for key in _ANNOTATIONS if key in meta.annotations},
+        taints=node.spec.taints,
+        ready="Ready" in holding,
+        cordoned=node.spec.unschedulable,
+        deleting=meta.deletion_timestamp is not None,
+        pressure=next((kind for kind in _PRESSURES if kind in holding), ""),
+    )

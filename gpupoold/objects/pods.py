@@ -1,0 +1,190 @@
+"""Turns pods into tenant and borrower records."""
+
+import sys
+from datetime import datetime
+
+import msgspec
+
+from gpupoold.api import names
+from gpupoold.api.records import Borrower, Tenant, Waiting
+from gpupoold.kube.wire import Condition, Meta, Owner, Wire
+from gpupoold.objects.schedulers.annotations import read_marks
+from gpupoold.objects.shapes import Allotment, PodSpec, apply_resize, read_shape
+from gpupoold.settings.address import Address
+
+_STILL_STARTING = ("", "ContainerCreating", "PodInitializing")
+_HOPELESS = ("CrashLoopBackOff", "InvalidImageName", "ErrImageNeverPull")
+_MAX_ERROR = 300
+
+
+class _Cause(Wire):
+    reason: str = ""
+    message: str = ""
+    exit_code: int = 0
+
+
+class _State(Wire):
+    waiting: _Cause | None = None
+    terminated: _Cause | None = None
+
+
+class _ContainerStatus(Wire):
+    state: _State | None = None
+    last_state: _State | None = None
+    restart_count: int = 0
+
+
+class _Status(Wire):
+    phase: str = ""
+    reason: str = ""
+    message: str = ""
+    nominated_node_name: str = ""
+    pod_ip: str = msgspec.field(default="", name="podIP")
+    # Left undecoded for running tenants, which are nearly all pods.
+    conditions: msgspec.Raw = msgspec.Raw(b"[]")
+    container_statuses: msgspec.Raw = msgspec.Raw(b"[]")
+    init_container_statuses: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+class Pod(Wire):
+    metadata: Meta
+    spec: PodSpec
+    status: _Status = msgspec.field(default_factory=_Status)
+
+
+_conditions = msgspec.json.Decoder(list[Condition] | None)
+_containers = msgspec.json.Decoder(list[_ContainerStatus] | None)
+_allotments = msgspec.json.Decoder(list[Allotment] | None)
+
+
+def read_pod(pod: Pod, namespace: str) -> Borrower | Tenant | None:
+    return read_borrower(pod, namespace) or _read_tenant(pod)
+
+
+def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
+    meta, status = pod.metadata, pod.status
+    if not (pool := _owning_pool(meta, namespace)):
+        return None
+    conditions = {each.type: each for each in _conditions.decode(status.conditions) or ()}
+    ready, scheduled, target = (
+        conditions.get(kind, Condition()) for kind in ("Ready", "PodScheduled", "DisruptionTarget")
+    )
+    unschedulable = not pod.spec.node_name and scheduled.reason == "Unschedulable"
+    failed, error = _trouble(status)
+    ports = [p.container_port for c in pod.spec.containers for p in c.ports if p.name == "http"]
+    grace, asked = pod.spec.termination_grace_period_seconds, meta.annotations.get(names.GRACE, "")
+    return Borrower(
+        name=meta.name,
+        uid=meta.uid,
+        pool=pool.name,
+        pool_uid=pool.uid,
+        workload=meta.labels[names.WORKLOAD_LABEL],
+        model=meta.annotations.get(names.MODEL, ""),
+        revision=meta.annotations.get(names.REVISION, ""),
+        priority=pod.spec.priority,
+        node=pod.spec.node_name or meta.annotations.get(names.NODE, ""),
+        resource=meta.annotations.get(names.RESOURCE, names.NVIDIA_GPU),
+        shape=read_shape(pod.spec, meta.namespace, meta.labels),
+        created=meta.created,
+        grace=max(grace, meta.deletion_grace_period_seconds),
+        asked_grace=int(asked) if asked.isdecimal() else grace,
+        closes_at=_unix_time(meta.annotations.get(names.CLOSES_AT, "")),
+        bound=bool(pod.spec.node_name),
+        address=str(Address(status.pod_ip, ports[0])) if status.pod_ip and ports else "",
+        ready=ready.status == "True" and not failed,
+        failed=failed,
+        error=(scheduled.message if unschedulable else error)[:_MAX_ERROR],
+        unschedulable=unschedulable,
+        preempted=(target.status, target.reason) == ("True", "PreemptionByScheduler"),
+        deleting=meta.deletion_timestamp is not None,
+    )
+
+
+def _owning_pool(meta: Meta, namespace: str) -> Owner | None:
+    """The first promise rests on this test: any pod that fails it is a tenant."""
+    ours = (
+        meta.namespace == namespace
+        and meta.labels.get(names.MANAGED_BY) == names.MANAGER
+        and names.POOL_LABEL in meta.labels
+        and names.WORKLOAD_LABEL in meta.labels
+    )
+    owner = meta.controller if ours else None
+    return (
+        owner if owner and (owner.api_version, owner.kind) == (names.POOL_API, "GPUPool") else None
+    )
+
+
+def _unix_time(text: str) -> float | None:
+    try:
+        return datetime.fromisoformat(text).timestamp()
+    except ValueError:
+        return None
+
+
+def _trouble(status: _Status) -> tuple[bool, str]:
+    failed = status.phase in ("Failed", "Succeeded")
+    error = ": ".join(filter(None, (status.reason, status.message)))
+    for raw in (status.init_container_statuses, status.container_statuses):
+        for container in _containers.decode(raw) or ():
+            state, last = container.state or _State(), container.last_state or _State()
+            ended, waiting = state.terminated or last.terminated, state.waiting
+            failed |= container.restart_count >= 2 or bool(waiting and waiting.reason in _HOPELESS)
+            if ended and ended.exit_code:
+                last_line = ended.message.strip().rpartition("\n")[2]
+                error = error or f"exit code {ended.exit_code}: {last_line or ended.reason}"
+            elif waiting and waiting.reason not in _STILL_STARTING:
+                error = error or f"{waiting.reason}: {waiting.message}"
+    return failed, error
+
+
+def _read_tenant(pod: Pod) -> Tenant | None:
+    meta, spec = pod.metadata, pod.spec
+    terminating = meta.deletion_timestamp is not None
+    if pod.status.phase in ("Failed", "Succeeded") or (terminating and not spec.node_name):
+        return None
+    resize = _count_resize(pod) if b'"PodResize' in bytes(pod.status.conditions) else ""
+    return Tenant(
+        meta.uid,
+        meta.name,
+        read_shape(spec, sys.intern(meta.namespace), meta.labels),
+        sys.intern(spec.node_name),
+        terminating,
+        None if spec.node_name else _waiting(pod),
+        read_marks(meta, bound=bool(spec.node_name)),
+        bool(spec.resource_claims),
+        spec.priority,
+        _gang(spec),
+        resize == "Deferred",
+    )
+
+
+def _count_resize(pod: Pod) -> str:
+    """Returns the kubelet's reason for not granting it, if it has not."""
+    conditions = _conditions.decode(pod.status.conditions) or ()
+    reason = next((each.reason for each in conditions if each.type == "PodResizePending"), "")
+    for raw in (pod.status.container_statuses, pod.status.init_container_statuses):
+        apply_resize(pod.spec, _allotments.decode(raw) or (), infeasible=reason == "Infeasible")
+    return reason
+
+
+def _gang(spec: PodSpec) -> str:
+    if ref := spec.workload_ref:
+        return f"{ref.name}/{ref.pod_group}/{ref.pod_group_replica_key}"
+    return spec.scheduling_group.pod_group_name if spec.scheduling_group else ""
+
+
+def _waiting(pod: Pod) -> Waiting:
+    conditions = _conditions.decode(pod.status.conditions) or ()
+    verdict = next(
+        (each for each in conditions if (each.type, each.status) == ("PodScheduled", "False")),
+        Condition(),
+    )
+    owner = pod.metadata.controller
+    return Waiting(
+        scheduler=pod.spec.scheduler_name,
+        preempts=pod.spec.preemption_policy != "Never",
+        gated=bool(pod.spec.scheduling_gates),
+        verdict=verdict.reason,
+        nominated=pod.status.nominated_node_name,
+        owner=owner.uid if owner else "",
+    )

@@ -1,0 +1,71 @@
+"""Turns gpupoold's own resources into records. A bad spec is a `problem`, never an exception."""
+
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from gpupoold.api.names import PAUSED
+from gpupoold.api.resources.crds import POOL, PROFILE, WORKLOAD, Kind
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
+from gpupoold.api.schema.convert import Invalid, structure
+from gpupoold.api.schema.fields import members, unwrap
+from gpupoold.kube.wire import Meta, Wire
+
+R = TypeVar("R", GPUPool, InferenceWorkload, InferenceProfile)
+
+
+class CustomObject(Wire):
+    metadata: Meta
+    spec: Any = None
+    status: Any = None
+
+
+def read_pool(wire: CustomObject) -> GPUPool:
+    meta = wire.metadata
+    return _read(
+        GPUPool,
+        POOL,
+        wire,
+        created=meta.created,
+        # A brake must not fail for being spelled `True` or `yes`.
+        paused=meta.annotations.get(PAUSED, "").strip().lower() not in ("", "false"),
+        deleting=meta.deletion_timestamp is not None,
+    )
+
+
+def read_workload(wire: CustomObject) -> InferenceWorkload:
+    return _read(InferenceWorkload, WORKLOAD, wire)
+
+
+def read_profile(wire: CustomObject) -> InferenceProfile:
+    return _read(InferenceProfile, PROFILE, wire)
+
+
+def _read(record: type[R], kind: Kind, wire: CustomObject, **more: Any) -> R:
+    meta, problem = wire.metadata, ""
+    try:
+        structure(meta.name, kind.name_type, where="metadata.name")
+        spec = structure(wire.spec, kind.spec, where="spec")
+    except Invalid as error:
+        spec, problem = _salvage(wire.spec, unwrap(kind.spec)[0]), str(error)
+    return record(
+        name=meta.name,
+        namespace=meta.namespace,
+        uid=meta.uid,
+        generation=meta.generation,
+        spec=spec,
+        problem=problem,
+        status=wire.status if isinstance(wire.status, dict) else {},
+        **more,
+    )
+
+
+def _salvage(data: Any, cls: type) -> Any:
+    """The sound parts of a spec: a pool with a wrong time zone still has its nodes to drain."""
+    sound = {}
+    for member in members(cls):
+        if isinstance(data, dict) and member.name in data:
+            with suppress(Invalid):
+                value = structure(data[member.name], member.type, ignore_unknown=True)
+                sound[member.attribute] = value
+    return cls(**sound)

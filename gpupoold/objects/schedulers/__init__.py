@@ -1,0 +1,1 @@
+"""Other schedulers' objects to records."""

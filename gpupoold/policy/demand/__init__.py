@@ -1,0 +1,1 @@
+"""What tenants wait for."""

@@ -1,0 +1,58 @@
+"""NVIDIA's KAI scheduler: gangs, and fractions of cards."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.records import Tenant, Waiting, schedulers
+from gpupoold.api.records.demand import PodSet
+from gpupoold.api.records.schedulers import Scheduler, Shared
+from gpupoold.policy.demand.gangs import Job, Membership, Outcome, gang
+from gpupoold.policy.demand.reshape import on_cards
+
+_QUOTA = {"NonPreemptibleOverQuota", "OverLimit", "QueueDoesNotExist"}
+_CARD = "runai-gpu-group"  # on a reservation pod and on the fractions that share its card
+
+
+def membership(pod: Tenant) -> Membership | None:
+    name = pod.annotations.get(schedulers.KAI_GROUP)
+    role = pod.shape.labels.get("kai.scheduler/subgroup-name", "")
+    return Membership(Scheduler.KAI, name, role) if name else None
+
+
+def demand(job: Job, _: Mapping[str, Shared]) -> Outcome:
+    group = job.objects.get("PodGroup")
+    reasons = group.reasons if group else ()
+    if _QUOTA.intersection(reasons):
+        return None
+    return gang(job, group, urgent=bool(job.refused or reasons))
+
+
+def needs(pod: Tenant, waiting: Waiting) -> PodSet | None:
+    """A fraction needs a whole card that no borrower is on."""
+    asked = pod.annotations
+    fraction = schedulers.KAI_FRACTION in asked or schedulers.KAI_MEMORY in asked
+    # `gpu-memory` is anyone's name, so it takes another sign that KAI is the one to read it.
+    ours = waiting.scheduler == "kai-scheduler" or schedulers.KAI_GROUP in asked
+    if not (fraction and ours):
+        return None
+    cards, memory = (
+        int(asked.get(schedulers.KAI_DEVICES, 1)),
+        int(asked.get(schedulers.KAI_MEMORY, 0)),
+    )
+    return PodSet(on_cards(pod.shape, cards, memory), shares_cards=True)
+
+
+def per_card(pod: Tenant) -> int:
+    fraction = pod.annotations.get(schedulers.KAI_FRACTION)
+    return math.floor(1 / float(fraction)) if fraction and membership(pod) else 1
+
+
+def unused_reservations(tenants: Iterable[Tenant]) -> int:
+    """How many of a node's reserved cards no fraction is bound to yet."""
+    reserved: set[str] = set()
+    used: set[str] = set()
+    for shape in (tenant.shape for tenant in tenants if not tenant.terminating):
+        cards = (card for key, card in shape.labels.items() if key.startswith(_CARD))
+        (reserved if NVIDIA_GPU in shape.requests else used).update(cards)
+    return len(reserved - used)

@@ -1,0 +1,32 @@
+"""Rewrites shapes to say what a scheduler knows about a pod and its spec does not."""
+
+from collections.abc import Iterable
+
+import attrs
+
+from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.records import Requirement, Selector, Shape, Toleration
+from gpupoold.policy.demand.gangs import devices
+
+
+def on_any(shape: Shape, choices: Iterable[Selector]) -> Shape:
+    """The shape, held to nodes that meet one of the choices."""
+    terms = tuple(term + choice for choice in choices for term in shape.node_affinity or ((),))
+    return attrs.evolve(shape, node_affinity=terms)
+
+
+def if_labelled(shape: Shape, requirement: Requirement) -> Shape:
+    """A node without the label gets the benefit of the doubt."""
+    return on_any(shape, [(requirement,), (Requirement(requirement.key, "DoesNotExist"),)])
+
+
+def on_cards(shape: Shape, count: int, mebibytes: int) -> Shape:
+    shape = attrs.evolve(shape, requests={**shape.requests, NVIDIA_GPU: count})
+    large_enough = Requirement("nvidia.com/gpu.memory", "Gt", (str(mebibytes - 1),))
+    return if_labelled(shape, large_enough) if mebibytes else shape
+
+
+def as_admitted(shape: Shape) -> Shape:
+    """A template's shape, with the tolerations that clusters give a pod that asks for devices."""
+    added = tuple(Toleration(name, "Exists") for name in devices(shape.requests))
+    return attrs.evolve(shape, tolerations=shape.tolerations + added)

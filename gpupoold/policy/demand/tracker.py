@@ -1,0 +1,168 @@
+"""Follows tenants and their schedulers' objects, and keeps the demands that they amount to."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import attrs
+
+from gpupoold.api.records import Shape, Tenant, Waiting
+from gpupoold.api.records.demand import Demand
+from gpupoold.api.records.schedulers import (
+    Flavor,
+    GangSizes,
+    Group,
+    Queue,
+    Scheduler,
+    SchedulerObject,
+    Shared,
+)
+from gpupoold.policy.demand import kai, pods
+from gpupoold.policy.demand.gangs import ALONE, Job, Membership, Seat
+from gpupoold.policy.demand.schedulers import DEMAND, membership
+from gpupoold.policy.state.ledger import tally
+
+_READERS = {Queue: Scheduler.VOLCANO, Flavor: Scheduler.KUEUE, GangSizes: Scheduler.KUBERNETES}
+
+
+def job_key(scheduler: Scheduler, namespace: str, name: str) -> str:
+    return f"{scheduler}/{namespace}/{name}"
+
+
+class Demands:
+    """Events only mark what they touch. `refresh` does the work, once for any number of them."""
+
+    def __init__(self) -> None:
+        self._current: dict[str, Demand] = {}
+        self._unbound: dict[str, tuple[Tenant, Job | None]] = {}  # by UID
+        self._jobs: dict[str, Job] = {}
+        self._shared = defaultdict[Scheduler, dict[str, Shared]](dict)
+        self._selected: set[str] = set()  # label keys that some pod's affinity has looked at
+        self._stale_pods: set[str] = set()
+        self._stale_jobs: set[str] = set()
+        self._stale_schedulers: set[Scheduler] = set()
+        self._just_bound: set[str] = set()
+        self._served: set[str] = set()
+
+    @property
+    def current(self) -> Mapping[str, Demand]:
+        return self._current
+
+    def served(self, key: str) -> bool:
+        """Whether a demand that the last refresh removed has got its room."""
+        return key in self._served
+
+    def tenant_changed(self, old: Tenant | None, new: Tenant | None) -> None:
+        if old:
+            if member := membership(old):
+                self._count(old, member, -1)
+            if old.waiting:
+                del self._unbound[old.uid]
+                self._stale_pods.add(old.uid)
+                if new and new.node:
+                    self._just_bound.add(old.uid)
+        if new:
+            if new.shape.anti_affinity or new.shape.affinity:
+                self._note_selectors(new.shape)
+            job = self._count(new, member, 1) if (member := membership(new)) else None
+            if new.waiting:
+                self._unbound[new.uid] = new, job
+                self._stale_pods.add(new.uid)
+
+    def group_changed(self, old: SchedulerObject | None, new: SchedulerObject | None) -> None:
+        if old:
+            records, name = self._home(old)
+            if records.get(name) is old:  # a relist shows a namesake before it removes this one
+                del records[name]
+        if new:
+            records, name = self._home(new)
+            records[name] = new
+
+    def refresh(self) -> set[str]:
+        """Brings `current` up to date, and returns the keys that came, changed or went."""
+        self._served, self._just_bound = self._just_bound, set()
+        if self._stale_schedulers:
+            stale = self._stale_schedulers
+            self._stale_jobs.update(
+                key for key, job in self._jobs.items() if job.scheduler in stale
+            )
+            stale.clear()
+        found = {key: self._judge(self._jobs[key]) for key in self._stale_jobs}
+        found |= {uid: self._own_demand(uid) for uid in self._stale_pods}
+        self._stale_jobs, self._stale_pods = set(), set()
+        changed = {key for key, demand in found.items() if demand != self._current.get(key)}
+        for key in changed:
+            if demand := found[key]:
+                self._current[key] = demand
+            else:
+                del self._current[key]
+        return changed
+
+    def _judge(self, job: Job) -> Demand | None:
+        outcome = DEMAND[job.scheduler](job, self._shared[job.scheduler])
+        if (outcome is ALONE) != (job.outcome is ALONE):
+            self._stale_pods.update(job.unbound)
+        if outcome is ALONE and job.placed:
+            self._served.add(job.key)
+        job.outcome = outcome
+        if not (job.objects or job.unbound or job.placed):
+            del self._jobs[job.key]
+        return outcome if isinstance(outcome, Demand) else None
+
+    def _own_demand(self, uid: str) -> Demand | None:
+        pod, job = self._unbound.get(uid, (None, None))
+        if pod and pod.waiting and (not job or job.outcome is ALONE or pod.waiting.nominated):
+            return pods.demand(pod)
+        return None
+
+    def _home(self, record: SchedulerObject) -> tuple[dict[str, SchedulerObject], str]:
+        if isinstance(record, Group):
+            job = self._job(record.scheduler, record.namespace, record.name)
+            return job.objects, record.kind  # type: ignore[return-value]
+        self._stale_schedulers.add(scheduler := _READERS[type(record)])
+        return self._shared[scheduler], record.name  # type: ignore[return-value]
+
+    def _job(self, scheduler: Scheduler, namespace: str, name: str) -> Job:
+        key = job_key(scheduler, namespace, name)
+        self._stale_jobs.add(key)
+        if key not in self._jobs:
+            self._jobs[key] = Job(key, scheduler, namespace, name)
+        return self._jobs[key]
+
+    def _count(self, pod: Tenant, member: Membership, step: int) -> Job:
+        job = self._job(member.scheduler, pod.shape.namespace, member.name)
+        waiting = pod.waiting
+        if waiting and step > 0:
+            job.unbound[pod.uid] = pod
+        elif waiting:
+            del job.unbound[pod.uid]
+        if not waiting or waiting.nominated:
+            if not pod.terminating:
+                tally(job.placed, member.role, step)
+                tally(job.nodes, waiting.nominated if waiting else pod.node, step)
+        elif pods.held(pod, waiting):
+            job.held += step
+        else:
+            tally(job.ready, self._seat(pod, waiting, member.role), step)
+            job.refused += step * pods.refused(waiting)
+            job.stranded += step * pods.stranded(waiting)
+        return job
+
+    def _seat(self, pod: Tenant, waiting: Waiting, role: str) -> Seat:
+        """Without the labels that nothing selects on, pods that differ by an index are equal."""
+        needs = pods.needs(pod, waiting)
+        labels = {k: v for k, v in needs.shape.labels.items() if k in self._selected}
+        needs = attrs.evolve(needs, shape=attrs.evolve(needs.shape, labels=labels))
+        return Seat(role, pod.priority, needs, kai.per_card(pod))
+
+    def _note_selectors(self, shape: Shape) -> None:
+        terms = shape.affinity + shape.anti_affinity
+        keys = {each.key for term in terms for each in term.selector or ()}
+        if keys <= self._selected:
+            return
+        # A cluster has few such keys, so seating every member afresh is rare.
+        members = [(pod, m) for pod, _ in self._unbound.values() if (m := membership(pod))]
+        for pod, member in members:
+            self._count(pod, member, -1)
+        self._selected |= keys
+        for pod, member in members:
+            self._count(pod, member, 1)

@@ -1,0 +1,114 @@
+"""Every cause that a decision can give, and the sentence for each.
+
+A decision returns a value such as `Why.OVER_POOL_LIMIT(8)`. Code looks at its `why`, and `str()`
+makes the sentence that goes into a status, an Event, the log or `explain`.
+"""
+
+from enum import Enum, unique
+
+import attrs
+
+from gpupoold.api import names
+from gpupoold.api.names import DrainReason as Drain
+
+
+@unique
+class Why(Enum):
+    """Each row is a sentence, then any drain that it causes, then any reason of a condition."""
+
+    # Why a pool starts no borrower.
+    POOL_DELETING = "the pool is being deleted", Drain.POOL_REMOVED, "Removed"
+    POOL_INVALID = "{}", Drain.INFERENCE_DISABLED, "Invalid"
+    PAUSED = f"the annotation {names.PAUSED} is set", Drain.INFERENCE_DISABLED, "Paused"
+    DISABLED = "spec.workloads.inference is not true", Drain.INFERENCE_DISABLED, "Disabled"
+    CLOSED = "the schedule is closed", Drain.SCHEDULE_INACTIVE, "Closed"
+    CLOSED_UNTIL = "the schedule is closed until {}", Drain.SCHEDULE_INACTIVE, "Closed"
+    CLOSING = "the schedule closes at {}", Drain.SCHEDULE_INACTIVE, "Closing"
+    DISCONNECTED = "no sync with the control plane: {}", Drain.DISCONNECTED, "Disconnected"
+    DEGRADED = "no sync with the control plane: {}", None, "Degraded"
+    STALE_CACHE = "{} is not being watched just now", None, "StaleCache"
+    SECRET_MISSING = "spec.hfTokenSecretRef{}", None, "SecretMissing"
+    PRIORITY_CLASS_MISSING = (
+        "PriorityClass {} is missing or has been altered;"
+        " run `gpupoold manifests | kubectl apply -f -`",
+        None,
+        "PriorityClassMissing",
+    )
+
+    # Why one borrower is drained.
+    FOR_TENANT = "for {}", Drain.TENANT_RECLAIM
+    PREEMPTED = "preempted by the scheduler", Drain.TENANT_RECLAIM
+    TENANT_TOOK_ROOM = "a tenant took its room before it was bound", Drain.TENANT_RECLAIM
+    TENANT_RESIZED = "a tenant on its node needs its {}", Drain.TENANT_RECLAIM
+    POOL_DELETED = "its pool was deleted", Drain.POOL_REMOVED
+    NODE_LEFT_POOL = "the node is no longer in the pool", Drain.NODE_UNAVAILABLE
+    NODE_SKIPPED = "the node is skipped: {}", Drain.NODE_UNAVAILABLE
+    OVER_NODE_CAPACITY = "the node has only {} GPUs", Drain.OVER_CAPACITY
+    OVER_POOL_LIMIT = "the pool may lend {} GPUs", Drain.OVER_CAPACITY
+    OVER_REPLICAS = "{} replicas are wanted", Drain.SCALE_DOWN
+    WORKLOAD_DELETED = "its workload is gone", Drain.SCALE_DOWN
+    NOT_ALLOWED = "the control plane may not keep it running", Drain.SCALE_DOWN
+    DISPLACED = "for workload {}", Drain.DISPLACED
+    SPEC_CHANGED = "its workload's spec changed", Drain.SPEC_CHANGED
+    ROLLOUT_LOWERED = "spec.rollout.enabledReplicas was lowered", Drain.SPEC_CHANGED
+    MOVED_TO_POOL = "its workload moved to pool {}", Drain.SPEC_CHANGED
+    POOL_CHANGED = "its pool's grace period or next close changed", Drain.SPEC_CHANGED
+    CLOSE_MOVED = "its deadline was set for a close that has moved", Drain.SPEC_CHANGED
+    FAILED = "{}", Drain.UNHEALTHY
+    ENGINE_ENDED = "the engine ended", Drain.UNHEALTHY
+    NEVER_READY = "not ready in {}", Drain.UNHEALTHY
+    NO_LONGER_READY = "no longer ready", Drain.UNHEALTHY
+
+    # What became of a create or a drain.
+    LENT = "{} x {} for {}"
+    CREATE_REFUSED = "the API server refused the pod: {:.468}"
+    FORCE_DELETED = "still there after its grace period; its process may yet hold the GPUs"
+    STUCK_AFTER_FORCE = "still there after a forced delete"
+    STUCK_UNFORCED = "still there after its grace period; forceDelete is false"
+
+    # Why a node is skipped.
+    OPTED_OUT = f"labelled {names.LEND_LABEL}=false"
+    SCALING_DOWN = "{} is removing it"
+    NODE_DELETING = "being deleted"
+    DRIVER_UPGRADE = "its GPU driver is being upgraded"
+    CORDONED = "cordoned"
+    NODE_NOT_READY = "not ready"
+    NODE_PRESSURE = "it reports {}"
+    GPUS_SHARED = "its GPUs are shared ({})"
+    HELD_BY_TENSORFUSION = "a TensorFusion worker holds GPUs on it"
+    HELD_THROUGH_DRA = "a tenant holds devices on it through DRA"
+    TAINTED = "spec.tolerations does not cover its taint {}"
+
+    # Why a workload gets no more replicas.
+    AWAITING_DRAIN = "waiting for a drain to end, or for a tenant to be placed"
+    BACKING_OFF = "backing off after a failure: {}"
+    NO_POOL = "there is no pool"
+    NO_SUCH_POOL = "there is no pool {}"
+    POOL_BLOCKED = "pool {}: {}"
+    NO_FREE_GPU = "no GPU is free to lend"
+    POOL_AT_LIMIT = "pool {} may lend only {} GPUs"
+    FRAGMENTED = "needs {} GPUs on one node; no suitable node has more than {} free"
+    ROOM_WITHHELD = "a waiting tenant could use the free room, or a replica just failed there"
+    NO_CPU_OR_MEMORY = "the nodes with free GPUs lack the CPU, memory or disk for a replica"
+    REPLICAS_FAIL = "its replicas fail here; the pool's events say why"
+
+    # Why a workload cannot run on a kind of card.
+
+    # Why a tenant's pod does not fit on a node.
+
+    def __init__(self, sentence: str, drain: Drain | None = None, reason: str = "") -> None:
+        self.sentence, self.drain, self.reason = sentence, drain, reason
+
+    def __call__(self, *facts: object, quoting: str = "") -> "Cause":
+        return Cause(self, facts, quoting)
+
+
+@attrs.frozen
+class Cause:
+    why: Why
+    facts: tuple[object, ...]  # one for each {} of the sentence
+    quoting: str = ""  # what the kubelet or the engine said, if that helps
+
+    def __str__(self) -> str:
+        sentence = self.why.sentence.format(*self.facts)
+        return f"{sentence}: {self.quoting}" if self.quoting else sentence

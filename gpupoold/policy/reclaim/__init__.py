@@ -1,0 +1,1 @@
+"""Room for waiting tenants."""

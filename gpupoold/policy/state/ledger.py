@@ -1,0 +1,271 @@
+"""Who holds what on each node. Every update costs the same, whatever the size of the cluster."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import TypeVar
+
+import attrs
+
+from gpupoold.api.names import NVIDIA_GPU, DrainReason
+from gpupoold.api.records import RESIZABLE, Borrower, Node, PodTerm, Resources, Tenant
+from gpupoold.api.records.demand import PodSet
+
+# A terminating tenant's room counts as being released for this long. After that (a long grace
+# period, a finalizer, a dead node) nobody is made to wait for it.
+LEAVING_SECONDS = 45.0
+
+Placement = Mapping[str, tuple[PodSet, ...]]  # by node
+_K = TypeVar("_K")
+
+
+@attrs.frozen
+class Drain:
+    borrower: Borrower
+    reason: DrainReason | None  # None: someone else deleted it, for no reason of ours
+    detail: str = ""
+    stuck: bool = False
+
+
+@attrs.frozen
+class Reservation:
+    """Room on one node for a waiting tenant. Never lent, and if firm no other tenant's either."""
+
+    members: tuple[PodSet, ...]
+    hard: bool
+
+
+def add(total: dict[str, int], amounts: Resources, times: int = 1) -> None:
+    for name, amount in amounts.items():
+        total[name] = total.get(name, 0) + amount * times
+
+
+@attrs.define(eq=False)
+class NodeInfo:
+    """One node's page. It exists while the node does, or while anything is on it."""
+
+    name: str
+    node: Node | None = None
+    tenants: dict[str, Tenant] = attrs.Factory(dict)
+    live: dict[str, Borrower] = attrs.Factory(dict)
+    draining: dict[str, Borrower] = attrs.Factory(dict)
+    stuck: dict[str, Borrower] = attrs.Factory(dict)  # draining, and no longer waited for
+    reservations: dict[str, Reservation] = attrs.Factory(dict)
+    # What is left once everything on its way out has gone and every firm claim is met.
+    spare: dict[str, int] = attrs.Factory(dict)
+    tenancy: dict[str, int] = attrs.Factory(dict)  # all that tenants hold
+    leaving: dict[str, int] = attrs.Factory(dict)  # the part of that which is being released
+    vacated: dict[str, list[float]] = attrs.Factory(dict)  # when, for each GPU that tenants left
+    resting_until: float = 0
+
+    def releasing(self, resource: str) -> int:
+        drained = sum(each.shape.requests.get(resource, 0) for each in self.draining.values())
+        return self.leaving.get(resource, 0) + drained
+
+    def softly_reserved(self, resource: str) -> int:
+        return sum(
+            members.shape.requests.get(resource, 0) * members.count
+            for reservation in self.reservations.values()
+            if not reservation.hard
+            for members in reservation.members
+        )
+
+    def shortfall(self, resource: str) -> int:
+        """How much borrowers must give up for its tenants to grow in place, if that will do."""
+        if self.spare.get(resource, 0) >= 0 or not any(t.growing for t in self.tenants.values()):
+            return 0
+        allocatable = self.node.allocatable if self.node else {}
+        room = {
+            name: allocatable.get(name, 0) - self.tenancy.get(name, 0) + self.leaving.get(name, 0)
+            for name in RESIZABLE
+        }
+        lent = sum(each.shape.requests.get(resource, 0) for each in self.live.values())
+        return max(0, lent - room[resource]) if min(room.values()) >= 0 else 0
+
+    def unreserved(self, resource: str) -> int:
+        """What is unused this moment, and asked for by no tenant."""
+        spare = self.spare.get(resource, 0)
+        return spare - self.releasing(resource) - self.softly_reserved(resource)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.nodes: dict[str, NodeInfo] = {}
+        self.live: dict[str, Borrower] = {}  # oldest first; those not yet created included
+        self.drains: dict[str, Drain] = {}
+        self.anti_affinity: dict[PodTerm, Counter[str]] = {}  # of tenants, with their nodes
+        self.gpu_resources = {NVIDIA_GPU}
+        self.priorities = Counter[int]()  # of the tenants that hold a device
+        self._leaving: dict[str, tuple[float, Tenant]] = {}  # oldest first
+        self._reservations: dict[str, Placement] = {}
+        self._readers: list[set[str]] = []
+
+    def subscribe(self) -> set[str]:
+        """A set that gains each node whose book changes. Its reader empties it."""
+        self._readers.append(set(self.nodes))
+        return self._readers[-1]
+
+    def unsubscribe(self, reader: set[str]) -> None:
+        self._readers = [other for other in self._readers if other is not reader]
+
+    def borrower(self, name: str) -> Borrower | None:
+        drain = self.drains.get(name)
+        return drain.borrower if drain else self.live.get(name)
+
+    def borrowers(self) -> Iterator[Borrower]:
+        yield from self.live.values()
+        yield from (drain.borrower for drain in self.drains.values())
+
+    def node_changed(self, old: Node | None, new: Node | None) -> None:
+        node = new or old
+        assert node
+        info = self._open(node.name)
+        if new is None and info.node is not old:
+            return  # another node has taken its name
+        if info.node:
+            add(info.spare, info.node.allocatable, -1)
+        if new:
+            add(info.spare, new.allocatable)
+        info.node = new
+        self._close(info)
+
+    def tenant_changed(self, old: Tenant | None, new: Tenant | None, now: float) -> None:
+        if old and old.node:
+            info = self._open(old.node)
+            self._count_tenant(info, old, -1)
+            del info.tenants[old.uid]
+            if not new:
+                self._leaving.pop(old.uid, None)
+                self.start_cooldown(info, old.shape.requests, now)
+                self._close(info)
+        if new and new.node:
+            info = self._open(new.node)
+            if new.terminating and (not (old and old.terminating) or new.uid in self._leaving):
+                self._leaving[new.uid] = (self._leaving.get(new.uid, (now,))[0], new)
+            info.tenants[new.uid] = new
+            self._count_tenant(info, new, 1)
+            if info.vacated and not (old and old.node):
+                for resource, times in info.vacated.items():
+                    del times[: new.shape.requests.get(resource, 0)]
+
+    def expire_terminating(self, now: float) -> float | None:
+        """Returns when to call it next."""
+        while self._leaving:
+            since, tenant = next(iter(self._leaving.values()))
+            if now < since + LEAVING_SECONDS:
+                return since + LEAVING_SECONDS
+            info = self._open(tenant.node)
+            self._count_tenant(info, tenant, -1)
+            del self._leaving[tenant.uid]
+            self._count_tenant(info, tenant, 1)
+        return None
+
+    def start_cooldown(self, info: NodeInfo, requests: Resources, now: float) -> None:
+        """Starts the cooldown of the GPUs among `requests`."""
+        for resource in self.gpu_resources.intersection(requests):
+            most = info.node.allocatable.get(resource, 0) if info.node else 0
+            times = [now] * min(requests[resource], most) + info.vacated.get(resource, [])
+            self._open(info.name).vacated[resource] = times[:most]
+
+    def rest(self, node: str, until: float) -> None:
+        if node in self.nodes:
+            self._open(node).resting_until = until
+
+    def put_borrower(self, borrower: Borrower) -> None:
+        if old := self.borrower(borrower.name):
+            self._count_borrower(old, -1)
+        if drain := self.drains.get(borrower.name):
+            self.drains[borrower.name] = attrs.evolve(drain, borrower=borrower)
+        else:
+            self.live[borrower.name] = borrower
+        self._count_borrower(borrower, 1)
+
+    def drop_borrower(self, name: str) -> None:
+        if old := self.borrower(name):
+            self._count_borrower(old, -1)
+            self.live.pop(name, None)
+            self.drains.pop(name, None)
+
+    def begin_drain(self, drain: Drain) -> bool:
+        """False if the borrower is gone or already draining: a drain keeps its first reason."""
+        if not (borrower := self.live.get(drain.borrower.name)):
+            return False
+        self.drop_borrower(borrower.name)
+        self.drains[borrower.name] = attrs.evolve(drain, borrower=borrower)
+        self._count_borrower(borrower, 1)
+        return True
+
+    def give_up_on(self, name: str) -> None:
+        """Stops counting a drain that does not end as room that is being released."""
+        drain = self.drains[name]
+        self._count_borrower(drain.borrower, -1)
+        self.drains[name] = attrs.evolve(drain, stuck=True)
+        self._count_borrower(drain.borrower, 1)
+
+    def reserve(self, key: str, placement: Placement, *, hard: bool) -> None:
+        self.release(key)
+        self._reservations[key] = placement
+        for node, members in placement.items():
+            info = self._open(node)
+            info.reservations[key] = Reservation(members, hard)
+            self._count_reservation(info, info.reservations[key], 1)
+
+    def release(self, key: str) -> None:
+        for node in self._reservations.pop(key, ()):
+            info = self._open(node)
+            self._count_reservation(info, info.reservations.pop(key), -1)
+            self._close(info)
+
+    def _count_reservation(self, info: NodeInfo, reservation: Reservation, sign: int) -> None:
+        if reservation.hard:
+            for members in reservation.members:
+                add(info.spare, members.shape.requests, -sign * members.count)
+
+    def _count_tenant(self, info: NodeInfo, tenant: Tenant, sign: int) -> None:
+        requests = tenant.shape.requests
+        add(info.tenancy, requests, sign)
+        if tenant.uid in self._leaving:
+            add(info.leaving, requests, sign)
+        else:
+            add(info.spare, requests, -sign)
+        if "/" in "".join(requests):
+            tally(self.priorities, tenant.priority, sign)
+        for term in tenant.shape.anti_affinity:
+            tally(self.anti_affinity.setdefault(term, Counter()), info.name, sign)
+            if not self.anti_affinity[term]:
+                del self.anti_affinity[term]
+
+    def _count_borrower(self, borrower: Borrower, sign: int) -> None:
+        info = self._open(borrower.node)
+        drain = self.drains.get(borrower.name)
+        page = info.live if not drain else info.stuck if drain.stuck else info.draining
+        if page is not info.draining:
+            add(info.spare, borrower.shape.requests, -sign)
+        if sign > 0:
+            page[borrower.name] = borrower
+        else:
+            del page[borrower.name]
+            self._close(info)
+
+    def _open(self, node: str) -> NodeInfo:
+        for reader in self._readers:
+            reader.add(node)
+        if node not in self.nodes:
+            self.nodes[node] = NodeInfo(node)
+        return self.nodes[node]
+
+    def _close(self, info: NodeInfo) -> None:
+        if not (
+            info.node
+            or info.tenants
+            or info.live
+            or info.draining
+            or info.stuck
+            or info.reservations
+        ):
+            del self.nodes[info.name]
+
+
+def tally(counter: Counter[_K], key: _K, change: int) -> None:
+    counter[key] += change
+    if not counter[key]:
+        del counter[key]

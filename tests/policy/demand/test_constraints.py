@@ -1,0 +1,80 @@
+"""Where each scheduler's objects say that a job may go."""
+
+import pytest
+
+from gpupoold.api.records import Node, Taint
+from gpupoold.policy.selectors import admits
+from tests.schedulers import objects as o
+from tests.schedulers.feed import Feed
+
+
+@pytest.mark.parametrize(
+    "objects",
+    [
+        [o.kueue_workload("job", 2, o.pod_spec(8), required="rack")],
+        [o.native_group("job", 2, "rack"), o.native_pod("job", 0, 8), o.native_pod("job", 1, 8)],
+        [
+            o.kai_group("job", 2, topologyConstraint={"requiredTopologyLevel": "rack"}),
+            o.kai_pod("job", 0, 8),
+            o.kai_pod("job", 1, 8),
+        ],
+    ],
+    ids=["Kueue", "Kubernetes", "KAI"],
+)
+def test_a_required_topology_keeps_a_gang_together(objects):
+    assert [members.together.key for members in Feed(*objects).only.members] == ["rack"]
+
+
+def test_a_member_that_is_bound_has_chosen_the_domain():
+    bound = o.native_pod("job", 0, 8, nodeName="n")
+    [members] = Feed(
+        o.native_group("job", 2, "rack"), bound, o.native_pod("job", 1, 8)
+    ).only.members
+    assert members.together.beside == "n"
+
+
+def test_kueue_pod_sets_share_a_domain_only_if_they_are_grouped():
+    workload = o.kueue_workload("job", 1, o.pod_spec(8), required="rack")
+    [main] = workload["spec"]["podSets"]
+    grouped = {"topologyRequest": {"required": "rack", "podSetGroupName": "pair"}}
+    workload["spec"]["podSets"] += [
+        main | {"name": "leader"} | grouped,
+        main | {"name": "worker"} | grouped,
+        main | {"name": "launcher", "topologyRequest": {}},
+    ]
+    alone, leader, worker, launcher = (each.together for each in Feed(workload).only.members)
+    assert (leader == worker, leader == alone, launcher) == (True, False, None)
+
+
+def lets_on(feed, labels, *taints):
+    [members] = feed.only.members
+    node = Node("n", {}, labels, taints=tuple(Taint(key, "NoSchedule") for key in taints))
+    return admits(node, members.shape)
+
+
+def test_a_queued_kueue_job_goes_where_a_flavor_with_quota_would_send_it():
+    reserved = [{"key": "reserved", "operator": "Exists"}]
+    feed = Feed(
+        o.kueue_workload(
+            "job", 2, o.pod_spec(8, tolerations=[]), message=f"{o.NO_QUOTA}, {o.NO_ROOM}"
+        ),
+        o.kueue_flavor("h100", {"card": "h100"}),
+        o.kueue_flavor("a100", {"card": "a100"}, tolerations=reserved),
+        o.kueue_flavor("l4", {"card": "l4"}, topology="zones"),
+    )
+    assert lets_on(feed, {"card": "a100"}, "reserved", o.GPU)
+    assert not lets_on(feed, {"card": "a100"}, "broken")
+    assert not lets_on(feed, {"card": "h100"})
+    assert not lets_on(feed, {"card": "l4"})
+
+
+def test_a_tensorfusion_pod_needs_a_whole_node_of_its_model_and_memory():
+    feed = Feed(o.fusion_pod("a", notes={"gpu-model": "NVIDIA L4", "vram-request": "20Gi"}))
+    [members] = feed.only.members
+    assert members.whole_node
+    assert members.shape.requests == {"cpu": 100, "pods": 1, o.GPU: 1}
+    card = {"nvidia.com/gpu.product": "NVIDIA-L4", "nvidia.com/gpu.memory": "20480"}
+    assert lets_on(feed, card)
+    assert lets_on(feed, {})
+    assert not lets_on(feed, card | {"nvidia.com/gpu.memory": "20479"})
+    assert not lets_on(feed, card | {"nvidia.com/gpu.product": "NVIDIA-L40S"})

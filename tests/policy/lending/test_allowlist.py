@@ -1,0 +1,215 @@
+import json
+
+import attrs
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from gpupoold.api.records import Borrower, Shape
+from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.schema.fields import members
+from gpupoold.api.sync import Malformed, decode_reply, decode_report
+from gpupoold.policy.lending.allowlist import Allowlist, RemoteSettings
+from gpupoold.policy.lending.workloads import resolve
+from gpupoold.policy.report.sync_message import Capacity, compose
+
+CHAT = {"name": "chat", "model": "acme/chat"}
+STRICT = Allowlist(("acme/*",))
+LENIENT = Allowlist(
+    ("*",),
+    RemoteSettings(
+        allow_images=("example.com/vllm:*",),
+        allow_args=("--max-model-len", "--dtype=*16"),
+        allow_env=("VLLM_LOGGING_*",),
+        allow_profiles=("fp8-*",),
+    ),
+)
+
+
+def refusal(allowlist, **fields):
+    return allowlist.judge([CHAT | fields]).refused.get("chat", "")
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model": "other/chat"}, "--allow-model"),
+        ({"model": "ACME/chat"}, "--allow-model"),
+        ({"model": None, "profile": "has-a-model"}, "model: is required"),
+        ({"image": "example.com/vllm:1"}, "allowImages"),
+        ({"args": ["--max-model-len=1"]}, "allowArgs"),
+        ({"env": [{"name": "HF_ENDPOINT", "value": "x"}]}, "allowEnv"),
+        ({"replicas": -1}, "replicas"),
+        ({"replicas": 10**30}, "replicas"),
+        ({"gpus": "2"}, "gpus"),
+        ({"qos": "system-node-critical"}, "qos"),
+    ],
+)
+def test_by_default_a_plane_may_name_only_an_allowed_model_and_its_size(fields, cause):
+    assert cause in refusal(STRICT, **fields)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *("--trust-remote-code", "/etc", "./x", "../x", "acme/..", "acme/../x", "a/b/c", "~/x"),
+        *("s3://bucket/x", "acme/x y", "acme/x\n", "$(HF_TOKEN)", "@file", "acme/x@rev", ""),
+    ],
+)
+def test_a_flag_a_path_or_a_url_is_no_model_even_when_every_model_is_allowed(model):
+    assert refusal(LENIENT, model=model).startswith("model: ")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"image": "example.com/vllm:1"},
+        {"args": ["--max-model-len=4096", "--dtype", "bfloat16"]},
+        {"args": ["--max-model-len", "4096"]},
+        {"env": [{"name": "VLLM_LOGGING_LEVEL", "value": "INFO"}]},
+        {"profile": "fp8-32b"},
+        {"args": [], "env": [], "aFieldOfTomorrow": {"command": ["sh"]}},
+    ],
+)
+def test_what_the_settings_allow_is_accepted(fields):
+    assert list(LENIENT.judge([CHAT | fields]).specs) == ["chat"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"image": "example.com.evil.test/vllm:1"},
+        {"args": ["--max-model-len", "--trust-remote-code"]},
+        {"args": ["--max-model-len=1", "other/model"]},
+        {"args": ["--max-model-len", "1", "other/model"]},
+        {"args": ["--dtype", "float32"]},
+        {"args": ["--dtype"]},
+        {"args": ["--max-model-len", "@/etc/passwd"]},
+        {"args": ["--max-model-len=$(HF_TOKEN)"]},
+        {"env": [{"name": "LD_PRELOAD", "value": "x"}]},
+        {"env": [{"name": "VLLM_LOGGING_PREFIX", "value": "$(HF_TOKEN)"}]},
+        {"profile": "trusts-remote-code"},
+    ],
+)
+def test_nothing_rides_along_with_what_the_settings_allow(fields):
+    assert refusal(LENIENT, **fields).startswith(next(iter(fields)))
+
+
+def test_every_field_of_a_spec_has_been_weighed_for_what_a_plane_could_do_with_it():
+    guarded = {"model", "image", "args", "env", "profile"}
+    # These only choose among what the pools and the tenants leave.
+    harmless = {"replicas", "pool", "qos", "gpus", "allocations", "resources", "gpu_model"}
+    harmless |= {"vendor", "cpu", "memory", "startup_timeout", "rollout", "autoscaling"}
+    assert set(attrs.fields_dict(WorkloadSpec)) == guarded | harmless
+
+
+def test_a_bad_or_repeated_name_is_refused_alone():
+    twice, bad = CHAT | {"name": "twice"}, CHAT | {"name": "a/../b"}
+    judged = STRICT.judge([twice, bad, CHAT, twice])
+    assert (list(judged.specs), list(judged.refused)) == (["chat"], ["twice", "a/../b"])
+
+
+def borrower(name, model="acme/chat", *, created=0, ready=True):
+    where = ("pool", "uid", "chat", model, "rev", 0, "node", "gpu", Shape({}))
+    return Borrower(name, "uid", *where, created=created, grace=30, ready=ready)
+
+
+RUNNING = [borrower("unready", ready=False), borrower("new", created=9), borrower("old", created=1)]
+
+
+@pytest.mark.parametrize(
+    ("change", "leaving"),
+    [
+        ({"image": "x", "replicas": 3}, []),
+        ({"model": "other/x", "replicas": 5}, []),
+        ({"replicas": "many"}, []),
+        ({"image": "x", "replicas": 2}, ["unready"]),
+        ({"image": "x", "replicas": 1}, ["new", "unready"]),
+        ({"replicas": 0}, []),  # accepted, so the planner's business
+    ],
+)
+def test_a_refused_change_leaves_what_runs_unless_it_asks_for_fewer(change, leaving):
+    assert [b.name for b in STRICT.surplus(STRICT.judge([CHAT | change]), RUNNING)] == leaving
+
+
+def test_a_model_taken_off_the_list_drains_without_waiting_for_the_plane():
+    banned = borrower("banned", "other/x")
+    assert STRICT.surplus(None, [*RUNNING, banned]) == [banned]
+    assert STRICT.surplus(STRICT.judge([CHAT | {"model": "other/x"}]), [banned]) == [banned]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        *(b"", b"null", b"[]", b"{}", b"<html>", b'{"workloads": null}', b'{"workloads": {}}'),
+        *(b'{"workloads": [', b'{"workloads": []} x', b'{"workloads": [1]}', b"\xff\xfe"),
+        b'{"workloads": [{"model": "acme/chat"}]}',
+        b'{"workloads": [{"name": "\xff"}]}',
+        b'{"workloads": [{"name": "\\ud800"}]}',
+        pytest.param(b'{"workloads": [{"x": ' + b"[" * 100_000, id="deep"),
+        pytest.param(json.dumps({"workloads": [CHAT] * 501}).encode(), id="long"),
+    ],
+)
+def test_a_malformed_reply_is_never_an_empty_desired_state(body):
+    with pytest.raises(Malformed):
+        decode_reply(body)
+
+
+keys = st.sampled_from(
+    [member.name for member in members(WorkloadSpec)]
+    + ["name", "value", "request", "limit", "vram", "tflops", "minReplicas", "minVRAM"]
+)
+words = st.sampled_from(["acme/chat", "--x", "4Gi", "1e99", "30s", "high", "X"]) | st.text()
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.integers(0, 9)
+    | st.floats(-1e308, 1e308)
+    | words,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+def digest(body):
+    """Does all that an operator does with a reply, and checks what must hold of any."""
+    try:
+        entries = decode_reply(body)
+    except Malformed:
+        return None
+    judged = STRICT.judge(entries)
+    assert judged.specs.keys() ^ judged.refused.keys() == {entry["name"] for entry in entries}
+    for name, spec in judged.specs.items():
+        assert spec.model.startswith("acme/") and not (spec.image or spec.args or spec.env)
+        resolve(name, spec, {})
+    report = compose("here", 30, Capacity(), judged, ())
+    assert decode_report(msgspec.json.encode(report)) == report
+    return judged
+
+
+@settings(max_examples=100)
+@given(st.dictionaries(keys, values, max_size=3))
+def test_whatever_one_entry_holds_its_neighbour_is_accepted(fields):
+    entry = CHAT | fields | {"name": "odd"}
+    assert "chat" in digest(json.dumps({"workloads": [entry, CHAT]}).encode()).specs
+
+
+BODY = json.dumps({"workloads": [CHAT | {"replicas": 2, "memory": "4Gi"}]}).encode()
+
+
+@settings(max_examples=100)
+@given(st.integers(0, len(BODY)), st.integers(0, 4), st.binary(max_size=3))
+def test_a_reply_with_damaged_bytes_is_malformed_or_judged_whole(at, cut, noise):
+    judged = digest(BODY[:at] + noise + BODY[at + cut :])
+    assert judged is None or judged.specs or judged.refused
+
+
+def test_a_reply_cut_anywhere_is_malformed():
+    assert not any(digest(BODY[:length]) for length in range(len(BODY)))
+
+
+def test_a_workload_that_is_accepted_but_cannot_be_resolved_is_still_scaled_down():
+    judged = STRICT.judge([CHAT | {"profile": "missing", "replicas": 2}])
+    assert [b.name for b in STRICT.surplus(judged, RUNNING, {"chat"})] == ["unready"]

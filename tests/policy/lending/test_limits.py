@@ -1,0 +1,207 @@
+import math
+
+import attrs
+import pytest
+
+from gpupoold.api.names import LEND_LABEL, DrainReason
+from gpupoold.api.records import Shape, Taint
+from gpupoold.policy.lending.availability import Hold
+from tests.support.world import World
+
+UNTIL_ONE = {"mode": "scheduled", "windows": [{"days": ["mon"], "start": "09:00", "end": "13:00"}]}
+
+
+def pause(world):
+    world.pools["pool"] = attrs.evolve(world.pools["pool"], paused=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason", "count"),
+    [
+        (lambda w: w.pools.clear(), DrainReason.POOL_REMOVED, 4),
+        (pause, DrainReason.INFERENCE_DISABLED, 4),
+        (lambda w: w.pool(workloads={}), DrainReason.INFERENCE_DISABLED, 4),
+        (lambda w: w.pool(capacity={"maxGPUs": 3}), DrainReason.OVER_CAPACITY, 1),
+        (lambda w: w.pool(capacity={"maxUtilizationPct": 74}), DrainReason.OVER_CAPACITY, 2),
+        (lambda w: w.pool(capacity={"reserveGPUs": 3}), DrainReason.OVER_CAPACITY, 3),
+        (lambda w: w.node("a", 3), DrainReason.OVER_CAPACITY, 1),
+        (lambda w: w.pool(nodeSelector={"zone": "far"}), DrainReason.NODE_UNAVAILABLE, 4),
+        (lambda w: w.node("a", 4, cordoned=True), DrainReason.NODE_UNAVAILABLE, 4),
+        (lambda w: w.node("a", 4, labels={LEND_LABEL: "false"}), DrainReason.NODE_UNAVAILABLE, 4),
+        (
+            lambda w: w.node("a", 4, taints=(Taint("x", "NoSchedule"),)),
+            DrainReason.NODE_UNAVAILABLE,
+            4,
+        ),
+        (lambda w: w.node("a", 4, taints=(Taint("nvidia.com/gpu", "NoSchedule", "y"),)), None, 0),
+        (lambda w: w.workload("chat", 1), DrainReason.SCALE_DOWN, 3),
+        (lambda w: w.workloads.clear(), DrainReason.SCALE_DOWN, 4),
+        (lambda w: w.pool(preemption={"gracePeriod": "5s"}), DrainReason.SPEC_CHANGED, 1),
+        (lambda w: w.pool(schedule=UNTIL_ONE), DrainReason.SPEC_CHANGED, 1),
+    ],
+)
+def test_a_change_drains_exactly_what_it_must(change, reason, count):
+    world = World(a=4).pool().workload("chat", 4).settle()
+    change(world)
+    assert world.think() == [reason] * count
+    assert world.think() == []
+
+
+@pytest.mark.parametrize("limit", ["cap", "replicas"])
+@pytest.mark.parametrize("unseen", range(3))
+def test_a_start_that_may_have_failed_is_given_up_before_a_borrower_that_exists(limit, unseen):
+    world = World(a=3).pool().workload("chat", 3)
+    world.think()
+    names = list(world.ledger.live)
+    for name in names[:unseen] + names[unseen + 1 :]:
+        world.update(name, bound=True)
+    world.pool(capacity={"maxGPUs": 2}) if limit == "cap" else world.workload("chat", 2)
+    world.think()
+    assert list(world.ledger.drains) == [names[unseen]]
+
+
+def test_the_reserve_is_made_whole_after_a_tenant_takes_it():
+    world = World(a=4).pool(capacity={"reserveGPUs": 1}).workload("chat", 4).settle()
+    world.tenant("job", 1, node="a")
+    assert world.think() == [DrainReason.OVER_CAPACITY]
+
+
+def test_a_tenant_that_a_relist_has_yet_to_find_gone_costs_no_drain():
+    world = World(a=8).pool().workload("chat", 4)
+    world.tenant("gone", 4, node="a")
+    world.shown = set(world.settle().ledger.live)
+    world.tenant("successor", 4, node="a")
+    assert world.think() == []
+    assert world.pool(capacity={"maxGPUs": 3}).think() == [DrainReason.OVER_CAPACITY]
+    world.remove("gone")
+    world.shown = None
+    assert world.think() == []
+
+
+@pytest.mark.parametrize("limit", ["cap", "replicas"])
+def test_nor_does_a_borrower_that_it_has_yet_to_find_gone(limit):
+    world = World(a=4).pool().workload("chat", 4).settle()
+    names = list(world.ledger.live)
+    world.pool(capacity={"maxGPUs": 2}) if limit == "cap" else world.workload("chat", 2)
+    world.shown = set(names[:2])
+    assert world.think() == []
+    world.shown.add(names[2])
+    assert len(world.think()) == 1
+
+
+@pytest.mark.parametrize(
+    ("cores", "memory", "drains"),
+    [(88, 0, 0), (89, 0, 1), (108, 0, 2), (128, 0, 4), (129, 0, 0), (108, 3 << 40, 0)],
+)
+def test_a_tenant_that_grows_in_place_gets_the_room_if_borrowers_have_it(cores, memory, drains):
+    world = World(a=4).pool().workload("chat", 4, cpu="10")
+    world.tenant("job", 0, node="a")
+    world.settle().change("job", shape=Shape({"pods": 1, "cpu": cores * 1000, "memory": memory}))
+    assert world.think() == [], "the kubelet may yet refuse it for good"
+    world.change("job", growing=True)
+    assert world.think() == [DrainReason.TENANT_RECLAIM] * drains
+    assert world.settle().lent() == 4 - drains
+
+
+def test_draining_starts_early_enough_for_the_close_and_the_pool_stays_shut():
+    world = World(a=4).pool(schedule=UNTIL_ONE).workload("chat", 4).settle()
+    assert world.think(after=3600 - 37) == []
+    assert world.think(after=0.95) == [DrainReason.SCHEDULE_INACTIVE] * 4
+    assert world.settle().lent() == 0
+    assert world.settle(after=7 * 86400 - 3600).lent() == 4
+
+
+def test_a_borrower_leaves_before_a_deadline_that_no_longer_applies():
+    world = World(a=4).pool(schedule=UNTIL_ONE).workload("chat", 4).settle()
+    world.pool().hold = Hold("StaleCache", "so none is replaced in the usual way")
+    assert world.think(after=3520) == []
+    assert world.think(after=10) == [DrainReason.SPEC_CHANGED] * 4
+
+
+def test_a_node_belongs_to_the_older_pool_unless_that_is_invalid():
+    world = World(a=4).pool("old", capacity={"maxGPUs": 1}).pool("young").workload("chat", 4)
+    world.pools["young"] = attrs.evolve(world.pools["young"], created=1)
+    assert world.settle().lent() == 1
+    assert world.inventory.pools["young"].elsewhere == {"a": "old"}
+    world.pools["old"] = attrs.evolve(world.pools["old"], problem="spec.schedule.timezone")
+    assert world.settle().lent() == 4
+
+
+def test_failures_back_off_ever_longer_and_success_clears_them():
+    world = World(a=4).pool().workload("chat", 2)
+    world.think()
+    for wait in (5, 10, 20):
+        for name in list(world.ledger.live):
+            world.update(name, failed=True, error="out of memory")
+        assert set(world.think()) == {DrainReason.UNHEALTHY}
+        world.end_drains()
+        world.think(after=wait - 0.5)
+        assert world.lent() == 0
+        assert "out of memory" in world.unplaced["chat"]
+        world.think(after=0.5)
+        assert world.lent() == 1
+    assert world.settle().lent() == 2
+
+
+@pytest.mark.parametrize(("was_ready", "patience"), [(False, 120), (True, 30)])
+def test_a_borrower_that_is_not_ready_is_given_its_time(was_ready, patience):
+    world = World(a=1).pool().workload("chat", 1, startupTimeout="2m")
+    world.think()
+    (name,) = world.ledger.live
+    world.update(name, bound=True, ready=was_ready)
+    world.update(name, ready=False)
+    assert world.think(after=patience - 1) == []
+    assert world.think(after=1) == [DrainReason.UNHEALTHY]
+
+
+def test_a_borrower_is_not_called_late_on_the_word_of_a_broken_watch():
+    world = World(a=2).pool().workload("chat", 2, startupTimeout="2m")
+    world.think()
+    quick, slow = world.ledger.live
+    for name in (quick, slow):
+        world.update(name, bound=True)
+    world.watched_since = math.inf
+    assert world.think(after=600) == []
+    world.watched_since = world.now
+    assert world.think(after=14) == []
+    world.update(quick, ready=True)
+    assert world.think(after=1) == [DrainReason.UNHEALTHY]
+    assert list(world.ledger.drains) == [slow]
+
+
+def test_health_forgets_the_nodes_models_and_revisions_that_are_gone():
+    world = World(a=2).pool().workload("chat", 2).settle()
+    health, chat = world.health, world.workloads["chat"]
+    world.update(next(iter(world.ledger.live)), ready=False, failed=True)
+    world.think()
+    health.keep_only({"chat"}, [chat])
+    assert health.failures(chat, "a")
+    assert health.proven == {"chat": {"a"}}
+
+    health.forget_node("a")
+    assert not health.failures(chat, "a")
+    assert health.failures(chat)
+
+    health.keep_only({"chat"}, [world.workload("chat", 2, model="next").workloads["chat"]])
+    assert not health.failures(chat)
+    assert health.proven == {}
+
+
+def test_a_borrower_that_the_scheduler_refuses_backs_off_even_beside_a_stuck_tenant():
+    world = World(a=4).pool().workload("chat", 1)
+    world.tenant("stuck", 1)
+    world.think()
+    world.think(after=15)
+    world.update(*world.ledger.live, unschedulable=True, error="no such claim")
+    assert world.think() == [DrainReason.UNHEALTHY]
+    world.end_drains()
+    world.think()
+    assert len(world.starts) == 1
+
+
+def test_borrowers_on_a_node_that_left_the_pool_count_against_its_cap_until_they_are_gone():
+    world = World(a=2, b=4).pool(capacity={"maxGPUs": 2}).workload("chat", 2).settle()
+    world.ledger.node_changed(world.ledger.nodes["a"].node, None)
+    assert world.think() == [DrainReason.NODE_UNAVAILABLE] * 2
+    assert world.lent() == 0
+    assert world.settle().lent("b") == 2
