@@ -49,14 +49,6 @@ class Size:
 
 
 @attrs.frozen
-class Miss:
-    """Why a workload cannot run on a kind of node."""
-
-    message: str
-    distance: float  # the miss with the least is the one that status names
-
-
-@attrs.frozen
 class Start:
     name: str
     workload: Workload

@@ -14,7 +14,7 @@ from gpupoold.api.resources.pool import DEFAULT_CACHE_PATH, Cache
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Start
 from gpupoold.borrower import scripts
-from gpupoold.engines.vllm import IMAGES, PORT, TENSOR_PARALLEL, engine_flags, splits_itself
+from gpupoold.engines.vllm import VLLM
 
 Json = dict[str, Any]
 
@@ -114,14 +114,14 @@ def _annotations(start: Start) -> dict[str, str]:
 
 
 def _engine(start: Start) -> Json:
-    workload, port = start.workload, str(PORT)
+    workload, port = start.workload, str(VLLM.port)
     wait = max(_grace(start) - _LAST_SECONDS, 0.1)
     return {
         "name": "engine",
-        "image": workload.spec.image or IMAGES[start.size.device.vendor],
+        "image": workload.spec.image or VLLM.images[start.size.device.vendor],
         "args": [_literal(each) for each in _arguments(start)],
         "env": _environment(start),
-        "ports": [{"name": "http", "containerPort": PORT}],
+        "ports": [{"name": "http", "containerPort": VLLM.port}],
         "resources": _resources(start),
         "startupProbe": {
             "exec": {"command": scripts.command("first_token", port, str(_PROBE_TIMEOUT - 1))},
@@ -155,15 +155,15 @@ def _literal(text: str) -> str:
 
 def _arguments(start: Start) -> list[str]:
     spec, size = start.workload.spec, start.size
+    theirs = VLLM.flags_in(spec.args)
     ours = {
         "--served-model-name": start.workload.model,
-        "--port": PORT,
-        TENSOR_PARALLEL: None if splits_itself(spec) else size.gpus,
+        "--port": VLLM.port,
+        VLLM.tensor_parallel_flag: VLLM.tensor_parallel_only(theirs) and size.gpus,
         "--gpu-memory-utilization": size.memory_fraction,
         # Without it SIGTERM silences the streams in flight. Another image may not know the flag.
         "--shutdown-timeout": None if spec.image else _grace(start),
     }
-    theirs = engine_flags(spec)
     flags = [f"{flag}={value}" for flag, value in ours.items() if value and flag not in theirs]
     return [start.workload.model, *flags, *(spec.args or ())]
 

@@ -8,10 +8,10 @@ from gpupoold.api.records import Borrower, Node
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import unstructure
-from gpupoold.api.start import Miss, Workload
+from gpupoold.api.start import Workload
 from gpupoold.cli.observer import Observer, condition_of, node_facts, pool_facts
 from gpupoold.kube.client import Json
-from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.policy.lending.sizing import Miss, Sizer
 from gpupoold.policy.report.advice import advise
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.policy.state.ledger import NodeInfo
@@ -128,7 +128,7 @@ def _fit(sizer: Sizer, workload: Workload, view: PoolInventory, node: Node) -> s
         return f"spec.pool ties it to pool {workload.pool}"
     size = sizer.size(workload, view.pool, node)
     if isinstance(size, Miss):
-        return size.message
+        return str(size.cause)
     return f"fits on {size.gpus} x {size.device.product or view.pool.spec.resource_name}"
 
 

@@ -10,7 +10,7 @@ import click
 from gpupoold.api.names import DEFAULT_NAMESPACE
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
-from gpupoold.api.schema.convert import Problem
+from gpupoold.api.schema.convert import Invalid, Problem
 from gpupoold.cli import options
 from gpupoold.cli.layout import print_warnings
 from gpupoold.cli.week import open_hours, week_grid
@@ -109,9 +109,11 @@ def _judge_together(verdicts: list[_Verdict]) -> None:
             if record.spec.profile and record.spec.profile not in near:
                 unchecked = "is not among these files, so the merged settings are not checked"
                 verdict.warnings.append(Problem("spec.profile", unchecked))
-            elif isinstance(cause := resolve(record.name, record.spec, near), str):
-                field, _, message = cause.partition(": ")
-                verdict.errors.append(Problem(field, message))
+                continue
+            try:
+                resolve(record.name, record.spec, near)
+            except Invalid as error:
+                verdict.errors += error.problems
 
 
 def _as_json(verdict: _Verdict) -> dict[str, Any]:

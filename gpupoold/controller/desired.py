@@ -42,10 +42,10 @@ class Workloads:
         profiles = cluster.profiles()
         self.resolved = {}
         for name, spec in specs.items():
-            if isinstance(outcome := resolve(name, spec, profiles), str):
-                self.broken[name] = outcome
-            else:
-                self.resolved[name] = outcome
+            try:
+                self.resolved[name] = resolve(name, spec, profiles)
+            except Invalid as error:
+                self.broken[name] = str(error)
         present = {*self.resolved, *self.broken}
         self.stable = {name: each for name, each in self.stable.items() if name in present}
         specified = *self.resolved.values(), *self.stable.values()
@@ -57,7 +57,4 @@ class Workloads:
     def _recall(self, name: str, stored: object) -> None:
         if stored and name not in self.stable:
             with suppress(Invalid):
-                if isinstance(
-                    workload := resolve(name, structure(stored, WorkloadSpec), {}), Workload
-                ):
-                    self.stable[name] = workload
+                self.stable[name] = resolve(name, structure(stored, WorkloadSpec), {})

@@ -93,6 +93,18 @@ class Why(Enum):
     REPLICAS_FAIL = "its replicas fail here; the pool's events say why"
 
     # Why a workload cannot run on a kind of card.
+    WRONG_VENDOR = "needs vendor {}; the idle cards are {}"
+    NO_IMAGE = "needs spec.image to run on {} cards"
+    WRONG_GPU_MODEL = "needs gpuModel {}; an idle card is {}"
+    UNLABELLED = "needs {}; no label of the idle nodes gives their {}"
+    UNKNOWN_CARD = "needs {:g} TFLOPS a card; {} is not in the table: add it to operator.cards"
+    CARD_TOO_OLD = "needs compute capability {}; the newest idle card has {}.{}"
+    SLICE_TOO_SMALL = "needs {:g}% of a card; the largest idle slice has {:.0f}%"
+    CARD_TOO_SLOW = "needs {:g} TFLOPS a card; the fastest idle card has {}"
+    TOO_LITTLE_VRAM = "needs {}Mi a card; the largest idle card has {}Mi"
+    TOO_MUCH_VRAM = "needs at most {}Mi a card; an idle card has {}Mi"
+    ONE_SLICE_ONLY = "needs {} cards; an engine can use only one MIG slice"
+    TOO_FEW_CARDS = "needs {} cards on one node; the node with the most has {}"
 
     # Why a tenant's pod does not fit on a node.
 

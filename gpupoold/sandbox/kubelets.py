@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from gpupoold.api.names import MODEL
-from gpupoold.engines.vllm import PORT
+from gpupoold.engines.vllm import VLLM
 from gpupoold.kube.client import Client, path_of
 from gpupoold.kube.informer import Informer
 from gpupoold.sandbox.container import Behaviour
@@ -73,7 +73,7 @@ def _own_addresses() -> Iterator[Iterator[str]]:
         hosts = map(str, ipaddress.ip_network(f"127.{block}.0.0/16").hosts())
         with socket.socket(type=socket.SOCK_DGRAM) as claim:
             try:
-                claim.bind((next(hosts), PORT))
+                claim.bind((next(hosts), VLLM.port))
             except OSError:
                 continue
             yield itertools.cycle(hosts)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import attrs
 
-from gpupoold.engines.vllm import PORT
+from gpupoold.engines.vllm import VLLM
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.cluster import Cluster
 from gpupoold.sandbox.control_plane import ControlPlane
@@ -72,9 +72,9 @@ def _check_engine_port() -> None:
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            probe.bind(("127.255.255.254", PORT))
+            probe.bind(("127.255.255.254", VLLM.port))
         except OSError as error:
             raise UserError(
-                f"simulated engines need port {PORT} on 127.0.0.0/8: {error.strerror}; "
-                f"stop whatever listens on 0.0.0.0:{PORT}"
+                f"simulated engines need port {VLLM.port} on 127.0.0.0/8: {error.strerror}; "
+                f"stop whatever listens on 0.0.0.0:{VLLM.port}"
             ) from None

@@ -21,7 +21,7 @@ def shipped_profile(name):
 
 
 def resolved(shared=None, /, **fields):
-    """The workload `chat`, or what is wrong with it. `shared` is the spec of its profile."""
+    """The workload `chat`. `shared` is the spec of its profile."""
     profiles = {}
     if shared is not None:
         profiles["shared"] = InferenceProfile("shared", spec=structure(shared, WorkloadSpec))

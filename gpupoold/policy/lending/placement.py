@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterable, Iterator
 import attrs
 
 from gpupoold.api.records import Borrower
-from gpupoold.api.start import Miss, Size, Workload
+from gpupoold.api.start import Size, Workload
 from gpupoold.policy.fit.protected import Protected, is_shut_out
-from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.policy.lending.sizing import Miss, Sizer
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.policy.state.ledger import add
@@ -143,7 +143,7 @@ class Placer:
         suitable = [(view, sites, size) for view, sites, size in sized if isinstance(size, Size)]
         if not suitable:
             misses = (miss for *_, miss in sized if isinstance(miss, Miss))
-            return min(misses, key=lambda miss: miss.distance).message
+            return str(min(misses, key=lambda miss: miss.distance).cause)
         view, sites, size = max(suitable, key=lambda each: self._budget(each[0]) - each[2].gpus)
         if self._budget(view) < size.gpus:
             return f"pool {view.pool.name} may lend only {view.limit} GPUs"

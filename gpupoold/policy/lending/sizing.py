@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
 
+import attrs
+
 from gpupoold.api import names
 from gpupoold.api.records import Node, Shape, Toleration
 from gpupoold.api.resources.pool import GPUPool
@@ -15,8 +17,8 @@ from gpupoold.api.resources.workload import (
     Vram,
     WorkloadSpec,
 )
-from gpupoold.api.start import Device, Miss, Size, Workload
-from gpupoold.engines.vllm import IMAGES
+from gpupoold.api.start import Device, Size, Workload
+from gpupoold.engines.vllm import VLLM
 from gpupoold.policy.cards import (
     CARDS,
     MIB,
@@ -25,11 +27,20 @@ from gpupoold.policy.cards import (
     is_model,
     parse_capability,
 )
+from gpupoold.policy.reasons import Cause, Why
 
 # For each card. The smallest GPU machines of the clouds have this much left to give.
 _CPU = 2000
 _MEMORY = 12 << 30
 _MOST_MEMORY_FRACTION = 0.95  # the driver and the CUDA context need the rest
+
+
+@attrs.frozen
+class Miss:
+    """Why a workload cannot run on a kind of node."""
+
+    cause: Cause
+    distance: float  # status reports the nearest miss, as the easiest one to mend
 
 
 class _Distance(IntEnum):
@@ -78,73 +89,63 @@ def _misses(
     yield from _vram_misses(spec.resources or Resources(), allocation, device)
     gpus = allocation.gpus
     if device.sliced and gpus > 1:
-        yield Miss(f"needs {gpus} cards; an engine can use only one MIG slice", _Distance.COUNT + 1)
+        yield Miss(Why.ONE_SLICE_ONLY(gpus), _Distance.COUNT + 1)
     if count < gpus:
-        message = f"needs {gpus} cards on one node; the node with the most has {count}"
-        yield Miss(message, _Distance.COUNT + 1 - count / gpus)
+        yield Miss(Why.TOO_FEW_CARDS(gpus, count), _Distance.COUNT + 1 - count / gpus)
 
 
 def _kind_misses(spec: WorkloadSpec, device: Device) -> Iterator[Miss]:
     if spec.vendor and spec.vendor.lower() != device.vendor:
-        yield Miss(
-            f"needs vendor {spec.vendor}; the idle cards are {device.vendor}", _Distance.KIND
-        )
-    if not spec.image and device.vendor not in IMAGES:
-        yield Miss(f"needs spec.image to run on {device.vendor} cards", _Distance.KIND)
+        yield Miss(Why.WRONG_VENDOR(spec.vendor, device.vendor), _Distance.KIND)
+    if not spec.image and device.vendor not in VLLM.images:
+        yield Miss(Why.NO_IMAGE(device.vendor), _Distance.KIND)
     if spec.gpu_model and not device.product:
         yield _unlabelled(f"gpuModel {spec.gpu_model}", "product")
     if spec.gpu_model and not is_model(device.product, spec.gpu_model):
-        message = f"needs gpuModel {spec.gpu_model}; an idle card is {device.product}"
-        yield Miss(message, _Distance.KIND - 1)
+        yield Miss(Why.WRONG_GPU_MODEL(spec.gpu_model, device.product), _Distance.KIND - 1)
 
 
 def _capability_misses(allocation: Allocation, device: Device) -> Iterator[Miss]:
-    if not (floor := parse_capability(allocation.min_compute_capability or "")):
+    wanted = allocation.min_compute_capability
+    if not (floor := parse_capability(wanted or "")):
         return
-    need = f"compute capability {allocation.min_compute_capability}"
     if device.capability is None:
-        yield _unlabelled(need, "capability")
+        yield _unlabelled(f"compute capability {wanted}", "capability")
     elif device.capability < floor:
         major, minor = device.capability
-        message = f"needs {need}; the newest idle card has {major}.{minor}"
-        yield Miss(message, _Distance.CAPABILITY + 1 / (1 + major + minor / 1000))
+        distance = _Distance.CAPABILITY + 1 / (1 + major + minor / 1000)
+        yield Miss(Why.CARD_TOO_OLD(wanted, major, minor), distance)
 
 
 def _compute_misses(resources: Resources, device: Device) -> Iterator[Miss]:
     if percent := _request(resources.compute_percent):
         if (share := 100 * device.share) < percent:
-            message = f"needs {percent:g}% of a card; the largest idle slice has {share:.0f}%"
-            yield Miss(message, _Distance.COMPUTE + 1 - share / percent)
+            yield Miss(Why.SLICE_TOO_SMALL(percent, share), _Distance.COMPUTE + 1 - share / percent)
     elif tflops := _request(resources.tflops):
-        need = f"{tflops:g} TFLOPS a card"
         if not device.product:
-            yield _unlabelled(need, "product")
+            yield _unlabelled(f"{tflops:g} TFLOPS a card", "product")
         elif device.tflops is None:
-            message = (
-                f"needs {need}; {device.product} is not in the table: add it to operator.cards"
-            )
-            yield Miss(message, _Distance.UNKNOWN)
+            yield Miss(Why.UNKNOWN_CARD(tflops, device.product), _Distance.UNKNOWN)
         elif device.tflops < tflops:
-            message = f"needs {need}; the fastest idle card has {math.floor(device.tflops)}"
-            yield Miss(message, _Distance.COMPUTE + 1 - device.tflops / tflops)
+            distance = _Distance.COMPUTE + 1 - device.tflops / tflops
+            yield Miss(Why.CARD_TOO_SLOW(tflops, math.floor(device.tflops)), distance)
 
 
 def _vram_misses(resources: Resources, allocation: Allocation, device: Device) -> Iterator[Miss]:
     floor, ceiling = max(allocation.min_vram or 0, _request(resources.vram)), allocation.max_vram
-    at_least, at_most = f"{math.ceil(floor / MIB)}Mi a card", f"at most {(ceiling or 0) // MIB}Mi"
-    if device.vram is None:
+    least, most, vram = math.ceil(floor / MIB), (ceiling or 0) // MIB, device.vram
+    if vram is None:
         if floor or ceiling:
-            yield _unlabelled(at_least if floor else f"{at_most} a card", "memory")
-    elif device.vram < floor:
-        message = f"needs {at_least}; the largest idle card has {device.vram // MIB}Mi"
-        yield Miss(message, _Distance.VRAM + 1 - device.vram / floor)
-    elif ceiling and device.vram > ceiling:
-        message = f"needs {at_most} a card; an idle card has {device.vram // MIB}Mi"
-        yield Miss(message, _Distance.VRAM + 1 - ceiling / device.vram)
+            need = f"{least}Mi a card" if floor else f"at most {most}Mi a card"
+            yield _unlabelled(need, "memory")
+    elif vram < floor:
+        yield Miss(Why.TOO_LITTLE_VRAM(least, vram // MIB), _Distance.VRAM + 1 - vram / floor)
+    elif ceiling and vram > ceiling:
+        yield Miss(Why.TOO_MUCH_VRAM(most, vram // MIB), _Distance.VRAM + 1 - ceiling / vram)
 
 
 def _unlabelled(need: str, fact: str) -> Miss:
-    return Miss(f"needs {need}; no label of the idle nodes gives their {fact}", _Distance.UNKNOWN)
+    return Miss(Why.UNLABELLED(need, fact), _Distance.UNKNOWN)
 
 
 def _request(bounds: Tflops | ComputePercent | Vram | None) -> float:

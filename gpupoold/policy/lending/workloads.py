@@ -9,9 +9,10 @@ import attrs
 
 from gpupoold.api.names import QoS
 from gpupoold.api.resources.workload import InferenceProfile, Resources, WorkloadSpec
-from gpupoold.api.schema.convert import Invalid, structure, unstructure
+from gpupoold.api.schema.convert import Invalid, Problem, structure, unstructure
 from gpupoold.api.start import Workload
-from gpupoold.engines.vllm import TENSOR_PARALLEL, engine_flags, splits_itself
+from gpupoold.engines import Engine
+from gpupoold.engines.vllm import VLLM
 
 _STARTUP_TIMEOUT = 20 * 60.0  # a cold node pulls the image and then the weights
 # What a running borrower cannot change. Unset fields are left out, so a release can add one.
@@ -19,30 +20,17 @@ _REVISED = (
     *("model", "qos", "image", "args", "env", "cpu", "memory"),
     *("gpus", "allocations", "resources", "gpu_model", "vendor"),
 )
-_KEYLESS = "the gateway and the probe send no key; give the gateway the keys"
-_OUR_FLAGS = {
-    "--model": "set spec.model",
-    "--served-model-name": "clients ask for spec.model",
-    "--port": "the engine must listen on 8000",
-    "--uds": "the engine must listen on 8000",
-    "--api-key": _KEYLESS,
-}
-_OUR_VARIABLES = {
+_RESERVED_ENV = {
     "POD_IP": "the probe and the preStop hook need it",
-    "VLLM_API_KEY": _KEYLESS,
     "NVIDIA_VISIBLE_DEVICES": "it would hand the engine tenants' GPUs",
 }
 
 
-def resolve(
-    name: str, spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]
-) -> Workload | str:
-    """The workload as it will run, or what is wrong with it."""
+def resolve(name: str, spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]) -> Workload:
+    """Returns the workload as it will run. Raises `Invalid` with whatever is wrong with it."""
     merged = _with_profile(spec, profiles)
-    if isinstance(merged, str):
-        return merged
-    if problems := "; ".join(_contradictions(merged)):
-        return problems
+    if problems := [Problem(f"spec.{field}", why) for field, why in _contradictions(merged)]:
+        raise Invalid(problems)
     return Workload(
         name=name,
         spec=merged,
@@ -57,26 +45,26 @@ def resolve(
     )
 
 
-def _with_profile(
-    spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]
-) -> WorkloadSpec | str:
-    if not spec.profile:
+def _with_profile(spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]) -> WorkloadSpec:
+    if not (name := spec.profile):
         return spec
-    if (profile := profiles.get(spec.profile)) is None:
-        return f"spec.profile: there is no InferenceProfile {spec.profile!r}"
+    if (profile := profiles.get(name)) is None:
+        raise _invalid("spec.profile", f"there is no InferenceProfile {name!r}")
     if profile.problem:
-        return f"spec.profile: InferenceProfile {spec.profile!r} is invalid: {profile.problem}"
+        raise _invalid("spec.profile", f"InferenceProfile {name!r} is invalid: {profile.problem}")
     shared = profile.spec
     if spec.gpus and shared.allocations:
-        return (
-            f"spec.gpus: cannot be set beside the allocations of profile {spec.profile!r}, "
-            "which tie each count to a VRAM floor; set spec.allocations"
+        raise _invalid(
+            "spec.gpus",
+            f"cannot be set beside the allocations of profile {name!r}, "
+            "which tie each count to a VRAM floor; set spec.allocations",
         )
     recounted = spec.allocations or spec.gpus not in (None, shared.gpus)
     if recounted and shared.gpus and _has_vram(shared) and not _has_vram(spec):
-        return (
-            f"spec.resources.vram: is required, since profile {spec.profile!r} sizes it "
-            f"for gpus: {shared.gpus} and this workload changes the count"
+        raise _invalid(
+            "spec.resources.vram",
+            f"is required, since profile {name!r} sizes it "
+            f"for gpus: {shared.gpus} and this workload changes the count",
         )
     if spec.allocations:
         shared = attrs.evolve(shared, gpus=None)
@@ -84,7 +72,13 @@ def _with_profile(
     try:
         return structure(merged, WorkloadSpec, where="spec")  # two valid halves can disagree
     except Invalid as error:
-        return f"{error} (with profile {spec.profile!r})"
+        *others, last = error.problems
+        last = Problem(last.field, f"{last.message} (with profile {name!r})")
+        raise Invalid([*others, last]) from None
+
+
+def _invalid(field: str, message: str) -> Invalid:
+    return Invalid([Problem(field, message)])
 
 
 def _has_vram(spec: WorkloadSpec) -> bool:
@@ -98,37 +92,37 @@ def _merge(under: Any, over: Any) -> Any:
     return under | {key: _merge(under.get(key), value) for key, value in over.items()}
 
 
-def _contradictions(spec: WorkloadSpec) -> Iterator[str]:
-    """Those that the schema does not know of."""
+def _contradictions(spec: WorkloadSpec) -> Iterator[tuple[str, str]]:
+    """Yields a field and a message for each fault that the schema cannot see."""
     if not spec.model:
-        yield "spec.model: is required, here or in the profile"
+        yield "model", "is required, here or in the profile"
     if spec.replicas is None and spec.autoscaling and (spec.autoscaling.min_replicas or 1) > 1:
-        yield "spec.autoscaling.minReplicas: is above spec.replicas, which is 1 when unset"
+        yield "autoscaling.minReplicas", "is above spec.replicas, which is 1 when unset"
     if (spec.vendor or "").lower() == "amd":
         for index, each in enumerate(spec.allocations or ()):
             if each.min_compute_capability:
-                yield f"spec.allocations[{index}].minComputeCapability: AMD cards have none"
+                yield f"allocations[{index}].minComputeCapability", "AMD cards have none"
     for field, bounds in unstructure(spec.resources or Resources()).items():
         if not bounds:
-            yield f"spec.resources.{field}: needs a request or a limit"
-    yield from _engine_contradictions(spec)
+            yield f"resources.{field}", "needs a request or a limit"
+    yield from _engine_contradictions(spec, VLLM)
 
 
-def _engine_contradictions(spec: WorkloadSpec) -> Iterator[str]:
-    ours = dict(_OUR_FLAGS)
+def _engine_contradictions(spec: WorkloadSpec, engine: Engine) -> Iterator[tuple[str, str]]:
+    flags, reserved = engine.flags_in(spec.args), dict(engine.reserved_flags)
     if spec.resources and spec.resources.vram and spec.resources.vram.limit:
-        ours["--gpu-memory-utilization"] = "it follows spec.resources.vram.limit"
-    flags = engine_flags(spec)
-    for flag in ours:
+        reserved[engine.memory_fraction_flag] = "it follows spec.resources.vram.limit"
+    for flag, why in reserved.items():
         if flag in flags:
-            yield f"spec.args: {flag} is not allowed: {ours[flag]}"
-    counts = {each.gpus for each in spec.allocations or ()} or {spec.gpus or 1}
-    asked = flags.get(TENSOR_PARALLEL)
-    if asked is not None and not splits_itself(spec) and {str(n) for n in counts} != {asked}:
-        yield f"spec.args: {TENSOR_PARALLEL} differs from the number of cards, which it follows"
-    for variable in spec.env or ():
-        if why := _OUR_VARIABLES.get(variable.name):
-            yield f"spec.env: {variable.name} is not allowed: {why}"
+            yield "args", f"{flag} is not allowed: {why}"
+    counts = {str(each.gpus) for each in spec.allocations or ()} or {str(spec.gpus or 1)}
+    flag = engine.tensor_parallel_flag
+    if flag in flags and engine.tensor_parallel_only(flags) and counts != {flags[flag]}:
+        yield "args", f"{flag} differs from the number of cards, which it follows"
+    reserved = {**_RESERVED_ENV, **engine.reserved_env}
+    for each in spec.env or ():
+        if each.name in reserved:
+            yield "env", f"{each.name} is not allowed: {reserved[each.name]}"
 
 
 def _revision(spec: WorkloadSpec) -> str:

@@ -121,7 +121,7 @@ def _fit(
             room += min(offer.free // least, sum(k.free // g * n for k, g, n in fitting))
             cards.add(least)
     if misses and not cards:  # else nobody would learn why this cluster is assigned none
-        reason = reason or min(misses, key=lambda miss: miss.distance).message
+        reason = reason or str(min(misses, key=lambda miss: miss.distance).cause)
     return WorkloadReport(
         workload.name,
         capacity=capacity,

@@ -1,9 +1,8 @@
 import pytest
 
 from gpupoold.api.schema.convert import structure
-from gpupoold.api.start import Miss
 from gpupoold.policy.cards import Card, hardware, product_of
-from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.policy.lending.sizing import Miss, Sizer
 from tests.support.workloads import node_record, pool_record, resolved, shipped_profile
 
 GEMMA, LLAMA = (shipped_profile(name)["spec"] for name in ("gemma", "llama"))
@@ -22,7 +21,7 @@ def size(fields, product=H100, gpus=8, *, resource="nvidia.com/gpu", cards=(), *
 
 def outcome(*arguments, **options):
     result = size(*arguments, **options)
-    return result.message if isinstance(result, Miss) else result.gpus
+    return str(result.cause) if isinstance(result, Miss) else result.gpus
 
 
 def on_slice(fields, profile, mib):
@@ -85,7 +84,7 @@ def test_the_nearest_miss_is_the_largest_card_that_passes_the_other_tests():
         size(single, L4),
     ]
     assert sorted(misses, key=lambda miss: miss.distance) == misses[::-1]
-    assert misses[-1].message == "needs 43400Mi a card; the largest idle card has 23034Mi"
+    assert str(misses[-1].cause) == "needs 43400Mi a card; the largest idle card has 23034Mi"
 
 
 def test_all_cards_of_a_replica_are_on_one_node():
@@ -97,7 +96,7 @@ def test_requests_rank_the_smallest_card_or_slice_that_meets_them_first():
     sizes = [size(fields, L4), on_slice(fields, "3g.40gb", 40192), size(fields, L40S), size(fields)]
     assert [each.rank for each in sizes] == sorted({each.rank for each in sizes})
     assert outcome(fields, T4) == "needs 100 TFLOPS a card; the fastest idle card has 65"
-    assert on_slice(fields, "2g.20gb", 19968).message.endswith("the fastest idle card has 89")
+    assert str(on_slice(fields, "2g.20gb", 19968).cause).endswith("the fastest idle card has 89")
 
 
 def test_a_workload_that_states_no_size_is_not_steered_to_small_cards():
@@ -107,11 +106,11 @@ def test_a_workload_that_states_no_size_is_not_steered_to_small_cards():
 def test_a_percentage_is_met_by_any_whole_card_and_by_a_large_enough_slice():
     fields = {"resources": {"computePercent": {"limit": 30}}}
     assert outcome(fields, T4) == on_slice(fields, "3g.40gb", 40192).gpus == 1
-    assert "30% of a card" in on_slice(fields, "1g.10gb", 9728).message
+    assert "30% of a card" in str(on_slice(fields, "1g.10gb", 9728).cause)
 
 
 def test_a_replica_never_spans_slices():
-    assert "only one MIG slice" in on_slice({"gpus": 2}, "3g.40gb", 40192).message
+    assert "only one MIG slice" in str(on_slice({"gpus": 2}, "3g.40gb", 40192).cause)
     assert "only one MIG slice" in outcome({"gpus": 2}, f"{A100}-MIG-3g.40gb")
 
 

@@ -2,6 +2,7 @@ import pytest
 
 from gpupoold.api.names import QoS
 from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
+from gpupoold.api.schema.convert import Invalid
 from gpupoold.policy.lending.workloads import resolve
 from tests.support.workloads import resolved
 
@@ -46,9 +47,11 @@ def test_a_workloads_allocations_replace_its_profiles_count():
 
 def test_a_missing_or_invalid_profile_is_named():
     spec = WorkloadSpec(model="org/chat", profile="big")
-    assert resolve("chat", spec, {}) == "spec.profile: there is no InferenceProfile 'big'"
+    with pytest.raises(Invalid, match=r"^spec\.profile: there is no InferenceProfile 'big'$"):
+        resolve("chat", spec, {})
     broken = {"big": InferenceProfile("big", problem="spec.cpu: is wrong")}
-    assert "'big' is invalid: spec.cpu: is wrong" in resolve("chat", spec, broken)
+    with pytest.raises(Invalid, match=r"'big' is invalid: spec\.cpu: is wrong"):
+        resolve("chat", spec, broken)
 
 
 VRAM_LIMIT = {"vram": {"limit": "20Gi"}}
@@ -96,7 +99,9 @@ VRAM_LIMIT = {"vram": {"limit": "20Gi"}}
     ],
 )
 def test_a_contradiction_is_refused_with_its_field_named(shared, fields, field):
-    assert resolved(shared, **fields).startswith(field)
+    with pytest.raises(Invalid) as raised:
+        resolved(shared, **fields)
+    assert str(raised.value).startswith(field)
 
 
 @pytest.mark.parametrize(
