@@ -8,7 +8,8 @@ from gpupoold.controller.informers import Cluster
 from gpupoold.kube.client import Json
 from gpupoold.policy.demand.schedulers import membership
 from gpupoold.policy.demand.tracker import job_key
-from gpupoold.policy.reclaim.reclaimer import Reclaimer, ReclaimSettings, WaitingTenant
+from gpupoold.policy.reclaim.reclaimer import Reclaimer, ReclaimSettings
+from gpupoold.policy.reclaim.states import WaitingTenant
 from gpupoold.policy.report.status import describe_case
 
 _ROUNDS = 3
@@ -56,7 +57,7 @@ def _explain_demand(cluster: Cluster, demand: Demand, settings: ReclaimSettings)
         "waitsAs": demand.name,
         "needs": [
             {"pods": members.count, "eachRequests": dict(members.shape.requests)}
-            for members in demand.members
+            for members in demand.pod_sets
         ],
         "nominatedNode": demand.nominated,
         "roomOn": sorted(case.placement),

@@ -21,7 +21,7 @@ from gpupoold.kube.client import Json
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.policy.lending.rollout import Replicas
 from gpupoold.policy.lending.snapshot import Snapshot
-from gpupoold.policy.reclaim.reclaimer import State, WaitingTenant
+from gpupoold.policy.reclaim.states import State, WaitingTenant
 from gpupoold.policy.report import status
 from gpupoold.settings.units import format_time
 

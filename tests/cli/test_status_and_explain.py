@@ -14,10 +14,10 @@ from gpupoold.cli.layout import describe
 from gpupoold.cli.main import main
 from gpupoold.controller.informers import Cluster
 from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
-from tests.schedulers.feed import read
-from tests.schedulers.objects import volcano_group, volcano_pod
 from tests.support import eventually, node, pool, tenant, workload
 from tests.support.chart import GATEWAY
+from tests.support.feed import read
+from tests.support.scheduler_objects import volcano_group, volcano_pod
 
 H100 = {"nvidia.com/gpu.product": "H100"}
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from gpupoold.controller.informers import Cluster
 from gpupoold.kube.client import ApiError
 from tests.objects.test_pods import LABELS, OWNER
-from tests.schedulers import objects as o
 from tests.support import node, pool, workload
+from tests.support import scheduler_objects as o
 
 TERM = {"topologyKey": "zone", "labelSelector": {"matchLabels": {"app": "x"}}}
 RULE = {"matchExpressions": [{"key": "cards", "operator": "Gt", "values": ["1"]}]}

@@ -4,8 +4,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from gpupoold.api.records import Borrower, Tenant
-from tests.schedulers import objects as o
-from tests.schedulers.feed import read
+from tests.support import scheduler_objects as o
+from tests.support.feed import read
 
 OWNER = {"apiVersion": "gpu.getlilac.com/v1alpha1", "kind": "GPUPool", "name": "night", "uid": "p"}
 LABELS = {

@@ -1,4 +1,4 @@
-"""A tenant's need for room, in the one form that every scheduler's dialect is turned into."""
+"""A waiting tenant's need for room, in one form for every scheduler."""
 
 import attrs
 
@@ -6,12 +6,12 @@ from gpupoold.api.records import Shape
 
 
 @attrs.frozen
-class Together:
-    """Members for which this is equal must be on nodes that have one value of a label."""
+class TopologyRequest:
+    """Pod sets with equal requests must be on nodes that have one value of the label `key`."""
 
     key: str
-    name: str = ""
-    beside: str = ""  # a node that one of them already has
+    group: str = ""
+    node: str = ""  # where one of their pods already is
 
 
 @attrs.frozen
@@ -22,7 +22,7 @@ class PodSet:
     count: int = 1
     whole_node: bool = False  # they can use a node only once no borrower is on it
     shares_cards: bool = False  # with other fractions, under KAI
-    together: Together | None = None
+    topology: TopologyRequest | None = None
 
 
 @attrs.frozen
@@ -31,13 +31,9 @@ class Demand:
 
     key: str  # lasts as long as the wait, from a queued job through to its pods
     name: str  # for people, such as "pod team/train-0"
-    family: str  # shared by siblings
-    members: tuple[PodSet, ...]
+    owner: str  # the UID of its controller, or else its key
+    pod_sets: tuple[PodSet, ...]
     urgent: bool = False  # its scheduler has refused it and will not preempt for it
     nominated: str = ""  # the node that its scheduler is clearing for its one pod
     priority: int = 0
     linger: float = 0  # seconds that its room stays unlent if it goes without binding
-
-    @property
-    def size(self) -> int:
-        return sum(members.count for members in self.members)

@@ -3,7 +3,7 @@
 import msgspec
 
 from gpupoold.api.records import Toleration
-from gpupoold.api.records.demand import Together
+from gpupoold.api.records.demand import TopologyRequest
 from gpupoold.api.records.schedulers import Flavor, Group, Scheduler
 from gpupoold.kube.wire import Condition, Wire
 from gpupoold.objects.schedulers.wire import Count, SchedulerWire, Template, Unread
@@ -25,10 +25,10 @@ class _PodSet(Wire):
     topology_request: _TopologyRequest = msgspec.field(default_factory=_TopologyRequest)
 
     @property
-    def together(self) -> Together | None:
+    def together(self) -> TopologyRequest | None:
         asked = self.topology_request
         name = asked.pod_set_group_name or self.name
-        return Together(asked.required, name) if asked.required else None
+        return TopologyRequest(asked.required, name) if asked.required else None
 
 
 class _KueueSpec(Wire):

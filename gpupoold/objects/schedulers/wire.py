@@ -8,7 +8,7 @@ from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
-from gpupoold.api.records.demand import PodSet, Together
+from gpupoold.api.records.demand import PodSet, TopologyRequest
 from gpupoold.kube.wire import Meta, Wire
 from gpupoold.objects.shapes import PodSpec, read_shape
 
@@ -35,7 +35,9 @@ class Template(Wire):
     metadata: _Labelled | None = None
     spec: PodSpec | None = None
 
-    def members(self, namespace: str, count: int, together: Together | None = None) -> PodSet:
+    def members(
+        self, namespace: str, count: int, together: TopologyRequest | None = None
+    ) -> PodSet:
         labels = self.metadata.labels if self.metadata else None
         shape = read_shape(self.spec or PodSpec(), namespace, labels or {})
-        return PodSet(shape, count, together=together)
+        return PodSet(shape, count, topology=together)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import attrs
 
 from gpupoold.api.records import Labels, Resources, Tenant
-from gpupoold.api.records.demand import Demand, PodSet, Together
+from gpupoold.api.records.demand import Demand, PodSet, TopologyRequest
 from gpupoold.api.records.schedulers import Group, Scheduler
 
 
@@ -100,9 +100,9 @@ def at_least(
         return None
     if not taken:
         return ALONE
-    tie = Together(together, beside=next(iter(job.nodes), "")) if together else None
+    tie = TopologyRequest(together, node=next(iter(job.nodes), "")) if together else None
     members = tuple(
-        attrs.evolve(_members(seat, taken[seat], job.placed[seat.role]), together=tie)
+        attrs.evolve(_members(seat, taken[seat], job.placed[seat.role]), topology=tie)
         for seat in seats
         if taken[seat]
     )

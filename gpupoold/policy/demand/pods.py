@@ -33,8 +33,8 @@ def demand(pod: Tenant) -> Demand | None:
     return Demand(
         key=pod.uid,
         name=f"pod {pod.shape.namespace}/{pod.name}",
-        family=waiting.owner or pod.uid,
-        members=(needs(pod, waiting),),
+        owner=waiting.owner or pod.uid,
+        pod_sets=(needs(pod, waiting),),
         urgent=stranded(waiting),
         nominated=waiting.nominated,
         priority=pod.priority,

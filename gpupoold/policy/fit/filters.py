@@ -226,8 +226,8 @@ def still_fits(ledger: Ledger, demand: Demand, info: NodeInfo) -> bool:
         # company that has turned up elsewhere.
         escorted = (
             bool(shape.affinity)
-            and any(attracts(each.shape, shape) for each in demand.members)
-            and (demand.size > 1 or not around.has_company(shape))
+            and any(attracts(each.shape, shape) for each in demand.pod_sets)
+            and (sum(each.count for each in demand.pod_sets) > 1 or not around.has_company(shape))
         )
         if not Fit(around, members, {}, escorted=escorted).welcome(info) or obstacles(
             info, members

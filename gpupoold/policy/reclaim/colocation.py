@@ -23,11 +23,11 @@ Ground = list[tuple[Part, Nodes]]  # the nodes open to each part, in one domain
 
 def cohorts(around: Surroundings) -> list[Cohort]:
     """Those with the least choice first. A member with no ties is a cohort of its own."""
-    parts = [Part(members) for members in around.demand.members]
+    parts = [Part(members) for members in around.demand.pod_sets]
     parts.sort(key=lambda part: scarcest(part.members), reverse=True)
     ties: dict[Hashable, list[Part]] = {}
     for part in parts:
-        shape, together = part.members.shape, part.members.together
+        shape, together = part.members.shape, part.members.topology
         if together:
             part.keys.add(together.key)
             ties.setdefault(together, []).append(part)
@@ -50,8 +50,8 @@ def domain_around(around: Surroundings, cohort: Cohort, info: NodeInfo) -> tuple
     """The node's values of the cohort's labels, or None if the cohort cannot be there."""
     values = []
     for part in cohort:
-        together, nodes = part.members.together, around.ledger.nodes
-        begun = together and nodes.get(together.beside)
+        together, nodes = part.members.topology, around.ledger.nodes
+        begun = together and nodes.get(together.node)
         if together and begun and label(begun, together.key) != label(info, together.key):
             return None
         for key in part.keys:

@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections.abc import Iterator
-from enum import Enum, auto
 
 import attrs
 
@@ -18,6 +17,7 @@ from gpupoold.policy.fit.protected import Protected
 from gpupoold.policy.reclaim.backoff import Backoff
 from gpupoold.policy.reclaim.repack import repack
 from gpupoold.policy.reclaim.search import Room, find_room
+from gpupoold.policy.reclaim.states import State, WaitingTenant
 from gpupoold.policy.reclaim.unschedulable import Unschedulable
 from gpupoold.policy.state.ledger import Drain, Ledger, NodeInfo, Placement
 
@@ -32,28 +32,6 @@ class ReclaimSettings:
     patience: Duration = 3  # for a scheduler to bind, nominate or refuse
     bind_timeout: Duration = 60  # that freed room waits for its tenant
     retry_after: Duration = 900  # until a tenant that left its room unused may have another drain
-
-
-class State(Enum):
-    UNDECIDED = auto()  # its scheduler has the first word
-    KEPT = auto()  # room is set aside for it
-    UNUSED = auto()  # that room has stood free so long that other tenants may count on it
-    UNSCHEDULABLE = auto()  # it would not fit with every borrower gone
-    BACKING_OFF = auto()  # it or a sibling did not use a drain
-    GONE = auto()  # it gave up, and may be back
-
-
-@attrs.define(eq=False)
-class WaitingTenant:
-    demand: Demand
-    since: float
-    patient_until: float
-    stage: State = State.UNDECIDED
-    placement: Placement = attrs.Factory(dict)
-    cost: bool = False  # it has waited behind a borrower
-    free_since: float | None = None  # when the last of its room became free
-    barred_until: float = 0
-    tried: set[str] = attrs.Factory(set)  # nodes that were cleared for it in vain
 
 
 class Reclaimer:
@@ -137,7 +115,7 @@ class Reclaimer:
         queued = (self.tenants[key] for key in self._queued if key in self.tenants)
         for case in filter(self._wants_gpus, (*self._active.values(), *queued)):
             shapes = protected.placed if case.placement else protected.undecided
-            shapes.update(members.shape for members in case.demand.members)
+            shapes.update(members.shape for members in case.demand.pod_sets)
         return protected
 
     def is_deciding(self) -> bool:
@@ -152,7 +130,7 @@ class Reclaimer:
     def _wants_gpus(self, case: WaitingTenant) -> bool:
         return any(
             members.whole_node or not self._ledger.gpu_resources.isdisjoint(members.shape.requests)
-            for members in case.demand.members
+            for members in case.demand.pod_sets
         )
 
     def _arrived(self, demand: Demand, now: float) -> None:
@@ -160,11 +138,11 @@ class Reclaimer:
         case = self.tenants.setdefault(demand.key, WaitingTenant(demand, now, patient_until))
         self._forget(case)
         old, case.demand = case.demand, demand
-        self._families.setdefault(demand.family, {})[demand.key] = case
+        self._families.setdefault(demand.owner, {})[demand.key] = case
         if demand.nominated != old.nominated or case.stage is State.GONE:
             case.patient_until, case.free_since = patient_until, None
         if demand.nominated:
-            self._keep(case, {demand.nominated: demand.members}, now)
+            self._keep(case, {demand.nominated: demand.pod_sets}, now)
             if not still_fits(self._ledger, demand, self._ledger.nodes[demand.nominated]):
                 # Those that overlap share one deadline, or a run of them would hold up all others.
                 ends = self._preempting.values()
@@ -183,8 +161,8 @@ class Reclaimer:
             if case.cost:
                 self.waits.append(now - case.since)
             # Whatever kept its siblings from binding may have passed.
-            if self._bars.lift(demand.family) or case.cost:
-                for sibling in self._families.get(demand.family, {}).values():
+            if self._bars.lift(demand.owner) or case.cost:
+                for sibling in self._families.get(demand.owner, {}).values():
                     if sibling.stage is State.BACKING_OFF:
                         self._enqueue(sibling)
             self._ledger.release(demand.key)
@@ -204,9 +182,9 @@ class Reclaimer:
         demand = case.demand
         self._hopeless.discard(demand)
         self._preempting.pop(demand.key, None)
-        family = self._families.get(demand.family, {})
+        family = self._families.get(demand.owner, {})
         if family.pop(demand.key, None) and not family:
-            del self._families[demand.family]
+            del self._families[demand.owner]
 
     def _review(self, case: WaitingTenant, info: NodeInfo, now: float) -> None:
         """After a change on a node where the case has room."""
@@ -258,14 +236,14 @@ class Reclaimer:
         demand, before = case.demand, case.placement
         self._ledger.release(demand.key)
         case.placement = {}
-        barred_until = max(case.barred_until, self._bars.until(demand.family))
+        barred_until = max(case.barred_until, self._bars.until(demand.owner))
         barred = now < barred_until and not demand.nominated
         if barred and not before:
             self._bar(case, barred_until)
             return ()
         if not (room := self._find(case, before, now)):
             if demand.nominated:  # the scheduler counts on that node, so we do too
-                self._keep(case, {demand.nominated: demand.members}, now)
+                self._keep(case, {demand.nominated: demand.pod_sets}, now)
             else:
                 self._hopeless.add(demand, now)
                 self._move(case, State.UNSCHEDULABLE)
@@ -326,7 +304,7 @@ class Reclaimer:
             self._ledger.reserve(key, case.placement, hard=False)
             self._move(case, State.UNUSED)
             if case.cost:
-                case.barred_until = self._bars.impose(case.demand.family, now)
+                case.barred_until = self._bars.impose(case.demand.owner, now)
         # Room that cost no drain is held for good: lending it is what would make it cost one.
         if case.cost and now < since + settings.bind_timeout:
             self._deadlines.set(key, since + settings.bind_timeout)
@@ -349,7 +327,7 @@ class Reclaimer:
             other.cost
             and other.free_since is not None
             and now - other.free_since > self._settings.patience
-            and other.demand.family == case.demand.family
+            and other.demand.owner == case.demand.owner
             for other in self._active.values()
             if other is not case
         )

@@ -32,4 +32,4 @@ def repack(
 
 
 def _bulk(demand: Demand) -> tuple[bool, int, str]:
-    return max(map(scarcest, demand.members))
+    return max(map(scarcest, demand.pod_sets))

@@ -60,7 +60,7 @@ def find_room(
         return room
     local = (each for info in finder.nodes.values() for each in info.live.values())
     room = finder.find(in_victim_order(ledger.live.values() if names is None else list(local)))
-    if not room or len(room.victims) > _SECOND_LOOKS or len(demand.members) == 1:
+    if not room or len(room.victims) > _SECOND_LOOKS or len(demand.pod_sets) == 1:
         return room
     # One kind of member may have taken free room that would have saved another kind its victim.
     for victim in reversed(in_victim_order(room.victims)):

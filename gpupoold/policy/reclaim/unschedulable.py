@@ -41,17 +41,17 @@ class Unschedulable:
 
     def stands(self, demand: Demand) -> bool:
         """Whether a search is sure to find nothing."""
-        if not (verdict := self._verdicts.get(demand.members)) or verdict.polled:
+        if not (verdict := self._verdicts.get(demand.pod_sets)) or verdict.polled:
             return False
         if not any(_passes(info, probe) for info in verdict.doubts for probe in verdict.probes):
             verdict.doubts.clear()  # another tenant has had that room
         return not verdict.doubts
 
     def add(self, demand: Demand, now: float) -> None:
-        if not (verdict := self._verdicts.get(demand.members)):
-            shapes = [members.shape for members in demand.members]
+        if not (verdict := self._verdicts.get(demand.pod_sets)):
+            shapes = [members.shape for members in demand.pod_sets]
             polled = any(shape.affinity or shape.anti_affinity for shape in shapes)
-            verdict = self._verdicts[demand.members] = _Verdict(set(map(_probe, shapes)), polled)
+            verdict = self._verdicts[demand.pod_sets] = _Verdict(set(map(_probe, shapes)), polled)
             for probe in verdict.probes:
                 self._probes.setdefault(probe, set()).add(verdict)
         verdict.demands[demand.key] = demand
@@ -63,14 +63,14 @@ class Unschedulable:
             self._deadlines.set(verdict, now + _AFFINITY_POLL)
 
     def discard(self, demand: Demand) -> None:
-        verdict = self._verdicts.get(demand.members) if self._verdicts else None
+        verdict = self._verdicts.get(demand.pod_sets) if self._verdicts else None
         if not verdict or not verdict.demands.pop(demand.key, None):
             return
         if verdict.demands:
             if verdict.doubts or verdict.polled:  # the next of its kind has its turn
                 self._deadlines.set(verdict, verdict.earliest)
             return
-        del self._verdicts[demand.members]
+        del self._verdicts[demand.pod_sets]
         self._doubted.discard(verdict)
         for probe in verdict.probes:
             self._probes[probe].remove(verdict)

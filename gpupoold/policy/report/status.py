@@ -15,7 +15,7 @@ from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Workload
 from gpupoold.policy.lending.rollout import Replicas
 from gpupoold.policy.lending.snapshot import Snapshot
-from gpupoold.policy.reclaim.reclaimer import State, WaitingTenant
+from gpupoold.policy.reclaim.states import State, WaitingTenant
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.settings.units import format_time
 

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from tests.schedulers import objects as o
-from tests.schedulers.feed import Feed
+from tests.support import scheduler_objects as o
+from tests.support.feed import Feed
 
 NEVER = {"preemptionPolicy": "Never"}
 GATED = {"schedulingGates": [{"name": "example.com/later"}]}

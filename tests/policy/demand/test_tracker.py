@@ -4,8 +4,8 @@ import attrs
 
 from gpupoold.policy.demand import pods
 from gpupoold.policy.demand.tracker import Demands
-from tests.schedulers import objects as o
-from tests.schedulers.feed import Feed, read
+from tests.support import scheduler_objects as o
+from tests.support.feed import Feed, read
 
 
 def test_a_pod_is_served_by_binding_and_not_by_going():
@@ -20,7 +20,7 @@ def test_pods_of_one_controller_are_a_family():
     owner = {"ownerReferences": [{"uid": "job", "controller": True}]}
     siblings = [made | {"metadata": made["metadata"] | owner} for made in map(o.pod, "ab")]
     demands = Feed(*siblings, o.pod("c")).demands.current
-    assert sorted(each.family for each in demands.values()) == ["job", "job", "uid-c"]
+    assert sorted(each.owner for each in demands.values()) == ["job", "job", "uid-c"]
 
 
 def test_so_are_replicas_in_groups_of_one_and_a_real_gang_is_a_family_of_its_own():
@@ -28,7 +28,7 @@ def test_so_are_replicas_in_groups_of_one_and_a_real_gang_is_a_family_of_its_own
     members = [o.kai_pod(*seat, 1) for seat in (("a", 0), ("b", 0), ("gang", 0), ("gang", 1))]
     for made in members:
         made["metadata"]["ownerReferences"] = [{"uid": "web", "controller": True}]
-    families = [each.family for each in Feed(*groups, *members).demands.current.values()]
+    families = [each.owner for each in Feed(*groups, *members).demands.current.values()]
     assert sorted(families) == ["KAI/default/gang", "web", "web"]
 
 
@@ -128,7 +128,7 @@ def test_members_keep_a_label_only_if_something_selects_on_it():
     term = {"labelSelector": {"matchLabels": {"index": "0"}}, "topologyKey": "zone"}
     apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}
     feed.put(o.pod("aloof", nodeName="n", affinity=apart))
-    assert sorted(each.shape.labels["index"] for each in feed.only.members) == ["0", "1", "2"]
+    assert sorted(each.shape.labels["index"] for each in feed.only.pod_sets) == ["0", "1", "2"]
 
 
 def test_a_group_survives_the_removal_of_its_deleted_namesake():
@@ -148,5 +148,5 @@ def test_a_large_gang_costs_the_same_for_each_pod(monkeypatch):
     for state in ({"verdict": ""}, {}, {"nodeName": "n"}):
         for index in range(512):
             feed.put(o.coscheduling_pod("job", index, 8, **state))
-            assert all(len(each.members) == 1 for each in feed.demands.current.values())
+            assert all(len(each.pod_sets) == 1 for each in feed.demands.current.values())
     assert 512 <= len(looked_at) <= 4 * 512

@@ -4,11 +4,11 @@ import pytest
 
 from gpupoold.api.names import DrainReason, QoS
 from gpupoold.api.records import HostPort, Requirement, Taint, Toleration
-from gpupoold.api.records.demand import PodSet, Together
+from gpupoold.api.records.demand import PodSet, TopologyRequest
 from gpupoold.policy.fit.filters import still_fits
 from gpupoold.policy.reclaim.search import find_room
 from gpupoold.policy.state.ledger import LEAVING_SECONDS, Drain
-from tests.schedulers.ledgers import borrower, demand, ledger_of, node, shape, tenant, term
+from tests.support.ledgers import borrower, demand, ledger_of, node, shape, tenant, term
 
 LENT = [node("n"), borrower("b", "n", 8)]
 PORT = (HostPort(29500),)
@@ -205,7 +205,7 @@ CASES = {
     "a gang with one member too many": (lent("a", "b"), [PodSet(shape(8), 3)], None),
     "a gang in one rack": (
         [*lent("a", "b", labels=rack("1")), *lent("c", labels=rack("2"))],
-        [PodSet(shape(8), 2, together=Together("rack"))],
+        [PodSet(shape(8), 2, topology=TopologyRequest("rack"))],
         "ab",
     ),
     "a gang in the rack that it has begun in": (
@@ -214,17 +214,17 @@ CASES = {
             *lent("b", labels=rack("2")),
             node("n", 0, labels=rack("1")),
         ],
-        [PodSet(shape(8), together=Together("rack", beside="n"))],
+        [PodSet(shape(8), topology=TopologyRequest("rack", node="n"))],
         "a",
     ),
     "workers in one rack, and their launcher outside it": (
         [*lent("a", "b", labels=rack("1")), node("n", 0, cpu=100)],
-        [PodSet(shape(8), 2, together=Together("rack")), shape(cpu=100)],
+        [PodSet(shape(8), 2, topology=TopologyRequest("rack")), shape(cpu=100)],
         "ab",
     ),
     "two pod sets, each in a rack of its own": (
         [*lent("a", labels=rack("1")), *lent("b", labels=rack("2"))],
-        [PodSet(shape(8), together=Together("rack", name)) for name in "xy"],
+        [PodSet(shape(8), topology=TopologyRequest("rack", name)) for name in "xy"],
         "ab",
     ),
     "workers that follow their leader": (

@@ -5,7 +5,7 @@ import pytest
 
 from gpupoold.api.names import MANAGED_BY, DrainReason
 from gpupoold.api.records import PodTerm, Requirement, Shape, Waiting
-from gpupoold.policy.reclaim.reclaimer import State
+from gpupoold.policy.reclaim.states import State
 from gpupoold.policy.state.ledger import LEAVING_SECONDS, Drain
 from tests.support.world import NEVER, World
 

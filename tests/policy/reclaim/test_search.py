@@ -9,10 +9,10 @@ import pytest
 
 from gpupoold.api.names import QoS
 from gpupoold.api.records import HostPort, Requirement
-from gpupoold.api.records.demand import PodSet, Together
+from gpupoold.api.records.demand import PodSet, TopologyRequest
 from gpupoold.policy.fit.filters import HOSTNAME
 from gpupoold.policy.reclaim.search import find_room
-from tests.schedulers.ledgers import borrower, demand, ledger_of, node, shape, tenant, term
+from tests.support.ledgers import borrower, demand, ledger_of, node, shape, tenant, term
 
 CLUSTERS = 900
 PORT = (HostPort(80),)
@@ -55,7 +55,7 @@ class World:
                 )
             ):
                 return False
-        racks = {self.nodes[on].labels["rack"] for members, on in pods if members.together}
+        racks = {self.nodes[on].labels["rack"] for members, on in pods if members.topology}
         return len(racks) <= 1
 
     def clash(self, one, on, other, where):
@@ -107,7 +107,7 @@ def make_world(seed, kinds):
             ),
             pick.randint(1, 4 - kinds),
             whole_node=sometimes(True, False),
-            together=sometimes(Together("rack"), None),
+            topology=sometimes(TopologyRequest("rack"), None),
         )
         for _ in range(kinds)
     ]

@@ -5,10 +5,20 @@ A lane is two full nodes of two GPUs, which only one scheduler's tenants select.
 
 from collections import Counter
 
-from tests.schedulers import objects as o
-from tests.schedulers.acting import CRDS, KUEUE, bind, crd, drained, restate, starts, submit, ungate
 from tests.support import eventually, node, pool, tenant, workload
+from tests.support import scheduler_objects as o
 from tests.support.chart import OPERATOR
+from tests.support.schedulers import (
+    CRDS,
+    KUEUE,
+    bind,
+    crd,
+    drained,
+    restate,
+    starts,
+    submit,
+    ungate,
+)
 
 PATIENT = {"operator": {"reclaim": {"bindTimeout": "10m"}}}
 NEVER = {"priorityClassName": "never-preempts"}

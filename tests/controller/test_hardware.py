@@ -3,9 +3,9 @@
 from collections import Counter
 
 from gpupoold.sandbox.objects import priority_class
-from tests.schedulers import objects as o
-from tests.schedulers.acting import drained
 from tests.support import eventually, node, pool, tenant, workload
+from tests.support import scheduler_objects as o
+from tests.support.schedulers import drained
 
 MIG = "nvidia.com/mig-3g.40gb"
 AMD = "amd.com/gpu"

@@ -5,7 +5,7 @@ from gpupoold.api.records import Borrower, Node, PodTerm, Requirement, Shape, Te
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.fit.filters import HOSTNAME
 from gpupoold.policy.state.ledger import Ledger
-from tests.schedulers.objects import GPU
+from tests.support.scheduler_objects import GPU
 
 
 def node(name, gpus=8, cpu=64, labels=(), pods=110, **more):
