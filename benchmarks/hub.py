@@ -26,7 +26,7 @@ from benchmarks.reporting_cluster import CARDS, ReportingCluster
 from gpupoold.api.names import DrainReason
 from gpupoold.api.sync import SYNC_PATH
 from gpupoold.sandbox.daemon import ANY_PORT, Daemon
-from gpupoold.sandbox.processes import Family
+from gpupoold.sandbox.processes import ProcessGroup
 
 WANTED = 0.4  # of the fleet's GPUs
 TENANTS = 0.7  # the most of a cluster that they take
@@ -94,9 +94,9 @@ async def scrape(hub):
 
 
 async def measure(clusters, workloads, rounds):
-    with tempfile.TemporaryDirectory() as folder, closing(Family()) as family:
+    with tempfile.TemporaryDirectory() as folder, closing(ProcessGroup()) as processes:
         flags, tls = prepare(Path(folder), clusters, workloads)
-        hub = Daemon(family, "hub", ["hub", *flags])
+        hub = Daemon(processes, "hub", ["hub", *flags])
         await hub.start()
         process = psutil.Process(hub.pid)
         gc.freeze()

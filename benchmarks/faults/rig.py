@@ -126,7 +126,7 @@ async def assemble(
             daemon = _launch(cluster, "run", *own, **env, **{launcher.CLOCK_FILE: str(clock_file)})
             operators.append(Replica(account, daemon, proxy, clock_file))
             _note_calls(operators[-1], witness, history)
-        address = f"{LOOPBACK}:{plane.family.reserve_port(LOOPBACK)}"
+        address = f"{LOOPBACK}:{plane.processes.reserve_port(LOOPBACK)}"
         own = "--kubeconfig", await cluster.kubeconfig_of(GATEWAY), "--listen", address
         gateway = _launch(cluster, "gateway", *own, **env)
         await asyncio.gather(*(daemon.start() for daemon in cluster.daemons))
@@ -160,7 +160,7 @@ def _hub(cluster: Cluster) -> tuple[Daemon, tuple[object, ...]]:
     config = {"hub": {"workloads": workloads, "clusters": {"here": {"tokens": [token]}}}}
     (folder / "hub.yaml").write_text(json.dumps(config))
     (folder / "token").write_text(token)
-    address = f"{LOOPBACK}:{cluster.plane.family.reserve_port(LOOPBACK)}"
+    address = f"{LOOPBACK}:{cluster.plane.processes.reserve_port(LOOPBACK)}"
     flags = {
         "control-plane-url": f"http://{address}",
         "control-plane-token-file": folder / "token",

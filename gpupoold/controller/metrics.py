@@ -95,7 +95,7 @@ class Instruments:
     def _ages(self) -> Iterator[_Sample]:
         for informer in (*self._cluster.required, *self._cluster.schedulers):
             if informer in self._cluster.required or informer.fresh:
-                yield time.monotonic() - informer.heard, {"resource": informer.name}
+                yield time.monotonic() - informer.last_contact, {"resource": informer.name}
 
     def _counts(self, kind: str, _: CallbackOptions) -> Iterable[Observation]:
         return [

@@ -62,7 +62,7 @@ class Outlook:
             self._stances,
             time.monotonic(),
             wall,
-            shown=cluster.pods.shown,
+            shown=cluster.pods.partial_list,
             watched_since=cluster.pods.watching_since if cluster.pods.fresh else math.inf,
         )
 

@@ -59,9 +59,9 @@ class Informer(Generic[R]):
         self.path = path
         self.records: dict[str, R] = {}  # by UID
         self.synced = asyncio.Event()  # the first list is complete
-        self.shown: set[str] | None = None  # by an unfinished list; the other records may be gone
+        self.partial_list: set[str] | None = None
         self.error: ApiError | None = None  # the last failure, until the next success
-        self.heard = time.monotonic()  # when the server last showed that the watch is alive
+        self.last_contact = time.monotonic()  # when the watch last showed that it is alive
         self.watching_since = math.inf  # without a failure
         self.counts = Counter[str]()  # of "events", "lists" and "failures"
         self._client = client
@@ -149,7 +149,7 @@ class Informer(Generic[R]):
     async def _take_in(self, page: Page, current: set[str]) -> None:
         """The list that begins with this page, but for the UIDs that the watch has made current."""
         self.counts["lists"] += 1
-        self._current = self.shown = current
+        self._current = self.partial_list = current
         while True:
             changes = await self._changes_in(page, current)
             if not page.metadata.next:
@@ -162,7 +162,7 @@ class Informer(Generic[R]):
                 break
             page = await self._page(page.metadata.next)
         self._unreadable &= current
-        self._current = self.shown = None
+        self._current = self.partial_list = None
         self._listed = not self._relist.is_set()
         log.debug("listed", path=self.path, records=len(self.records))
         self.synced.set()
@@ -242,7 +242,7 @@ class Informer(Generic[R]):
             for line in lines.feed(chunk):
                 self._version = self._apply(line) or self._version
                 await pacer.breathe()
-            self.heard = time.monotonic()
+            self.last_contact = time.monotonic()
 
     async def _confirm(self, version: str) -> None:
         """After etcd is restored, a watch from a version that it has not reached stays silent."""
@@ -297,9 +297,9 @@ class Informer(Generic[R]):
         self._on_change(old, new)
 
     def _alive(self) -> None:
-        self.heard = time.monotonic()
+        self.last_contact = time.monotonic()
         if self.watching_since == math.inf:
-            self.watching_since, self.error = self.heard, None
+            self.watching_since, self.error = self.last_contact, None
             self._on_health()
 
     def _failed(self, error: ApiError) -> None:

@@ -69,7 +69,7 @@ class Cluster:
             Client.connect(plane.kubeconfig) as client,
             Client.connect(plane.kubeconfig_for("kubelet")) as kubelet,
         ):
-            cluster = cls(plane, client, Kubelets(kubelet, plane.family, speed, label_selector))
+            cluster = cls(plane, client, Kubelets(kubelet, plane.processes, speed, label_selector))
             try:
                 yield cluster
             finally:
@@ -147,7 +147,7 @@ class Cluster:
     def daemon(self, command: str, *flags: object, env: Mapping[str, str] = {}) -> Daemon:
         """`gpupoold COMMAND`, not yet started, with its probes on a free port."""
         arguments = [command, "--http-address", ANY_PORT, *map(str, flags)]
-        daemon = Daemon(self.plane.family, f"{command}-{len(self.daemons)}", arguments, env)
+        daemon = Daemon(self.plane.processes, f"{command}-{len(self.daemons)}", arguments, env)
         daemon.log.write_bytes(b"")
         self.daemons.append(daemon)
         return daemon

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from gpupoold.api.names import DEFAULT_NAMESPACE
 from gpupoold.sandbox.audit import POLICY, AuditLog
-from gpupoold.sandbox.processes import Family, Program
+from gpupoold.sandbox.processes import ProcessGroup, Program
 
 LOOPBACK = "127.0.0.1"
 # Each may do anything. They differ so that the audit log tells who wrote.
@@ -44,10 +44,10 @@ class Server(Program):
     """A part of the control plane. It keeps its port and its data when started again."""
 
     def __init__(
-        self, family: Family, program: Path, flags: Mapping[str, object], health: str
+        self, processes: ProcessGroup, program: Path, flags: Mapping[str, object], health: str
     ) -> None:
         arguments = [f"--{flag}={value}" for flag, value in flags.items()]
-        super().__init__(family, program.name, [str(program), *arguments])
+        super().__init__(processes, program.name, [str(program), *arguments])
         self._health = health
 
     async def ready(self) -> None:
@@ -80,14 +80,17 @@ class ControlPlane:
         apiserver_flags: Mapping[str, object] = {},
     ) -> None:
         self.binaries = binaries
-        self.family = family = Family()
-        self.folder = folder = family.folder
+        self.processes = processes = ProcessGroup()
+        self.folder = folder = processes.folder
         self.tokens = {user: secrets.token_hex(16) for user in _USERS}
         self.ca_file = folder / "apiserver.crt"  # the API server writes it, with its own CA
         self.service_account_key = self._write("service-accounts.key", _private_key())
         self.audit = AuditLog(folder / "audit.log")
-        port, scheduler_port = port or family.reserve_port(host), family.reserve_port(LOOPBACK)
-        etcd, peer = (f"http://{LOOPBACK}:{family.reserve_port(LOOPBACK)}" for _ in range(2))
+        port, scheduler_port = (
+            port or processes.reserve_port(host),
+            processes.reserve_port(LOOPBACK),
+        )
+        etcd, peer = (f"http://{LOOPBACK}:{processes.reserve_port(LOOPBACK)}" for _ in range(2))
         self.url = f"https://{host}:{port}"
         self.kubeconfig = self.kubeconfig_for("admin")
         self._scheduler_config = scheduler
@@ -133,10 +136,10 @@ class ControlPlane:
             "tls-cert-file": self.ca_file,
             "tls-private-key-file": folder / "apiserver.key",
         }
-        self.etcd = Server(family, binaries / "etcd", etcd_flags, f"{etcd}/health")
-        self.apiserver = Server(family, binaries / "kube-apiserver", flags, f"{self.url}/readyz")
+        self.etcd = Server(processes, binaries / "etcd", etcd_flags, f"{etcd}/health")
+        self.apiserver = Server(processes, binaries / "kube-apiserver", flags, f"{self.url}/readyz")
         self.scheduler = Server(
-            family,
+            processes,
             binaries / "kube-scheduler",
             scheduler_flags,
             f"https://{LOOPBACK}:{scheduler_port}/readyz",
@@ -156,7 +159,7 @@ class ControlPlane:
         self.close()
 
     def close(self) -> None:
-        self.family.close()
+        self.processes.close()
 
     async def restart_scheduler(self, config: Mapping[str, Any] | None = None) -> None:
         """With another configuration, or else with the first."""

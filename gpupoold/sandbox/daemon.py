@@ -10,16 +10,20 @@ from typing import Any
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpupoold.sandbox.processes import Family, Program
+from gpupoold.sandbox.processes import ProcessGroup, Program
 
 ANY_PORT = "127.0.0.1:0"
 
 
 class Daemon(Program):
     def __init__(
-        self, family: Family, name: str, arguments: Sequence[str], env: Mapping[str, str] = {}
+        self,
+        processes: ProcessGroup,
+        name: str,
+        arguments: Sequence[str],
+        env: Mapping[str, str] = {},
     ) -> None:
-        super().__init__(family, name, [sys.executable, "-m", "gpupoold", *arguments], env)
+        super().__init__(processes, name, [sys.executable, "-m", "gpupoold", *arguments], env)
         self._earlier_lines = 0
 
     def spawn(self) -> None:

@@ -16,7 +16,7 @@ from gpupoold.sandbox.container import Behaviour
 from gpupoold.sandbox.engine import Engine
 from gpupoold.sandbox.pod import SimulatedPod
 from gpupoold.sandbox.pod_spec import BoundPod
-from gpupoold.sandbox.processes import Family
+from gpupoold.sandbox.processes import ProcessGroup
 from gpupoold.settings.errors import UserError
 
 
@@ -28,10 +28,10 @@ class Kubelets:
     """The settings may be changed at any time, and hold for the pods that start from then on."""
 
     def __init__(
-        self, client: Client, family: Family, speed: float = 1, label_selector: str = ""
+        self, client: Client, processes: ProcessGroup, speed: float = 1, label_selector: str = ""
     ) -> None:
         self.client = client
-        self.family = family
+        self.processes = processes
         self.speed = speed
         self.load_seconds = 0.0  # how long a borrower runs before it is ready
         self.behaviour = Behaviour.NORMAL  # of pods that do not ask for one

@@ -17,7 +17,7 @@ from gpupoold.sandbox.container import Behaviour, Container
 from gpupoold.sandbox.engine import Engine
 from gpupoold.sandbox.objects import BEHAVIOUR
 from gpupoold.sandbox.pod_spec import BoundPod
-from gpupoold.sandbox.processes import Family, exit_code
+from gpupoold.sandbox.processes import ProcessGroup, exit_code
 from gpupoold.settings.units import format_time
 
 _START = 1.0  # from binding until the process runs
@@ -29,7 +29,7 @@ class Host(Protocol):
     """What a pod needs of its kubelet."""
 
     client: Client
-    family: Family
+    processes: ProcessGroup
     speed: float
     load_seconds: float
     behaviour: Behaviour
@@ -154,11 +154,11 @@ class SimulatedPod:
         if hook and hook.sleep:
             await asyncio.sleep(hook.sleep.seconds)
         elif hook and hook.exec and self.engine:  # no other pod's command is run on this machine
-            family = self._host.family
+            processes = self._host.processes
             path = os.pathsep.join((str(Path(sys.executable).parent), os.defpath))
             env = {**self._spec.environment(self.ip), "PATH": path}
             with suppress(OSError):  # a hook that fails does not hold up SIGTERM
-                child = family.spawn(hook.exec.command, family.folder / "hooks.log", env)
+                child = processes.spawn(hook.exec.command, processes.folder / "hooks.log", env)
                 try:
                     await exit_code(child)
                 finally:

@@ -17,7 +17,7 @@ from gpupoold.settings.errors import UserError
 _REAPER = 'trap "" HUP INT TERM; read _; rm -rf -- "$0" || rm -rf -- "$0"; kill -KILL 0'
 
 
-class Family:
+class ProcessGroup:
     """One process group, led by a shell that ends it. Ctrl-C does not reach it."""
 
     def __init__(self) -> None:
@@ -68,12 +68,16 @@ class Program(ABC):
     """A command that can be started, signalled and started again. Its output goes to `log`."""
 
     def __init__(
-        self, family: Family, name: str, command: Sequence[str], env: Mapping[str, str] = {}
+        self,
+        processes: ProcessGroup,
+        name: str,
+        command: Sequence[str],
+        env: Mapping[str, str] = {},
     ) -> None:
         self.name = name
         self.command = list(command)
-        self.log = family.folder / f"{name}.log"
-        self._family = family
+        self.log = processes.folder / f"{name}.log"
+        self._processes = processes
         # These programs read flags from the environment, and the user's are not meant for them.
         inherited = {
             key: value
@@ -102,7 +106,7 @@ class Program(ABC):
 
     def spawn(self) -> None:
         assert not self.running, f"{self.name} is already running"
-        self._child = self._family.spawn(self.command, self.log, self._env)
+        self._child = self._processes.spawn(self.command, self.log, self._env)
 
     @abstractmethod
     async def ready(self) -> None:

@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from gpupoold.sandbox.daemon import ANY_PORT
-from gpupoold.sandbox.processes import Family
+from gpupoold.sandbox.processes import ProcessGroup
 from gpupoold.settings.address import Address
 from gpupoold.telemetry.serving import serving
 from tests.hub.protocol import check
@@ -37,8 +37,8 @@ def join(tmp_path):
 @pytest.fixture
 def hub_address():
     """One that stays the hub's while it is down."""
-    with closing(Family()) as family:
-        yield f"127.0.0.1:{family.reserve_port('127.0.0.1')}"
+    with closing(ProcessGroup()) as processes:
+        yield f"127.0.0.1:{processes.reserve_port('127.0.0.1')}"
 
 
 async def reaches(cluster, state):

@@ -20,7 +20,7 @@ from gpupoold.hub import server
 from gpupoold.hub.config import Config
 from gpupoold.hub.fleet import Fleet
 from gpupoold.sandbox.daemon import ANY_PORT, Daemon
-from gpupoold.sandbox.processes import Family
+from gpupoold.sandbox.processes import ProcessGroup
 from gpupoold.settings.address import Address
 from gpupoold.telemetry.metrics import Metrics
 from gpupoold.telemetry.serving import serving
@@ -48,8 +48,8 @@ async def hub(tmp_path):
     (tmp_path / "hub.yaml").write_text(CONFIG, encoding="utf-8-sig", newline="\r\n")
     flags = ["--config-dir", tmp_path, "--listen", ANY_PORT, "--http-address", ANY_PORT]
     flags += ["--tls-cert-file", tmp_path / "tls.pem", "--tls-key-file", tmp_path / "tls.pem"]
-    with closing(Family()) as family:
-        daemon = Daemon(family, "hub", ["hub", *map(str, flags)])
+    with closing(ProcessGroup()) as processes:
+        daemon = Daemon(processes, "hub", ["hub", *map(str, flags)])
         await daemon.start()
         yield daemon
         assert await daemon.stop() == 0

@@ -294,14 +294,14 @@ async def test_a_list_that_began_before_relist_was_called_is_never_fresh(cluster
     await rig.holds(a=None, b=None)
     await rig.paint("a", "red")
     await rig.holds(a="red", b=None)
-    assert informer.shown
+    assert informer.partial_list
     informer.relist()
     release.set()
     while not (informer.fresh and informer.counts["lists"] == 2):  # at every turn of the loop
         if informer.fresh:
             fresh_at.append(informer.counts["lists"])
         await asyncio.sleep(0)
-    assert (fresh_at, informer.shown) == ([], None)
+    assert (fresh_at, informer.partial_list) == ([], None)
 
 
 @pytest.mark.parametrize("page_is_older", [True, False])

@@ -121,7 +121,7 @@ def _start_containerd(plane):
 
 
 def _start(plane, program, *flags):
-    plane.family.spawn([program, *flags], plane.folder / f"{program.name}.log")
+    plane.processes.spawn([program, *flags], plane.folder / f"{program.name}.log")
 
 
 def _write(plane, name, text):

@@ -17,7 +17,7 @@ from tests.system import images
 async def podman(plane, image_archive, monkeypatch):
     socket = Path("/run/podman.sock")
     command = ["podman", "system", "service", "--time=0", f"unix://{socket}"]
-    service = plane.family.spawn(command, plane.folder / "podman.log")
+    service = plane.processes.spawn(command, plane.folder / "podman.log")
     await eventually(socket.exists)
     monkeypatch.setenv("DOCKER_HOST", f"unix://{socket}")
     monkeypatch.setattr(testcontainers_config, "ryuk_disabled", True)  # it would need a registry

@@ -111,8 +111,8 @@ async def ask_for_a_stream(gateway):
 @asynccontextmanager
 async def prometheus(cluster, daemons, folder):
     """Yields a function from a query to its series."""
-    family = cluster.plane.family
-    address = f"127.0.0.1:{family.reserve_port('127.0.0.1')}"
+    processes = cluster.plane.processes
+    address = f"127.0.0.1:{processes.reserve_port('127.0.0.1')}"
     targets = [daemon.urls["probes"].removeprefix("http://") for daemon in daemons]
     config = {
         "global": {"scrape_interval": "1s"},
@@ -126,7 +126,7 @@ async def prometheus(cluster, daemons, folder):
         "web.listen-address": address,
     }
     program = fetched("prometheus") / "usr/bin/prometheus"
-    server = Server(family, program, flags, f"http://{address}/-/ready")
+    server = Server(processes, program, flags, f"http://{address}/-/ready")
 
     async def query(text):
         url = f"http://{address}/api/v1/query"
