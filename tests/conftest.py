@@ -1,4 +1,4 @@
-"""Fixtures for tests against a real control plane; docs/sandbox.md describes them.
+"""Fixtures for tests against a real control plane; docs/contributing.md describes them.
 
 Their imports are late, so that a run of pure tests does not pay for the Kubernetes client.
 """

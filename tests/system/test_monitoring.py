@@ -20,6 +20,7 @@ ALERTS = CHART / "files" / "alerts.yaml"
 CASES = Path(__file__).with_name("alerts_test.yaml")
 DASHBOARD = CHART / "files" / "dashboard.json"
 GUIDE = ROOT / "docs" / "monitoring.md"
+METRICS = ROOT / "docs" / "reference" / "metrics.md"
 TOKEN = "a-token-for-the-system-tests"
 
 
@@ -59,11 +60,11 @@ async def test_every_metric_and_label_that_we_use_exists(cluster, tmp_path):
         await check_that_all_we_ask_has_data(query)
         exported = await query('{__name__=~"gpupoold_.+"}')
     names = {re.sub(r"_(bucket|count|sum)$", "", each["metric"]["__name__"]) for each in exported}
-    assert sorted(name for name in names if f"`{name}`" not in GUIDE.read_text()) == []
+    assert sorted(name for name in names if f"`{name}`" not in METRICS.read_text()) == []
 
 
 async def check_that_all_we_ask_has_data(query):
-    used = " ".join([*shown_queries(), *(rule["expr"] for rule in rules()), GUIDE.read_text()])
+    used = " ".join([*shown_queries(), *(rule["expr"] for rule in rules()), METRICS.read_text()])
     selectors = set(re.findall(r"gpupoold_\w+(?:\{[^}]*\})?", used))
     selectors.add('gpupoold_drains_total{reason="TenantReclaim"} > 0')
 

@@ -1,4 +1,4 @@
-"""Holds docs/commands.md and docs/pools.md to the code that they describe."""
+"""Checks the reference pages against the code that they describe."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,9 @@ from gpupoold.objects.files import declarations
 from gpupoold.settings.documents import parse_documents
 
 DOCS = Path(__file__).parents[2] / "docs"
-COMMANDS = (DOCS / "commands.md").read_text()
+COMMANDS = (DOCS / "reference" / "commands.md").read_text()
+RESOURCES = (DOCS / "reference" / "resources.md").read_text()
+SETTINGS = (DOCS / "reference" / "settings.md").read_text()
 POOLS = (DOCS / "pools.md").read_text()
 
 
@@ -45,19 +47,21 @@ def test_each_command_is_documented_with_exactly_its_flags_their_defaults_and_va
 
 
 def test_the_overlay_example_holds_the_defaults():
-    assert structure(example(COMMANDS)[0]["operator"], OperatorSettings) == OperatorSettings()
+    assert structure(example(SETTINGS)[0]["operator"], OperatorSettings) == OperatorSettings()
 
 
 def test_the_example_pool_is_valid():
     assert [each.record.name for each in declarations(example(POOLS), "")] == ["after-hours"]
 
 
-@pytest.mark.parametrize(("title", "cls"), [("Fields", PoolSpec), ("Status", PoolStatus)])
+@pytest.mark.parametrize(
+    ("title", "cls"), [("GPUPool spec", PoolSpec), ("GPUPool status", PoolStatus)]
+)
 def test_every_field_of_a_pool_is_documented(title, cls):
     fields = {
         f"{name}.{inner}".rstrip(".")
         for name, member in schema_of(cls)["properties"].items()
         for inner in member.get("properties", [""])
     }
-    first_column = re.findall(r"^\| (`[a-z].*?) \|", section(POOLS, title), re.M)
+    first_column = re.findall(r"^\| (`[a-z].*?) \|", section(RESOURCES, title), re.M)
     assert set(re.findall("`(.*?)`", " ".join(first_column))) == fields
