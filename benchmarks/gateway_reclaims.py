@@ -25,7 +25,7 @@ import uvloop
 from benchmarks.common import Figure, percentile, plot, report
 from gpupoold.api.names import MODEL, QoS
 from gpupoold.borrower import scripts
-from gpupoold.gateway.events import EventParser
+from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.binaries import find_binaries
 from gpupoold.sandbox.cluster import Cluster

@@ -44,7 +44,10 @@ SABOTAGES = {
     ),
     "ignores-the-cap": (4, lambda: _replace("policy.state.inventory.PoolInventory.cap", 1000)),
     "trusts-its-cache": (4, lambda: _replace("controller.writer.ClusterWriter.is_current", _yes)),
-    "forgets-the-text": (5, lambda: _replace("gateway.transcript.Transcript.progress", _nothing)),
+    "forgets-the-text": (
+        5,
+        lambda: _replace("gateway.protocols.stream.ResumableStream.progress", _nothing),
+    ),
     "lends-in-doubt": (6, lambda: _replace("kube.informer.Informer.fresh", True)),
 }
 _NO_VICTIMS = property(lambda _room: (), lambda _room, _victims: None)

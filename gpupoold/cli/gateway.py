@@ -10,17 +10,17 @@ from aiohttp import web
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options
 from gpupoold.cli.daemon import run_until_stopped
-from gpupoold.gateway.cluster import Watches
+from gpupoold.gateway.routing.discovery import Discovery
 from gpupoold.gateway.service import Gateway
 from gpupoold.gateway.settings import Settings
 from gpupoold.kube.client import Client
 from gpupoold.kube.credentials import own_namespace
+from gpupoold.net.serving import serving
 from gpupoold.settings.address import Address, is_loopback
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
 from gpupoold.telemetry.logs import configure_logs
 from gpupoold.telemetry.probes import probe_routes
-from gpupoold.telemetry.serving import serving
 
 
 @click.command()
@@ -49,10 +49,10 @@ def command(
     """Serve the OpenAI API from borrowers, moving requests off those that drain."""
     configure_logs(log_level)
     settings = read_settings(load_overlay(config_dir), "gateway", Settings)
-    guarded = bool(api_keys_file or settings.oidc)
-    if guarded and allow_anonymous:
+    authenticated = bool(api_keys_file or settings.oidc)
+    if authenticated and allow_anonymous:
         raise UserError("--allow-anonymous contradicts --api-keys-file and gateway.oidc: drop one")
-    if not (guarded or allow_anonymous or is_loopback(listen.host)):
+    if not (authenticated or allow_anonymous or is_loopback(listen.host)):
         raise UserError(
             f"--listen {listen} is not loopback: "
             "give --api-keys-file, set gateway.oidc, or pass --allow-anonymous"
@@ -68,17 +68,17 @@ async def _serve(
     gateway: Gateway, kubeconfig: Path | None, namespace: str, listen: Address, probes: Address
 ) -> None:
     async with Client.connect(kubeconfig) as client:
-        watches = Watches(client, namespace, gateway.fleet)
+        discovery = Discovery(client, namespace, gateway.router)
         stopping = False
         app = web.Application()
         app.add_routes(
             probe_routes(
-                gateway.metrics, unready=lambda: "stopping" if stopping else watches.unready()
+                gateway.metrics, unready=lambda: "stopping" if stopping else discovery.unready()
             )
         )
         async with (
             serving(app, probes, "probes"),
-            gateway.serving(listen, watches.jobs, watches.synced),
+            gateway.serving(listen, discovery.jobs, discovery.synced),
         ):
             try:
                 await asyncio.Future()

@@ -22,13 +22,13 @@ from gpupoold.controller.settings import OperatorSettings
 from gpupoold.controller.writer import ClusterWriter
 from gpupoold.kube.client import Client
 from gpupoold.kube.lease import Lease
+from gpupoold.net.serving import serving
 from gpupoold.policy.report.sync_message import Capacity
 from gpupoold.policy.report.sync_report import build_inventory
 from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.metrics import Metrics
 from gpupoold.telemetry.probes import probe_routes
-from gpupoold.telemetry.serving import serving
 
 log = structlog.get_logger(__name__)
 

@@ -1,1 +1,5 @@
-"""The OpenAI-compatible front door to the borrowers."""
+"""An OpenAI-compatible proxy to the borrowers, which moves requests off those that drain.
+
+Start at `server.py`. It checks a request's key (`auth`), parses the body (`protocols`) and hands
+it to `proxy`, which sends it wherever `routing` says. `service.py` wires them together.
+"""

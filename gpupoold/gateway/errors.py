@@ -1,60 +1,48 @@
-"""What can go wrong with a request: as the client is told it, and as an upstream shows it."""
+"""Errors for the client, and failures of an upstream."""
 
 from typing import Any
 
+import attrs
 import msgspec
 
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _MAX_MESSAGE = 2000
 
 
-class Refusal(Exception):
-    """An error for the client, in OpenAI's format."""
+@attrs.define
+class RequestError(Exception):
+    """An error reply. The request's protocol puts it in the format that the client expects."""
 
-    def __init__(
-        self, status: int, code: str, message: str, param: str | None = None, retry_after: int = 0
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.code = code
-        self.param = param
-        self.retry_after = retry_after
-
-    @classmethod
-    def relayed(cls, status: int, body: bytes) -> "Refusal":
-        """An engine's own verdict on a request. Engines and their versions differ in its shape."""
-        try:
-            said = msgspec.json.decode(body, type=dict[str, Any])
-        except (ValueError, RecursionError):
-            said = {}
-        inner = said.get("error")
-        said = inner if isinstance(inner, dict) else {"message": inner, **said}
-        texts = {key: value for key, value in said.items() if isinstance(value, str)}
-        message = texts.get("message") or texts.get("detail") or "The engine refused the request."
-        code = texts.get("code", "invalid_request")
-        return cls(status, code, message[:_MAX_MESSAGE], texts.get("param"))
-
-    def body(self) -> bytes:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {
-            "message": str(self),
-            "type": _TYPES.get(self.status, kind),
-            "param": self.param,
-            "code": self.code,
-        }
-        return msgspec.json.encode({"error": error})
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+    retry_after: int = 0
 
 
-def invalid(param: str, cause: str) -> Refusal:
-    return Refusal(400, "invalid_request", f"{param} {cause}.", param)
+def invalid(param: str, cause: str) -> RequestError:
+    return RequestError(400, "invalid_request", f"{param} {cause}.", param)
 
 
-class Broken(Exception):
-    """The upstream did not finish. The text is ours and safe to log: never what it said."""
+def engine_error(status: int, body: bytes) -> RequestError:
+    """Reads an engine's error reply, whose shape differs between engines and versions."""
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, Any])
+    except (ValueError, RecursionError):
+        fields = {}
+    inner = fields.get("error")
+    fields = inner if isinstance(inner, dict) else {"message": inner, **fields}
+    texts = {key: value for key, value in fields.items() if isinstance(value, str)}
+    message = texts.get("message") or texts.get("detail") or "The engine refused the request."
+    code = texts.get("code", "invalid_request")
+    return RequestError(status, code, message[:_MAX_MESSAGE], texts.get("param"))
 
 
-class Unavailable(Broken):
-    """It did not begin either, so the request cannot be what went wrong."""
+class UpstreamError(Exception):
+    """The upstream did not finish. The message is logged, so it never quotes the upstream."""
+
+
+class Unavailable(UpstreamError):
+    """The upstream did not begin, so the request cannot be what went wrong."""
 
 
 class Unreachable(Unavailable):

@@ -11,7 +11,7 @@ from gpupoold.settings.address import is_loopback
 
 
 def _parsed(text: str) -> URL | None:
-    """None unless it is a plain HTTP address. Credentials in it would reach the logs."""
+    """Accepts only an HTTP URL without credentials, since those would reach the logs."""
     try:
         url = URL(text)
     except ValueError:
@@ -39,7 +39,7 @@ class Fallback:
     url: Annotated[_Url, Field("The base URL as an OpenAI client takes it, with its /v1.")]
     key_file: Annotated[_Text | None, Field("Holds the API key. Read again on change.")] = None
     model: Annotated[_Text | None, Field("The model's name there, if it differs.")] = None
-    # Off unless declared: a server that ignored the extension would start the answer over.
+    # It is off by default, since a server that ignored the extension would start the answer over.
     continues: Annotated[bool, Field("It honours continue_final_message.")] = False
 
 

@@ -1,11 +1,11 @@
 """Decides how one workload's replicas are divided among the live clusters.
 
-A replica that runs is never moved: only one that is new, that was lost, or that cannot be placed.
+A running replica is never moved. Only those that are new, lost or stuck are assigned.
 """
 
 from collections.abc import Callable, Sequence
 
-from gpupoold.hub.apportion import Claim, apportion
+from gpupoold.hub.apportion import Party, apportion
 from gpupoold.hub.cluster import Share
 
 Limit = Callable[[Share], int]
@@ -15,7 +15,7 @@ def _stuck(share: Share) -> int:
     return max(0, share.assigned - share.placed) if share.stuck else 0
 
 
-# The cheapest to give up come first.
+# The replicas that cost least to give up come first.
 _EXPENDABLE: tuple[Limit, ...] = (
     _stuck,
     lambda share: share.assigned - share.placed,
@@ -36,10 +36,10 @@ def trim(shares: Sequence[Share], wanted: int) -> None:
 
 def fill(shares: Sequence[Share], wanted: int, now: float) -> None:
     def room(share: Share) -> int:
-        if share.stuck or now < share.doubted_until:
+        if share.stuck or now < share.backoff_until:
             return 0
-        fits = min(share.said.capacity, share.placed + share.said.room) - share.assigned
-        return min(fits, share.budget.spare // max(1, share.said.gpus))
+        fits = min(share.report.capacity, share.placed + share.report.room) - share.assigned
+        return min(fits, share.cluster.spare // max(1, share.report.gpus))
 
     missing = wanted - sum(share.assigned for share in shares)
     stuck = sum(_stuck(share) for share in shares)
@@ -47,8 +47,8 @@ def fill(shares: Sequence[Share], wanted: int, now: float) -> None:
     missing -= _move(+1, missing + stuck, shares, room)
     _move(-1, -missing, shares, _stuck)
     # 2. The rest go where other workloads hold the GPUs. There the cluster decides, by QoS and
-    #    fair share; what loses waits in place, to start the moment GPUs come free.
-    _move(+1, missing, shares, lambda share: share.said.capacity - share.assigned)
+    #    fair share. A replica that loses waits there, and starts as soon as GPUs come free.
+    _move(+1, missing, shares, lambda share: share.report.capacity - share.assigned)
 
 
 def _move(sign: int, count: int, shares: Sequence[Share], limit: Limit) -> int:
@@ -56,8 +56,8 @@ def _move(sign: int, count: int, shares: Sequence[Share], limit: Limit) -> int:
     if count <= 0:
         return 0
     open_ = [(share, most) for share in shares if (most := limit(share)) > 0]
-    claims = [Claim(sign * s.assigned, max(1, s.said.capacity), most) for s, most in open_]
-    amounts = apportion(count, claims)
+    parties = [Party(sign * s.assigned, max(1, s.report.capacity), most) for s, most in open_]
+    amounts = apportion(count, parties)
     for (share, _), amount in zip(open_, amounts, strict=True):
         if amount:
             share.assign(share.assigned + sign * amount)

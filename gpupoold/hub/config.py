@@ -35,8 +35,8 @@ class _Section:
 
 
 @attrs.frozen
-class Wanted:
-    spec: Entry  # as it is sent
+class HubWorkload:
+    spec: Entry  # as it is sent to the clusters
     replicas: int = 1  # over the whole fleet
     qos: QoS = QoS.MEDIUM
     clusters: tuple[str, ...] = ("*",)
@@ -53,10 +53,10 @@ class Wanted:
 
 @attrs.frozen
 class Config:
-    workloads: Mapping[str, Wanted]
+    workloads: Mapping[str, HubWorkload]
     clusters: tuple[str, ...]
     silence_timeout: float = 120
-    # Looked up by digest, so that the time a look-up takes says nothing about a token.
+    # Tokens are looked up by digest, so that the time taken says nothing about them.
     digests: Mapping[str, str] = attrs.field(factory=dict, repr=False)
 
     def cluster_of(self, token: str) -> str | None:
@@ -65,22 +65,22 @@ class Config:
 
 def read_config(overlay: Overlay) -> Config:
     section = read_settings(overlay, "hub", _Section)
-    workloads = {name: _wanted(overlay, name, spec) for name, spec in section.workloads.items()}
-    largest = {"workloads": [wanted.entry(wanted.replicas) for wanted in workloads.values()]}
+    workloads = {name: _workload(overlay, name, spec) for name, spec in section.workloads.items()}
+    largest = {"workloads": [each.entry(each.replicas) for each in workloads.values()]}
     if len(msgspec.json.encode(largest)) > MAX_REPLY_BYTES:
         _refuse(overlay, "workloads", f"must fit in a reply of {MAX_REPLY_BYTES >> 20} MiB")
     digests = _digests(overlay, section.clusters)
     return Config(workloads, tuple(section.clusters), section.silence_timeout, digests)
 
 
-def _wanted(overlay: Overlay, name: str, workload: _Workload) -> Wanted:
+def _workload(overlay: Overlay, name: str, workload: _Workload) -> HubWorkload:
     if not NAME.fullmatch(name):
         _refuse(overlay, f"workloads.{name}", f"the name {NAME_RULE}")
     if not workload.model:
         _refuse(overlay, f"workloads.{name}.model", "is required")
     spec = {"name": name, **unstructure(workload)}
     del spec["clusters"]
-    return Wanted(spec, spec.get("replicas", 1), workload.qos or QoS.MEDIUM, workload.clusters)
+    return HubWorkload(spec, spec.get("replicas", 1), workload.qos or QoS.MEDIUM, workload.clusters)
 
 
 def _digests(overlay: Overlay, clusters: Any) -> dict[str, str]:

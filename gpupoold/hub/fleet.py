@@ -1,4 +1,4 @@
-"""The fleet's state, rebuilt from reports alone. No I/O and no clock: `now` is monotonic."""
+"""The fleet's state, which is rebuilt from reports alone. It does no I/O, and is told the time."""
 
 import math
 from collections import deque
@@ -11,15 +11,15 @@ from gpupoold.hub.config import Config
 # Each sync balances the next few workloads in turn, visiting about this many shares. So a small
 # fleet is balanced whole at every sync, and a large one costs each sync no more.
 _VISITS = 100
-# Silence timeouts for which one outage after another can renew the wait for the same cluster.
+# Repeated outages can renew the wait for one cluster for this many silence timeouts in all.
 _WAITS = 5
 
 
 class Fleet:
     def __init__(self, config: Config) -> None:
         self.clusters: dict[str, Cluster] = {}
-        self._first_heard = math.inf
-        self._last_heard = -math.inf
+        self._first_sync = math.inf
+        self._last_sync = -math.inf
         self._awaited: set[str] = set()
         self._awaited_until = -math.inf
         self._visits = 0  # saved up towards the next workload's turn
@@ -33,52 +33,52 @@ class Fleet:
         self._turns = deque(sorted(wanted, key=lambda name: -wanted[name].qos.priority))
 
     def awaited(self, now: float) -> set[str]:
-        """Clusters that may be running replicas unknown to us. Until they speak, none is added."""
+        """Clusters that may run replicas unknown to us. We assign no more until they report."""
         return self._awaited if now < self._awaited_until else set()
 
     def live(self, cluster: Cluster, now: float) -> bool:
         return cluster.live(now, self.config.silence_timeout)
 
     def sync(self, report: Report, now: float) -> list[Entry]:
-        """The whole desired state of the cluster that reports."""
+        """Takes a cluster's report, and returns its whole desired state."""
         self._notice_outage(report, now)
         cluster, wanted = self.clusters[report.cluster], self.config.workloads
         before = {name: share.placed for name, share in cluster.shares.items()}
         returned = not self.live(cluster, now)
-        cluster.hear(report, (n for n, w in wanted.items() if w.runs_in(report.cluster)), now)
+        cluster.update(report, (n for n, w in wanted.items() if w.runs_in(report.cluster)), now)
         for name, share in cluster.shares.items():
             if report.cluster in self.awaited(now) and name not in before:
-                share.assign(min(share.said.assigned, max(share.said.capacity, share.placed)))
+                share.assign(min(share.report.assigned, max(share.report.capacity, share.placed)))
             elif share.placed > share.assigned and (returned or share.placed > before.get(name, 0)):
                 self._adopt(name, share, now)
         self._awaited.discard(report.cluster)
         self._balance_some(now)
         for share in cluster.shares.values():
-            share.granted = share.assigned
-        return [wanted[name].entry(share.granted) for name, share in cluster.shares.items()]
+            share.sent = share.assigned
+        return [wanted[name].entry(share.sent) for name, share in cluster.shares.items()]
 
     def _notice_outage(self, report: Report, now: float) -> None:
-        """If nobody has been heard for longer than an interval, it is the hub that was away."""
-        self._first_heard = min(self._first_heard, now)
-        if now - self._last_heard > LATE * report.interval:
-            unheard, longest = self.awaited(self._last_heard), _WAITS * self.config.silence_timeout
+        """If no cluster has synced for longer than an interval, it is the hub that was away."""
+        self._first_sync = min(self._first_sync, now)
+        if now - self._last_sync > LATE * report.interval:
+            unheard, longest = self.awaited(self._last_sync), _WAITS * self.config.silence_timeout
             self._awaited = {
                 name
                 for name, cluster in self.clusters.items()
-                if (cluster.heard == -math.inf and now - self._first_heard <= longest)
-                or self.live(cluster, self._last_heard)
+                if (cluster.last_sync == -math.inf and now - self._first_sync <= longest)
+                or self.live(cluster, self._last_sync)
                 or (name in unheard and cluster.live(now, longest))
             }
             self._awaited_until = now + max(self.config.silence_timeout, LATE * report.interval)
-        self._last_heard = now
+        self._last_sync = now
 
     def _adopt(self, name: str, share: Share, now: float) -> None:
-        """Counts replicas that we had given up on, so that the cheapest anywhere go instead.
+        """Assigns a cluster the replicas that it runs anyway, so that `trim` can drop cheaper ones.
 
-        Beyond what it was granted, a cluster keeps only what nobody else is assigned: its word
-        alone never drains another.
+        Beyond what we sent it, it keeps only replicas that are assigned to no other cluster, so
+        a false report cannot drain another.
         """
-        allowed = share.granted
+        allowed = share.sent
         if share.placed > allowed:
             others = sum(s.assigned for s in self._shares(name, now) if s is not share)
             allowed = max(allowed, self.config.workloads[name].replicas - others)
@@ -91,9 +91,7 @@ class Fleet:
             self._turns.rotate(-1)
             shares, wanted = self._shares(name, now), self.config.workloads[name].replicas
             trim(shares, wanted)
-            if self.awaited(now) or settled(shares, wanted):
-                continue
-            if not self._answers_due(name, now):
+            if not (self.awaited(now) or settled(shares, wanted) or self._answers_due(name, now)):
                 fill(shares, wanted, now)
 
     def _answers_due(self, name: str, now: float) -> bool:
@@ -105,7 +103,7 @@ class Fleet:
         )
 
     def _shares(self, name: str, now: float) -> list[Share]:
-        """Those of live clusters. A silent cluster's are withdrawn on the way."""
+        """Returns the live clusters' shares, and withdraws those of silent clusters."""
         shares = []
         awaited, timeout = self.awaited(now), self.config.silence_timeout
         for cluster_name, cluster in self.clusters.items():

@@ -1,18 +1,18 @@
-"""The fleet's state for people and for Prometheus. A silent cluster counts in no total."""
+"""Serves the fleet's state as JSON and as metrics. Totals leave out silent clusters."""
 
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
 from gpupoold.hub.cluster import GPU_KINDS, Cluster, Share
-from gpupoold.hub.config import Wanted
+from gpupoold.hub.config import HubWorkload
 from gpupoold.hub.fleet import Fleet
-from gpupoold.telemetry.metrics import Metrics
+from gpupoold.telemetry.metrics import Metrics, Samples
 
 Json = dict[str, Any]
 
@@ -25,16 +25,8 @@ class Overview:
             web.get("/v1/fleet", self._serve_fleet),
             web.get("/v1/fleet/{cluster}", self._serve_cluster),
         ]
-        metrics.gauge(
-            "gpupoold_hub_clusters",
-            "Configured clusters",
-            lambda: [(n, {"state": state}) for state, n in self._states().items()],
-        )
-        metrics.gauge(
-            "gpupoold_hub_gpus",
-            "GPUs of the live clusters",
-            lambda: [(n, {"state": state}) for state, n in self._gpus().items()],
-        )
+        metrics.gauge("gpupoold_hub_clusters", "Configured clusters", _by_state(self._states))
+        metrics.gauge("gpupoold_hub_gpus", "GPUs of the live clusters", _by_state(self._gpus))
         metrics.gauge(
             "gpupoold_hub_replicas",
             "Replicas over the live clusters",
@@ -56,11 +48,7 @@ class Overview:
     async def _serve_fleet(self, _: web.Request) -> web.Response:
         fleet = self._fleet
         workloads = {
-            name: {
-                "model": wanted.spec["model"],
-                **_replicas(wanted, shares),
-                "reasons": _reasons(shares),
-            }
+            name: {"model": wanted.spec["model"], **_replicas(wanted, shares), **_reasons(shares)}
             for name, wanted, shares in self._shares()
         }
         return _json(
@@ -81,16 +69,16 @@ class Overview:
                 "assigned": share.assigned,
                 "placed": share.placed,
                 "ready": share.ready,
-                "capacity": share.said.capacity,
-                "refused": share.said.refused,
-                "reason": share.said.reason,
+                "capacity": share.report.capacity,
+                "refused": share.report.refused,
+                "reason": share.report.reason,
             }
             for name, share in cluster.shares.items()
         }
         return _json({**self._summary(cluster), "workloads": workloads})
 
     def _summary(self, cluster: Cluster) -> Json:
-        age = time.monotonic() - cluster.heard
+        age = time.monotonic() - cluster.last_sync
         return {
             "state": self._state(cluster),
             "secondsSinceSync": round(age, 1) if math.isfinite(age) else None,
@@ -102,17 +90,16 @@ class Overview:
     def _state(self, cluster: Cluster) -> str:
         if self._fleet.live(cluster, time.monotonic()):
             return "live"
-        return "silent" if math.isfinite(cluster.heard) else "unheard"
+        return "silent" if math.isfinite(cluster.last_sync) else "unheard"
 
     def _states(self) -> dict[str, int]:
         counts = Counter(map(self._state, self._fleet.clusters.values()))
         return {state: counts[state] for state in ("live", "silent", "unheard")}
 
     def _live(self) -> list[Cluster]:
-        now = time.monotonic()
-        return [c for c in self._fleet.clusters.values() if self._fleet.live(c, now)]
+        return [each for each in self._fleet.clusters.values() if self._state(each) == "live"]
 
-    def _shares(self) -> Iterator[tuple[str, Wanted, list[Share]]]:
+    def _shares(self) -> Iterator[tuple[str, HubWorkload, list[Share]]]:
         live = self._live()
         for name, wanted in self._fleet.config.workloads.items():
             yield name, wanted, [c.shares[name] for c in live if name in c.shares]
@@ -122,7 +109,11 @@ class Overview:
         return {kind: sum(cluster.gpus[kind] for cluster in live) for kind in GPU_KINDS}
 
 
-def _replicas(wanted: Wanted, shares: list[Share]) -> dict[str, int]:
+def _by_state(counts: Callable[[], dict[str, int]]) -> Samples:
+    return lambda: [(n, {"state": state}) for state, n in counts().items()]
+
+
+def _replicas(wanted: HubWorkload, shares: list[Share]) -> dict[str, int]:
     return {
         "wanted": wanted.replicas,
         "assigned": sum([share.assigned for share in shares]),
@@ -131,9 +122,10 @@ def _replicas(wanted: Wanted, shares: list[Share]) -> dict[str, int]:
     }
 
 
-def _reasons(shares: list[Share]) -> dict[str, int]:
+def _reasons(shares: list[Share]) -> Json:
     """The commonest reasons for not placing a workload, with how many clusters give each."""
-    return dict(Counter(share.said.reason for share in shares if share.said.reason).most_common(5))
+    reasons = Counter(share.report.reason for share in shares if share.report.reason)
+    return {"reasons": dict(reasons.most_common(5))}
 
 
 def _json(value: Json, status: int = 200) -> web.Response:

@@ -1,16 +1,18 @@
-"""POST /v1/sync: who may call it, how much and how often."""
+"""Serves POST /v1/sync: it authenticates a cluster, and limits its reports' size and rate."""
 
 import asyncio
 import time
 
+import attrs
 import msgspec
 from aiohttp import hdrs, web
 
 from gpupoold.api.sync import MAX_REPORT_BYTES, SYNC_PATH, Malformed, decode_report
 from gpupoold.hub.fleet import Fleet
+from gpupoold.net.body import BodyTooLarge, read_capped
 from gpupoold.telemetry.metrics import Metrics
 
-# For each cluster. An operator sends four a second at most, while it drains.
+# These limit each cluster's syncs a second. An operator sends four at most, while it drains.
 _RATE, _BURST = 20, 40
 _READ_TIMEOUT = 10.0
 _OUTCOMES = {
@@ -26,10 +28,10 @@ _HEADERS = {401: {hdrs.WWW_AUTHENTICATE: "Bearer"}, 429: {hdrs.RETRY_AFTER: "1"}
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 10)
 
 
+@attrs.define
 class _Refused(Exception):
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+    status: int
+    message: str
 
 
 class SyncServer:
@@ -44,7 +46,7 @@ class SyncServer:
             description="From a sync's headers to its reply",
             explicit_bucket_boundaries_advisory=_BUCKETS,
         )
-        self.app = web.Application(client_max_size=MAX_REPORT_BYTES)
+        self.app = web.Application()
         self.app.router.add_post(SYNC_PATH, self._handle)
 
     async def _handle(self, request: web.Request) -> web.Response:
@@ -52,19 +54,19 @@ class SyncServer:
         try:
             status, reply = 200, await self._sync(request)
         except _Refused as refusal:
-            status, reply = refusal.status, {"error": str(refusal)}
+            status, reply = refusal.status, {"error": refusal.message}
         self._syncs.add(1, {"outcome": _OUTCOMES[status]})
         self._duration.record(time.monotonic() - began)
         body = msgspec.json.encode(reply)
         return web.json_response(body=body, status=status, headers=_HEADERS.get(status))
 
     async def _sync(self, request: web.Request) -> dict[str, object]:
-        self._limit(self._caller(request))
+        self._rate_limit(self._caller(request))
         try:
             report = decode_report(await _read(request))
         except Malformed as error:
             raise _Refused(400, str(error)) from None
-        # Asked again, because the configuration may have changed while the body arrived.
+        # We check again, because the configuration may have changed while the body arrived.
         if report.cluster != self._caller(request):
             raise _Refused(403, "the token is another cluster's")
         return {"workloads": self._fleet.sync(report, time.monotonic())}
@@ -76,7 +78,7 @@ class SyncServer:
             raise _Refused(401, "the bearer token is missing or unknown")
         return cluster
 
-    def _limit(self, cluster: str) -> None:
+    def _rate_limit(self, cluster: str) -> None:
         now = time.monotonic()
         due = max(now, self._due.get(cluster, now)) + 1 / _RATE
         if due - now > _BURST / _RATE:
@@ -85,14 +87,11 @@ class SyncServer:
 
 
 async def _read(request: web.Request) -> bytes:
-    too_large = _Refused(413, f"a report is at most {MAX_REPORT_BYTES >> 20} MiB")
-    if (request.content_length or 0) > MAX_REPORT_BYTES:
-        raise too_large
     try:
         async with asyncio.timeout(_READ_TIMEOUT):
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+            return await read_capped(request.content, MAX_REPORT_BYTES, request.content_length)
+    except BodyTooLarge:
+        raise _Refused(413, f"a report is at most {MAX_REPORT_BYTES >> 20} MiB") from None
     except TimeoutError:
         raise _Refused(408, f"the report did not arrive within {_READ_TIMEOUT:.0f}s") from None
     except (ConnectionError, web.RequestPayloadError):

@@ -1,4 +1,4 @@
-"""Runs the hub: its two servers, and the following of its files."""
+"""Runs the hub: its two servers, and the watches on its files."""
 
 import asyncio
 from pathlib import Path
@@ -11,11 +11,11 @@ from gpupoold.hub.fleet import Fleet
 from gpupoold.hub.overview import Overview
 from gpupoold.hub.server import SyncServer
 from gpupoold.hub.tls import Certificate
+from gpupoold.net.serving import serving
 from gpupoold.settings.address import Address
-from gpupoold.settings.overlay import Overlay, follow, load_overlay
+from gpupoold.settings.overlay import Overlay, load_overlay, watch_overlay
 from gpupoold.telemetry.metrics import Metrics
 from gpupoold.telemetry.probes import probe_routes
-from gpupoold.telemetry.serving import serving
 
 log = structlog.get_logger(__name__)
 
@@ -28,8 +28,8 @@ async def run_hub(
     metrics = Metrics()
     overview = Overview(fleet, metrics)
     # The fleet's state is served beside the probes, and not on the port that faces the clusters.
-    inside = web.Application()
-    inside.add_routes([*probe_routes(metrics), *overview.routes])
+    internal = web.Application()
+    internal.add_routes([*probe_routes(metrics), *overview.routes])
 
     def reconfigure(changed: Overlay) -> None:
         fleet.configure(read_config(changed))
@@ -39,9 +39,9 @@ async def run_hub(
     syncs = SyncServer(fleet, metrics).app
     async with (
         serving(syncs, listen, "sync", tls=tls, auto_decompress=False, shutdown_timeout=2),
-        serving(inside, http_address, "probes", shutdown_timeout=2),
+        serving(internal, http_address, "probes", shutdown_timeout=2),
         asyncio.TaskGroup() as tasks,
     ):
-        tasks.create_task(follow(overlay, reconfigure, on_problem=overview.note_config))
+        tasks.create_task(watch_overlay(overlay, reconfigure, overview.note_config))
         if certificate:
-            tasks.create_task(certificate.follow())
+            tasks.create_task(certificate.watch())

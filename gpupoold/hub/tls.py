@@ -1,41 +1,31 @@
 """The hub's certificate, read again when it is rotated."""
 
-import asyncio
 import ssl
 from pathlib import Path
 
 import structlog
 
 from gpupoold.settings.errors import UserError
+from gpupoold.settings.watch import watch_files
 
 log = structlog.get_logger(__name__)
-
-_POLL = 2.0
 
 
 class Certificate:
     def __init__(self, cert_file: Path, key_file: Path) -> None:
         self._files = (cert_file, key_file)
-        self._seen = self._read()
+        self._loaded = self._read()
         self._current = self._load()
         # Each handshake switches to the newest good pair: a half-loaded context would serve none.
         self.context = self._load()
         self.context.sni_callback = lambda tls, *_: setattr(tls, "context", self._current)
 
-    async def follow(self) -> None:
-        while True:
-            await asyncio.sleep(_POLL)
-            self.refresh()
-
-    def refresh(self) -> None:
-        if (contents := self._read()) == self._seen:
-            return
-        self._seen = contents
-        try:
+    async def watch(self) -> None:
+        async def reload(_: object) -> None:
             self._current = self._load()
             log.info("certificate reloaded")
-        except UserError as error:
-            log.error("keeping the last good certificate", cause=str(error))
+
+        await watch_files(self._read, self._loaded, reload, "keeping the last good certificate")
 
     def _read(self) -> list[bytes] | None:
         try:

@@ -1,1 +1,1 @@
-"""What every component needs of aiohttp: running a server, and reading a body up to a limit."""
+"""Shared uses of aiohttp: running a server, and reading a body up to a limit."""

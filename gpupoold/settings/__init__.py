@@ -1,1 +1,1 @@
-"""Users' files and the values written in them."""
+"""Reads users' files, and the values in them. Start at `overlay.py`, which loads --config-dir."""

@@ -1,6 +1,6 @@
 """YAML as kubectl reads it.
 
-PyYAML's own loaders differ where it hurts: they make 1080 of `18:00`, a date of `2027-03-01`, and
+PyYAML's own loaders differ from it: they make 1080 of `18:00`, a date of `2027-03-01`, and
 strings of `y` and `1e3`. So only its parser is used, and plain scalars are typed here.
 """
 
@@ -29,7 +29,7 @@ _INTEGERS = (
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
 _TYPED = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float", "null")}
-_SUSPECTS = {  # what the parser's own words never point to
+_HINTS = {  # for common mistakes that PyYAML's messages do not name
     r"^ *\t": "indent with spaces, not tabs",
     "\xa0": "replace the no-break space near it",
     "^```": "remove the Markdown fence",
@@ -44,7 +44,7 @@ def parse_documents(text: str, warn: Callable[[str], None]) -> list[Any]:
     try:
         documents = _Builder(text, warn).documents()
     except yaml.YAMLError as error:
-        # Not all JSON is YAML: think of objects one after another, or of escaped emoji.
+        # Some JSON is not YAML, such as concatenated objects or escaped emoji.
         documents = _json_stream(text)
         if not documents:
             raise Unreadable(_explain(error, text)) from None
@@ -68,7 +68,7 @@ def _explain(error: yaml.YAMLError, text: str) -> str:
         cause = " ".join(filter(None, (error.problem, error.context)))
         number = error.problem_mark.line
         nearby = "\n".join(text.split("\n")[max(number - 1, 0) : number + 1])
-        hints = (f" ({hint})" for sign, hint in _SUSPECTS.items() if re.search(sign, nearby, re.M))
+        hints = (f" ({hint})" for sign, hint in _HINTS.items() if re.search(sign, nearby, re.M))
         return f"line {number + 1}: not valid YAML: {cause}{next(hints, '')}"
     return f"not valid YAML: {str(error).splitlines()[0]}"
 

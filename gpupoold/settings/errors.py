@@ -1,5 +1,2 @@
-"""The one kind of error that is shown without a traceback."""
-
-
 class UserError(Exception):
-    """Something that the user can put right. Its text is one line that says how."""
+    """Something that the user can put right. It is shown as one line, with no traceback."""

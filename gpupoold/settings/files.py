@@ -17,7 +17,7 @@ MAX_BYTES = 8 << 20
 STDIN = Path("-")
 
 _ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # first: one begins like UTF-16's
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # its BOM begins like UTF-16's
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
 
@@ -47,19 +47,16 @@ def read_text(path: Path) -> str:
     if "\0" in text:
         raise UserError(f"{name_of(path)}: holds NUL bytes: save the file as UTF-8")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
-    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # joined files have several
+    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # one for each file joined
 
 
 def read_documents(path: Path, warn: Callable[[str], None] | None = None) -> list[Any]:
-    """The YAML or JSON documents of a file, less the empty ones. Warnings are logged by default."""
+    """The YAML or JSON documents of a file, without the empty ones."""
 
-    def report(message: str) -> None:
-        if warn:
-            warn(message)
-        else:
-            log.warning("doubtful YAML", file=name_of(path), cause=message)
+    def log_warning(message: str) -> None:
+        log.warning("doubtful YAML", file=name_of(path), cause=message)
 
     try:
-        return parse_documents(read_text(path), report)
+        return parse_documents(read_text(path), warn or log_warning)
     except Unreadable as error:
         raise UserError(f"{name_of(path)}: {error}") from None

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import structlog
 
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import read_documents
+from gpupoold.settings.watch import watch_files
 
 log = structlog.get_logger(__name__)
 
@@ -24,7 +26,7 @@ class Overlay:
     directory: Path | None = None
     values: Mapping[str, dict[str, Any]] = attrs.field(factory=dict)
     sources: Mapping[str, str] = attrs.field(factory=dict)  # the last file to touch each key
-    stamp: object = attrs.field(default=None, eq=False)  # of the files, from before they were read
+    stamp: object = attrs.field(default=None, eq=False)  # changes when the files do
 
     def section(self, key: str) -> dict[str, Any]:
         return self.values.get(key, {})
@@ -52,43 +54,35 @@ def load_overlay(directory: Path | None) -> Overlay:
     return Overlay(directory, values, sources, stamp)
 
 
-async def follow(
+async def watch_overlay(
     overlay: Overlay,
     apply: Callable[[Overlay], None],
-    interval: float = 1,
-    *,
     on_problem: Callable[[str], None],
+    interval: float = 1,
 ) -> None:
-    """Calls `apply` whenever the files say something new, until cancelled.
+    """Calls `apply` on each change, and then `on_problem` with the error's text or with ""."""
+    assert overlay.directory
+    read = partial(_stamp, overlay.directory)
 
-    If they cannot be read, or `apply` raises UserError, that is logged and nothing changes.
-    After each reading, `on_problem` is told what was wrong, or nothing.
-    """
-    directory = overlay.directory
-    assert directory
-    seen = previous = overlay.stamp
-    while True:
-        await asyncio.sleep(interval)
-        stamp = await asyncio.to_thread(_stamp, directory)
-        settled, previous = stamp == previous, stamp  # a file may be half written
-        if stamp == seen or not settled:
-            continue
+    async def reload(stamp: object) -> None:
+        nonlocal overlay
         try:
-            changed = await asyncio.to_thread(load_overlay, directory)
-            if await asyncio.to_thread(_stamp, directory) != stamp:
-                continue
+            changed = await asyncio.to_thread(load_overlay, overlay.directory)
+            if await asyncio.to_thread(read) != stamp:
+                return  # the files changed again while we read them
             if changed != overlay:
                 apply(changed)
                 overlay = changed
             on_problem("")
         except UserError as error:
-            log.error("keeping the last good settings", cause=str(error))
             on_problem(str(error))
-        seen = stamp
+            raise
+
+    await watch_files(read, overlay.stamp, reload, "keeping the last good settings", interval)
 
 
 def _entries(directory: Path) -> list[Path]:
-    """Hidden ones are an editor's, or the workings of a mounted ConfigMap."""
+    """Skips hidden files, which belong to an editor or to a ConfigMap's mount."""
     try:
         return sorted(path for path in directory.iterdir() if not path.name.startswith("."))
     except OSError as error:

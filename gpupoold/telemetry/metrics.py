@@ -11,7 +11,7 @@ Samples = Callable[[], Iterable[tuple[float, Mapping[str, str]]]]
 
 
 class Metrics:
-    """One component's metrics. Name instruments as they are scraped, less a counter's `_total`."""
+    """One component's metrics. The exporter adds `_total` to the name of a counter."""
 
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
@@ -24,7 +24,7 @@ class Metrics:
         ).get_meter("gpupoold")
 
     def gauge(self, name: str, description: str, samples: Samples) -> None:
-        """A gauge whose values and labels are asked for at each scrape."""
+        """Adds a gauge that calls `samples` for its values and labels at each scrape."""
         self.meter.create_observable_gauge(
             name,
             [lambda _: [Observation(value, labels) for value, labels in samples()]],

@@ -7,7 +7,7 @@ from aiohttp.typedefs import Handler
 
 from gpupoold.telemetry.metrics import Metrics
 
-Check = Callable[[], str | None]  # what is wrong, if anything
+Check = Callable[[], str | None]  # returns what is wrong, if anything
 
 
 def probe_routes(

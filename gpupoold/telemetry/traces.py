@@ -14,7 +14,7 @@ def exporting_traces() -> Iterator[None]:
     if not any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_")):
         yield
         return
-    # Imported here because protobuf costs memory and start-up time that most never need.
+    # These are imported late because protobuf costs memory and start-up time.
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider

@@ -10,8 +10,8 @@ from aiohttp import web
 
 from gpupoold.api.names import QoS
 from gpupoold.api.resources.crds import cluster_manifests
+from gpupoold.net.serving import serving
 from gpupoold.settings.address import Address
-from gpupoold.telemetry.serving import serving
 from tests.support import eventually, node, pool, priority_class, tenant, workload
 from tests.support.chart import GATEWAY, OPERATOR
 from tests.support.proxy import Proxy, answer, lose_reply, refuse

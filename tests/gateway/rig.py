@@ -14,9 +14,9 @@ from gpupoold.api.records import Borrower, Shape
 from gpupoold.api.schema.convert import structure
 from gpupoold.gateway.service import Gateway
 from gpupoold.gateway.settings import Settings
+from gpupoold.net.serving import serving
 from gpupoold.sandbox.engine import Engine
 from gpupoold.settings.address import Address
-from gpupoold.telemetry.serving import serving
 from tests.support import eventually
 
 MODEL = "sandbox/chat"
@@ -163,18 +163,18 @@ class Rig:
             address=f"127.0.0.1:{port}",
             ready=True,
         )
-        self.gateway.fleet.borrower_changed(None, self._borrowers[engine])
+        self.gateway.router.borrower_changed(None, self._borrowers[engine])
 
     def change(self, engine, **fields):
         old = self._borrowers[engine]
         self._borrowers[engine] = attrs.evolve(old, **fields)
-        self.gateway.fleet.borrower_changed(old, self._borrowers[engine])
+        self.gateway.router.borrower_changed(old, self._borrowers[engine])
 
     def drain(self, engine):
         self.change(engine, deleting=True)
 
     def remove(self, engine):
-        self.gateway.fleet.borrower_changed(self._borrowers.pop(engine), None)
+        self.gateway.router.borrower_changed(self._borrowers.pop(engine), None)
 
     def stream(self, request=CHAT, **fields):
         return Reading(self.client, {**request, **fields})

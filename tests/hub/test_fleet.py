@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.reporting_cluster import ReportingCluster
 from gpupoold.api.names import DrainReason, QoS
-from gpupoold.hub.config import Config, Wanted
+from gpupoold.hub.config import Config, HubWorkload
 from gpupoold.hub.fleet import Fleet
 
 
@@ -26,8 +26,8 @@ class World:
 
     def want(self, **replicas):
         for name, count in replicas.items():
-            plain = Wanted({"name": name, "model": name}, count)
-            self.wanted[name] = count if isinstance(count, Wanted) else plain
+            plain = HubWorkload({"name": name, "model": name}, count)
+            self.wanted[name] = count if isinstance(count, HubWorkload) else plain
         self.fleet.configure(self._config())
 
     def restart_hub(self):
@@ -67,7 +67,7 @@ def test_no_cluster_is_assigned_more_than_it_can_hold():
 
 
 def test_workloads_are_not_promised_the_same_free_gpus():
-    world = World({"a": 8, "b": 8}, chat=Wanted({"name": "chat"}, 8, clusters=("a",)), code=8)
+    world = World({"a": 8, "b": 8}, chat=HubWorkload({"name": "chat"}, 8, clusters=("a",)), code=8)
     world.run(3)
     assert (world.running(), world.running("code")) == ({"a": 8, "b": 0}, {"a": 0, "b": 8})
     assert "chat" not in world["b"].assigned
@@ -111,7 +111,7 @@ def test_replicas_that_a_cluster_cannot_start_move_and_it_is_passed_over_for_a_w
 
 def test_a_higher_qos_is_assigned_to_full_clusters_so_that_they_can_displace():
     world = World({"a": 4, "b": 4}, batch=8).run()
-    world.want(chat=Wanted({"name": "chat"}, 4, QoS.HIGH))
+    world.want(chat=HubWorkload({"name": "chat"}, 4, QoS.HIGH))
     world.run()
     assert [cluster.assigned["chat"] for cluster in world.clusters.values()] == [2, 2]
 

@@ -6,10 +6,10 @@ from contextlib import closing
 import pytest
 from aiohttp import web
 
+from gpupoold.net.serving import serving
 from gpupoold.sandbox.daemon import ANY_PORT
 from gpupoold.sandbox.processes import ProcessGroup
 from gpupoold.settings.address import Address
-from gpupoold.telemetry.serving import serving
 from tests.hub.protocol import check
 from tests.support import eventually, node, pool, tenant
 

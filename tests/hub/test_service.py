@@ -19,11 +19,11 @@ from gpupoold.controller.remote.client import ControlPlane, SyncFailed
 from gpupoold.hub import server
 from gpupoold.hub.config import Config
 from gpupoold.hub.fleet import Fleet
+from gpupoold.net.serving import serving
 from gpupoold.sandbox.daemon import ANY_PORT, Daemon
 from gpupoold.sandbox.processes import ProcessGroup
 from gpupoold.settings.address import Address
 from gpupoold.telemetry.metrics import Metrics
-from gpupoold.telemetry.serving import serving
 from tests.hub.protocol import DOCUMENT, check
 from tests.support import eventually
 

@@ -8,7 +8,7 @@ from structlog.testing import capture_logs
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.api.schema.fields import Duration, Field
 from gpupoold.settings.errors import UserError
-from gpupoold.settings.overlay import follow, load_overlay
+from gpupoold.settings.overlay import load_overlay, watch_overlay
 from tests.support import eventually
 
 
@@ -114,7 +114,7 @@ async def test_a_mounted_config_map_is_followed_and_a_bad_version_changes_nothin
     waits, problems = [], []
     publish(1, "gateway: {wait: 1s}")
     (tmp_path / "a.yaml").symlink_to("..data/a.yaml")
-    following = follow(load_overlay(tmp_path), apply, 0.01, on_problem=problems.append)
+    following = watch_overlay(load_overlay(tmp_path), apply, problems.append, 0.01)
     task = asyncio.create_task(following)
     try:
         publish(2, "gateway: {wait: 2s}")

@@ -1,0 +1,1 @@
+"""API keys and OpenID Connect tokens. Start at `authenticator.py`."""

@@ -1,0 +1,124 @@
+"""Checks bearer tokens against an OpenID Connect provider's rotating keys."""
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+from typing import Any
+
+import aiohttp
+import jwt
+import msgspec
+import structlog
+
+from gpupoold.gateway.errors import RequestError
+from gpupoold.gateway.settings import Oidc, is_secure
+from gpupoold.net.body import BodyTooLarge, read_capped
+from gpupoold.settings.proxy import proxy_for
+
+log = structlog.get_logger(__name__)
+
+# HS256 and `none` are left out, since anyone who has the published key could sign those.
+_ALGORITHMS = ["EdDSA", *(f"{kind}{n}" for kind in ("RS", "PS", "ES") for n in (256, 384, 512))]
+_REFRESH = 300.0  # bounds how long a withdrawn key is honoured
+_COOLDOWN = 5.0  # between fetches for unknown key ids, which anyone can make up
+_CLOCK_SKEW = 30
+_MAX_DOCUMENT = 1 << 20
+
+
+class Provider:
+    def __init__(self, settings: Oidc, session: aiohttp.ClientSession) -> None:
+        self._settings = settings
+        self._session = session
+        self._keys: list[jwt.PyJWK] = []
+        self._fetching = asyncio.Lock()
+        self._fetched_at = -math.inf
+
+    async def run(self) -> None:
+        while True:
+            async with self._fetching:
+                fetched = await self._fetch()
+            await asyncio.sleep(_REFRESH if fetched else _COOLDOWN)
+
+    async def problem(self, token: str) -> str:
+        """Returns why the token is not valid, or "" if it is."""
+        try:
+            key_id = jwt.get_unverified_header(token).get("kid")
+        except (jwt.PyJWTError, ValueError, RecursionError):
+            return "it is neither a known API key nor a JWT"
+        problem = "its signing key is not one of the issuer's"
+        for key in self._matching(key_id) or await self._after_rotation(key_id):
+            try:
+                jwt.decode(
+                    token,
+                    key,
+                    _ALGORITHMS,
+                    {"require": ["exp", "iss", "aud"]},
+                    audience=self._settings.audience,
+                    issuer=[self._settings.issuer],
+                    leeway=_CLOCK_SKEW,
+                )
+                return ""
+            except jwt.PyJWTError as error:
+                problem = str(error)
+        return problem
+
+    def _matching(self, key_id: str | None) -> list[jwt.PyJWK]:
+        return [key for key in self._keys if key_id in (None, key.key_id)]
+
+    async def _after_rotation(self, key_id: str | None) -> list[jwt.PyJWK]:
+        async with self._fetching:
+            if not self._matching(key_id) and time.monotonic() - self._fetched_at >= _COOLDOWN:
+                try:
+                    await self._fetch()
+                finally:
+                    self._fetched_at = time.monotonic()
+        if not self._keys:
+            message = "The identity provider cannot be reached."
+            raise RequestError(503, "identity_provider_unavailable", message, retry_after=5)
+        return self._matching(key_id)
+
+    async def _fetch(self) -> bool:
+        """On failure the keys stay as they are: a provider's outage must not become ours."""
+        try:
+            async with asyncio.timeout(5):
+                document = await self._get(self._settings.jwks_url or await self._discover())
+            keys = _signing_keys(document)
+        except (aiohttp.ClientError, OSError, ValueError, RecursionError) as error:
+            log.warning("cannot fetch the OIDC keys", cause=str(error) or "timed out")
+            return False
+        self._keys = keys
+        return True
+
+    async def _discover(self) -> str:
+        issuer = self._settings.issuer
+        document = await self._get(issuer.rstrip("/") + "/.well-known/openid-configuration")
+        if (named := document.get("issuer")) != issuer:
+            raise ValueError(
+                f"the provider calls itself {named!r}: set gateway.oidc.issuer to that"
+            )
+        if not is_secure(url := str(document.get("jwks_uri"))):
+            raise ValueError("its jwks_uri is not an https URL")
+        return url
+
+    async def _get(self, url: str) -> dict[str, Any]:
+        async with self._session.get(url, allow_redirects=False, proxy=proxy_for(url)) as response:
+            if response.status != 200:
+                raise ValueError(f"{url} answered {response.status}")
+            try:
+                data = await read_capped(response.content, _MAX_DOCUMENT)
+            except BodyTooLarge:
+                raise ValueError(f"{url} is larger than 1 MiB") from None
+        return msgspec.json.decode(data, type=dict[str, Any])
+
+
+def _signing_keys(document: dict[str, Any]) -> list[jwt.PyJWK]:
+    """Skips the keys of kinds that we cannot use."""
+    keys = []
+    for entry in msgspec.convert(document.get("keys"), list[Any]):
+        with suppress(Exception):  # PyJWK lets many kinds of exception through
+            if (key := jwt.PyJWK(entry)).public_key_use in (None, "sig"):
+                keys.append(key)
+    if not keys:
+        raise ValueError("none of them is a usable signing key")
+    return keys

@@ -1,0 +1,48 @@
+"""Rewrites vLLM's commonest event, a piece of text, without decoding its JSON.
+
+Within a stream such events differ only in their text and their token count. Any other event, or
+one that is spelled any other way, takes the general path in `stream.py`.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+import msgspec
+
+_NULLS = rb'(?:,"\w+":null)*'
+_TEXT = rb'"([^"\\\x00-\x1f]+)"'
+_REST = re.compile(
+    rb'("choices":\[\{"index":0,(?:"delta":\{"content":%b%b\}|"text":%b)%b\}\])'
+    rb'(?:,"usage":\{"prompt_tokens":\d+,"total_tokens":\d+,"completion_tokens":(\d{1,9})%b'
+    rb'(?:,"completion_tokens_details":\{"reasoning_tokens":\d+\})?\})?\}'
+    % (_TEXT, _NULLS, _TEXT, _NULLS, _NULLS)
+)
+
+
+@attrs.frozen
+class FastPath:
+    _head: bytes  # all that precedes the choices, as the engine writes it
+    _frame_head: bytes  # the same, as the client gets it
+
+    @classmethod
+    def from_event(cls, data: bytes, rewritten: Mapping[str, Any]) -> "FastPath | None":
+        """Takes an event that the general path has read, and the fields that it made of it."""
+        at = data.find(b'"choices":')
+        others = {key: value for key, value in rewritten.items() if key != "choices"}
+        if not (others and _REST.fullmatch(data, at)):
+            return None
+        head = msgspec.json.encode(others)[:-1].replace(b"\n", b" ")
+        return cls(data[:at], b"data: %b," % head)
+
+    def read(self, data: bytes) -> tuple[str, int | None, bytes] | None:
+        """The text, the engine's count of tokens so far, and the client's frame."""
+        if data.startswith(self._head) and (match := _REST.fullmatch(data, len(self._head))):
+            choices, content, text, count = match.groups()
+            try:
+                decoded = (content or text).decode()
+            except UnicodeDecodeError:
+                return None
+            return decoded, int(count) if count else None, self._frame_head + choices + b"}\n\n"
+        return None

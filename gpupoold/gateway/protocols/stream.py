@@ -1,0 +1,310 @@
+"""Joins the streams of one engine after another into the single stream that the client sees.
+
+An event is passed on only if another engine could continue from the text up to it, which we call
+clean. Text that ends in white space is not, since chat templates trim it. Nor is text that ends in
+the start of a stop string, since the next engine would see only the rest. Such events are held
+until the next one, and a move drops them, so that the next engine writes them again.
+"""
+
+import re
+from collections import deque
+from typing import Any
+
+import msgspec
+
+from gpupoold.gateway.errors import RequestError, UpstreamError
+from gpupoold.gateway.protocols.base import InferenceRequest, Json, Progress
+from gpupoold.gateway.protocols.chunks import DONE, PREEMPTED, Choice, Usage
+from gpupoold.gateway.protocols.fast_path import FastPath
+
+MAX_HELD = 32  # events; more than this go out, and the stream cannot move until a clean place
+MAX_TEXT = 1 << 20  # characters; a longer answer is no longer remembered, and cannot move
+
+_IDENTITY = ("id", "object", "created", "model")
+_THINKS = re.compile(rb"\s*<think>")
+_encode = msgspec.json.Encoder().encode
+_Fields = dict[str, msgspec.Raw]
+_fields = msgspec.json.Decoder(_Fields).decode
+
+
+class _Segment:
+    """What one engine has produced."""
+
+    def __init__(self, carried: Progress | None, withheld: int) -> None:
+        self.carried = carried  # the answer that it was asked to continue
+        self.offset = carried.tokens if carried else 0
+        self.counts: dict[int, int] = {}  # tokens, by choice
+        self.usage = b""  # the engine's final usage object
+        self.closing: _Fields = {}  # the event that held only that usage
+        self.held: list[bytes] = []
+        self.held_text = ""
+        self.fast_path: FastPath | None = None
+        self.withheld = withheld
+        # While vLLM withholds text, we keep the length and the token count of the latest events.
+        self.steps: deque[tuple[int, int]] = deque(maxlen=withheld + MAX_HELD + 2)
+
+    def unsent_tokens(self, counted: int) -> int:
+        """How many of the engine's first `counted` tokens were still withheld, in whole or part."""
+        sent = 0
+        for size, count in reversed(self.steps):
+            if count <= counted:
+                if sent >= self.withheld:
+                    return counted - count
+                sent += size
+        # Its first tokens came with no text, so they are taken to be of one length.
+        return counted - counted * sent // (sent + self.withheld) if sent else 0
+
+
+class ResumableStream:
+    """`feed` it an engine's events, and `take` the bytes for the client."""
+
+    def __init__(self, request: InferenceRequest) -> None:
+        self.begun = False  # the client has been given something
+        self.has_token = False  # the present engine has produced a token
+        self.done = False  # it has sent [DONE], after a complete answer
+        self.request = request
+        self._segment = _Segment(None, request.withheld)
+        self._identity: dict[str, Any] = {}
+        self._out: list[bytes] = []
+        self._finished: set[int] = set()
+        self._prompt_tokens: int | None = None
+        self._details = msgspec.Raw()  # from the first engine, which did all of the reasoning
+        # The rest describes what the client has, and is kept only while the answer is plain.
+        self._plain = request.continuable
+        self._clean = False
+        self._text = bytearray()  # a string for each token would take ten times the memory
+        self._reasoning: dict[str, bytearray] = {}
+        self._length = 0
+        self._tokens = 0
+        self._tail = ""
+        self._longest_stop = max(map(len, request.stops), default=0)
+        self._stop_starts = tuple({s[:end] for s in request.stops for end in range(1, len(s))})
+
+    @property
+    def complete(self) -> bool:
+        """Whether the client has the whole answer, whatever becomes of the engine now."""
+        return self.done or len(self._finished) >= self.request.choices or self._at_limit
+
+    @property
+    def _at_limit(self) -> bool:
+        return self._plain and self._tokens >= (self.request.max_tokens or float("inf"))
+
+    @property
+    def movable(self) -> bool:
+        if not self.begun:
+            return True
+        if not (self._plain and self._clean) or self.complete:
+            return False
+        # With no reasoning parser the thinking is in the text, and a template would close it.
+        return not _THINKS.match(self._text) or bool(self._text.partition(b"</think>")[2])
+
+    def progress(self) -> Progress | None:
+        if not self.begun:
+            return None
+        reasoning = {field: text.decode() for field, text in self._reasoning.items()}
+        unsent = self._segment.unsent_tokens(self._tokens - self._segment.offset)
+        return Progress(self._text.decode(), self._tokens - unsent, reasoning)
+
+    def switch_upstream(self) -> None:
+        """Call this before the first event of an engine that was sent `progress()`."""
+        progress = self.progress()
+        self._segment = _Segment(progress, self.request.withheld)
+        self.has_token = False
+        if progress:
+            self._tokens = progress.tokens
+        else:
+            self._identity = {}
+
+    def resumes_answer(self, events: list[bytes]) -> bool:
+        """Whether a continuation's events show yet that it goes on with the answer.
+
+        Some templates drop the reasoning, and the engine then takes the answer for more of it.
+        """
+        for data in events:
+            if data == DONE:
+                return True
+            for choice in self.request.protocol.read_chunk(data).choices or ():
+                delta = choice.delta
+                if delta.reasoning or delta.reasoning_content:
+                    message = "The engine began to reason again."
+                    raise RequestError(400, "reasoning_restarted", message)
+                if delta.content or delta.tool_calls or choice.finish_reason:
+                    return True
+        return False
+
+    def feed(self, data: bytes) -> None:
+        if self.done or self.offer(data):
+            return
+        if data != DONE:
+            self._feed_decoded(data)
+        elif self._finished and self._finished.issuperset(self._segment.counts):
+            self.done = True
+        else:
+            raise UpstreamError("the stream ended before its answer")
+
+    def offer(self, data: bytes) -> bool:
+        """Feeds an event only if it is just more text, which can neither fail nor end anything."""
+        segment = self._segment
+        if not (segment.fast_path and (read := segment.fast_path.read(data))):
+            return False
+        text, count, frame = read
+        segment.counts[0] = segment.counts[0] + 1 if count is None else count
+        if segment.withheld and count:
+            segment.steps.append((len(text), count))
+        segment.held.append(frame)
+        segment.held_text += text
+        if (clean := self._ends_clean()) or len(segment.held) > MAX_HELD or not self._plain:
+            self._release(clean)
+        return True
+
+    def _feed_decoded(self, data: bytes) -> None:
+        segment, chunk = self._segment, self.request.protocol.read_chunk(data)
+        usage = chunk.usage
+        if usage and self._prompt_tokens is None:
+            self._prompt_tokens = max(0, usage.prompt_tokens - segment.offset)
+        if usage and not segment.carried:
+            self._details = usage.completion_tokens_details
+        if chunk.choices:
+            release = False
+            for choice in chunk.choices:
+                release |= self._record(choice, usage)
+            self._hold(data, chunk.choices[0], usage)
+            if release or len(segment.held) > MAX_HELD:
+                self._release(self._ends_clean())
+        if usage and (not chunk.choices or (self._finished and self.request.choices == 1)):
+            fields = _fields(data)
+            segment.usage = bytes(fields["usage"])
+            if not (chunk.choices or segment.carried):
+                segment.closing = fields
+
+    def take(self) -> bytes:
+        out = b"".join(self._out)
+        self._out.clear()
+        return out
+
+    def close(self) -> None:
+        """Ends the client's stream, cleanly even if the answer is not complete."""
+        at_limit, complete = self._at_limit, self.complete
+        self._release(clean=False)
+        if at_limit or not complete:
+            text = self.request.protocol.empty_choice
+            ending = {"finish_reason": "length", "stop_reason": None if at_limit else PREEMPTED}
+            for index in self._unfinished():
+                choice = {"index": index, **text, "logprobs": None, **ending}
+                self._out.append(_frame(_encode({**self._identity, "choices": [choice]})))
+        if self.request.wants_usage:
+            head = {**self._segment.closing, **self._identity}
+            self._out.append(_frame(_encode({**head, "choices": [], "usage": self._usage()})))
+        self._out.append(_frame(DONE))
+
+    def tokens(self) -> tuple[int, int]:
+        """The prompt's and the completion's tokens, as if one engine had written it all."""
+        segment = self._segment
+        final = msgspec.json.decode(segment.usage, type=Usage) if segment.usage else Usage()
+        own = final.completion_tokens
+        own = sum(segment.counts.values()) if own is None else own
+        if segment.carried:
+            return self._prompt_tokens or 0, segment.offset + own
+        return final.prompt_tokens or self._prompt_tokens or 0, own
+
+    def _usage(self) -> Json | msgspec.Raw:
+        if self._segment.usage and not self._segment.carried:
+            return msgspec.Raw(self._segment.usage)  # with all its details
+        prompt, completion = self.tokens()
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            **({"completion_tokens_details": self._details} if self._details else {}),
+        }
+
+    def _unfinished(self) -> list[int]:
+        # `n` is the client's number, which a lenient engine may not have bounded.
+        expected = range(min(self.request.choices, 1024))
+        return sorted({*expected, *self._segment.counts} - self._finished)
+
+    def _record(self, choice: Choice, usage: Usage | None) -> bool:
+        """Returns whether the events up to this one should go to the client now."""
+        segment, delta = self._segment, choice.delta
+        text = delta.content or choice.text
+        thought = delta.reasoning or delta.reasoning_content
+        other = delta.tool_calls or delta.function_call or delta.refusal or delta.audio
+        count = segment.counts.get(choice.index, 0)
+        if text or thought or other:
+            self.has_token = True
+            count += 1
+        if usage and usage.completion_tokens is not None:
+            count = usage.completion_tokens
+        segment.counts[choice.index] = count
+        if choice.finish_reason:
+            self._finished.add(choice.index)
+        if other or choice.index or (thought and self._text and self._clean):
+            self._plain = False
+        if not self._plain:
+            return self.has_token or bool(choice.finish_reason)
+        if segment.withheld and usage and (text or thought):
+            segment.steps.append((len(text or "") + len(thought or ""), count))
+        if thought:
+            self._length += len(thought)
+            for field in ("reasoning", "reasoning_content"):
+                if getattr(delta, field):
+                    self._reasoning.setdefault(field, bytearray()).extend(thought.encode())
+        if text:
+            segment.held_text += text
+        return bool(thought or choice.finish_reason or (text and self._ends_clean()))
+
+    def _ends_clean(self) -> bool:
+        text = self._segment.held_text
+        if not text or text[-1].isspace():
+            return False
+        return not (self._stop_starts and (self._tail + text).endswith(self._stop_starts))
+
+    def _hold(self, data: bytes, choice: Choice, usage: Usage | None) -> None:
+        segment = self._segment
+        if usage or segment.carried or not self._identity:
+            fields: dict[str, Any] = _fields(data)
+            if not self._identity:
+                self._identity = {key: fields[key].copy() for key in _IDENTITY if key in fields}
+            if not self.request.wants_running_usage:
+                fields.pop("usage", None)
+            elif usage and segment.carried:
+                fields["usage"] = self._usage()
+            if segment.carried:
+                fields.update(self._identity)
+                if choice.delta.role:
+                    if not (self.has_token or choice.finish_reason):
+                        return
+                    _drop_role(fields)
+            if not (segment.fast_path or self.request.wants_running_usage):
+                segment.fast_path = FastPath.from_event(data, fields)
+            data = _encode(fields)
+        segment.held.append(_frame(data))
+
+    def _release(self, clean: bool) -> None:
+        segment = self._segment
+        self.begun = True
+        self._out += segment.held
+        segment.held.clear()
+        text, segment.held_text = segment.held_text, ""
+        if not self._plain:
+            return
+        self._clean = clean
+        self._tokens = segment.counts.get(0, 0) + segment.offset
+        if text:
+            self._text += text.encode()
+            self._length += len(text)
+            if self._stop_starts:
+                self._tail = (self._tail + text)[-self._longest_stop :]
+        self._plain = self._length <= MAX_TEXT
+
+
+def _drop_role(fields: Json) -> None:
+    """Clients join the deltas, so a second role would double it."""
+    choices = fields["choices"] = msgspec.json.decode(fields["choices"], type=list[_Fields])
+    delta = _fields(choices[0]["delta"])
+    del delta["role"]
+    choices[0]["delta"] = msgspec.Raw(_encode(delta))
+
+
+def _frame(data: bytes) -> bytes:
+    return b"data: %b\n\n" % data.replace(b"\n", b" ")

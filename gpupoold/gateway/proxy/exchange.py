@@ -1,0 +1,237 @@
+"""Carries one request to its end, with an attempt on each upstream that it tries."""
+
+import asyncio
+from contextlib import suppress
+
+import aiohttp
+import structlog
+from aiohttp import web
+
+from gpupoold.gateway.errors import RequestError, Unavailable, UpstreamError
+from gpupoold.gateway.limits import Limit, Reserve
+from gpupoold.gateway.metrics import Outcome
+from gpupoold.gateway.protocols.base import InferenceRequest
+from gpupoold.gateway.protocols.stream import ResumableStream
+from gpupoold.gateway.proxy.attempt import FALLBACK_HEADER, Attempt, Move
+from gpupoold.gateway.proxy.downstream import Downstream
+from gpupoold.gateway.proxy.retries import RetryState
+from gpupoold.gateway.proxy.timeouts import first_token_timeout, give_up_timeout
+from gpupoold.gateway.routing.router import Router
+from gpupoold.gateway.settings import Settings
+from gpupoold.net.aiohttp_internals import EventSink, write_chunk
+
+log = structlog.get_logger(__name__)
+
+# A move keeps the old attempt open until the new one is accepted, so that a request that is
+# refused can go back. A tenant waits meanwhile, so the overlap lasts this long at most.
+_OVERLAP = 2.0
+_LAST_BYTES = 0.1  # seconds for the end of a body after [DONE], which lets us reuse the connection
+
+
+class ProxyContext:
+    """What all exchanges share."""
+
+    def __init__(self, settings: Settings, router: Router, session: aiohttp.ClientSession) -> None:
+        self.settings = settings
+        self.router = router
+        self.session = session
+        self.waiting = Limit(settings.max_waiting, "requests waiting for a replica")
+        self.buffered = Limit(settings.max_buffered_size, "bytes of requests and replies")
+
+
+class Exchange:
+    def __init__(self, context: ProxyContext, request: InferenceRequest, http: web.Request) -> None:
+        settings, local = context.settings, FALLBACK_HEADER in http.headers
+        self.request = request
+        self.downstream = Downstream(http, request.stream, settings.client_timeout)
+        self.attempt: Attempt | None = None
+        self._context = context
+        self._stream = ResumableStream(request)
+        self._retries = RetryState(context.router, settings, self._stream, local)
+        self._previous: Attempt | None = None  # still open, and unread, during a move
+        self._overlap: asyncio.TimerHandle | None = None
+        self._reply: list[bytes] = []  # when it is not streamed
+        self._reply_tokens = (0, 0)
+        self._outcome = Outcome.COMPLETED
+        self._stalls = 0
+        self._aborted = False
+
+    @property
+    def tokens(self) -> tuple[int, int]:
+        return self._reply_tokens if self._reply else self._stream.tokens()
+
+    async def run(self) -> Outcome:
+        """Raises RequestError only while the client has been sent nothing."""
+        with self._context.buffered.hold() as reserve:
+            try:
+                complete = await self._try_upstreams(reserve)
+            finally:
+                for attempt in filter(None, (self.attempt, self._end_overlap())):
+                    attempt.close()
+                self.attempt = None
+            if self._reply:
+                await self.downstream.write_whole(self._reply)
+                return self._outcome
+        if self._stream.begun:
+            self._stream.close()
+            await self.downstream.write(self._stream.take())
+            return self._outcome if complete else Outcome.TRUNCATED
+        if self._retries.exhausted and not self._aborted:
+            message = "The request failed on every engine it was given."
+            raise RequestError(502, "engine_failed", message)
+        message = f"No replica of {self.request.model[:253]} can take the request just now."
+        raise RequestError(503, "no_replica", message, retry_after=5)
+
+    def tick(self, seconds: float) -> None:
+        if attempt := self.attempt:
+            attempt.worked |= attempt.idle > 0
+            attempt.idle = 0 if self.downstream.blocked else attempt.idle + seconds
+            self.check()
+
+    def check(self) -> None:
+        """Interrupts the present attempt if it has failed or should move."""
+        if not (attempt := self.attempt):
+            return
+        stream, upstream = self._stream, attempt.upstream
+        stall = self._context.settings.stall_timeout
+        timeout = stall if stream.has_token else first_token_timeout(self.request, stall)
+        timeout *= 2**self._stalls  # so that a request that is slow everywhere stops moving
+        stalled = attempt.idle >= timeout
+        dead = attempt.idle >= give_up_timeout(upstream, timeout, stall, stream.has_token)
+        if self._aborted:
+            attempt.interrupt(UpstreamError("the gateway is stopping"))
+        elif dead or (stalled and stream.complete):
+            attempt.interrupt(UpstreamError("it went silent"))
+        elif (stalled or upstream.evacuating) and self._retries.pick(upstream):
+            attempt.interrupt(Move())
+
+    def abort(self) -> None:
+        self._aborted = self._retries.exhausted = True
+        self.check()
+
+    async def _try_upstreams(self, reserve: Reserve) -> bool:
+        """Returns whether the answer is complete."""
+        while attempt := await self._next_attempt():
+            name = attempt.upstream.name
+            try:
+                async with attempt.interruptible():
+                    events = [] if attempt.accepted else await self._send(attempt)
+                    if self.request.stream:
+                        await self._relay(attempt, events)
+                    else:
+                        await self._collect(attempt, reserve)
+                return True
+            except Move:
+                self._begin_move(attempt)
+            except UpstreamError as error:
+                attempt.close()
+                if self._stream.complete:
+                    return True
+                log.info("an upstream failed", target=name, cause=str(error))
+                self._retries.failed(attempt, error)
+            except RequestError as error:
+                attempt.close()
+                if self._stream.begun:
+                    log.warning("cannot continue", target=name, cause=error.code)
+                    self._retries.exhausted = True
+                elif self._previous:  # it accepted the request, so the client is not at fault
+                    self._retries.failed(attempt, Unavailable(error.code))
+                else:
+                    raise
+        return self._stream.complete
+
+    async def _next_attempt(self) -> Attempt | None:
+        context, begun, last, self.attempt = self._context, self._stream.begun, self.attempt, None
+        if self._previous:
+            upstream = self._retries.pick(self._previous.upstream)
+        else:
+            upstream = await self._retries.wait_for_upstream(context.waiting)
+        if upstream:
+            if last and not begun:
+                self._outcome = Outcome.RETRIED
+            shielded = not begun and bool(context.router.fallbacks.get(self.request.model))
+            self.attempt = Attempt(upstream, len(self.request.body), shielded)
+        else:
+            self.attempt = self._end_overlap()
+        return self.attempt
+
+    def _begin_move(self, attempt: Attempt) -> None:
+        if not attempt.upstream.evacuating:
+            self._stalls += 1
+            self._retries.stalled(attempt.upstream)
+        if not self._previous and self._worth_keeping(attempt):
+            self._previous = attempt
+            self._overlap = asyncio.get_running_loop().call_later(_OVERLAP, self._drop_previous)
+        else:
+            attempt.close()
+            self._retries.moved(attempt)
+
+    def _worth_keeping(self, attempt: Attempt) -> bool:
+        if self._stream.begun:
+            return attempt.accepted
+        # A reply that is not streamed is accepted only at its end, so the tenant would wait out
+        # the whole overlap. We pay that to try a fallback, which may well refuse, but no replica.
+        better = self._retries.pick(attempt.upstream)
+        return attempt.shielded and not (better and better.is_replica)
+
+    def _drop_previous(self) -> None:
+        if previous := self._end_overlap():
+            previous.close()
+            self._retries.moved(previous)
+
+    def _end_overlap(self) -> Attempt | None:
+        if self._overlap:
+            self._overlap.cancel()
+        previous, self._previous, self._overlap = self._previous, None, None
+        return previous
+
+    async def _send(self, attempt: Attempt) -> list[bytes]:
+        """Returns any events that had to be read before the reply could be accepted."""
+        upstream, stream, progress = attempt.upstream, self._stream, self._stream.progress()
+        body = self.request.upstream_body(progress, upstream.model, upstream.continues)
+        await attempt.send(self._context.session, self.request.protocol.route, body)
+        events: list[bytes] = []
+        if progress and progress.reasoning:
+            while not stream.resumes_answer(events := await attempt.events()):
+                pass
+        self._drop_previous()
+        if progress:
+            self._outcome = Outcome.CONTINUED
+        stream.switch_upstream()
+        self._retries.accepted()
+        attempt.accepted = True
+        return events
+
+    async def _relay(self, attempt: Attempt, events: list[bytes]) -> None:
+        stream, client, upstream = self._stream, self.downstream, attempt.upstream
+
+        def flush() -> None:
+            if out := stream.take():
+                attempt.idle = 0
+                write_chunk(client.transport, out)
+
+        # Most tokens go through the sink, from socket to socket, without waking this task.
+        sink = EventSink(lambda: not upstream.draining and client.is_clear(), stream.offer, flush)
+        while True:
+            for event in events:
+                stream.feed(event)
+            if out := stream.take():
+                await client.write(out)
+            if stream.done:
+                break
+            if upstream.evacuating:
+                self.check()
+            events = await attempt.events(sink)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_BYTES):
+                await attempt.read()
+
+    async def _collect(self, attempt: Attempt, reserve: Reserve) -> None:
+        """Buffers the whole reply, so that the request can be retried until its last byte."""
+        while part := await attempt.read():
+            attempt.idle = 0
+            reserve(len(part))
+            attempt.parts.append(part)
+        if usage := self.request.protocol.read_chunk(b"".join(attempt.parts)).usage:
+            self._reply_tokens = usage.prompt_tokens, usage.completion_tokens or 0
+        self._reply = attempt.parts

@@ -1,0 +1,1 @@
+"""Where a request can go: `discovery.py` finds replicas, and `router.py` chooses one."""

@@ -1,0 +1,131 @@
+"""Every use of aiohttp's private parts, and every way in which we go behind its back.
+
+pyproject.toml caps aiohttp's version for this module's sake. Run its tests before raising the cap.
+"""
+
+import asyncio
+import re
+import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+
+import attrs
+from aiohttp import ClientResponse, web
+
+_ACCEPT_BATCH = 256
+_LAST_HANDSHAKES = 0.5  # seconds; a client that never finishes its own must not hold up the exit
+_CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,5})\r\ndata: ")
+
+
+class EagerSite(web.TCPSite):
+    """Accepts all waiting connections at once.
+
+    uvloop accepts one in each turn of the loop. With a thousand streams a turn takes tens of
+    milliseconds, so only a few dozen new clients a second would get in.
+    """
+
+    async def start(self) -> None:
+        self._copies: list[socket.socket] = []
+        self._joining: set[asyncio.Task[None]] = set()
+        await super().start()
+        for each in self._server.sockets:  # type: ignore[union-attr]
+            copy = socket.fromfd(each.fileno(), each.family, each.type)
+            copy.setblocking(False)
+            self._copies.append(copy)
+            asyncio.get_running_loop().add_reader(copy.fileno(), self._accept, copy)
+
+    async def stop(self) -> None:
+        for copy in self._copies:
+            asyncio.get_running_loop().remove_reader(copy.fileno())
+            copy.close()
+        await super().stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_HANDSHAKES):
+                await asyncio.gather(*self._joining)
+
+    def _accept(self, listener: socket.socket) -> None:
+        with suppress(OSError):  # none is left, or the loop will meet the same error
+            for _ in range(_ACCEPT_BATCH):
+                task = asyncio.create_task(self._join(listener.accept()[0]))
+                self._joining.add(task)
+                task.add_done_callback(self._joining.discard)
+
+    async def _join(self, client: socket.socket) -> None:
+        assert self._runner.server
+        loop = asyncio.get_running_loop()
+        try:
+            await loop.connect_accepted_socket(self._runner.server, client, ssl=self._ssl_context)
+        except OSError:  # which includes a failed TLS handshake
+            client.close()
+
+
+def write_chunk(transport: asyncio.Transport, data: bytes) -> None:
+    """Adds to a chunked response. This relies on aiohttp's writer having no buffer of its own."""
+    transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+
+
+@attrs.frozen
+class EventSink:
+    ready: Callable[[], bool]
+    offer: Callable[[bytes], bool]  # gets an event's data, and returns False to leave it to aiohttp
+    flush: Callable[[], None]
+
+
+def intercept_events(
+    response: ClientResponse, sink: EventSink | None
+) -> AbstractContextManager[None]:
+    """Within the block, `sink` is offered server-sent events straight from the socket."""
+    transport = response.connection.transport if response.connection else None
+    if sink and transport and not transport.is_closing():
+        return EventInterceptor(transport, sink)
+    return nullcontext()
+
+
+class EventInterceptor(asyncio.Protocol):
+    """Stands in for aiohttp's protocol, whose readers cost more than all else that a token needs.
+
+    It takes only whole HTTP chunks that hold one event each, so aiohttp's parser misses nothing
+    that it needs. It steps aside at the first bytes that are anything else.
+    """
+
+    def __init__(self, transport: asyncio.Transport, sink: EventSink) -> None:
+        protocol = transport.get_protocol()
+        assert isinstance(protocol, asyncio.Protocol)
+        self._protocol = protocol
+        self._transport = transport
+        self._sink = sink
+        self._in_place = False
+
+    def __enter__(self) -> None:
+        self._transport.set_protocol(self)
+        self._in_place = True
+
+    def __exit__(self, *_: object) -> None:
+        self._step_aside()
+
+    def data_received(self, data: bytes) -> None:
+        sink, at = self._sink, 0
+        if sink.ready():
+            while head := _CHUNK_HEAD.match(data, at):
+                end = head.end(1) + int(head[1], 16)
+                if not (data.startswith(b"\n\n\r\n", end) and sink.offer(data[head.end() : end])):
+                    break
+                at = end + 4
+            sink.flush()
+        if at < len(data):
+            self._step_aside().data_received(data[at:])
+
+    def eof_received(self) -> bool | None:
+        return self._step_aside().eof_received()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._step_aside().connection_lost(exc)
+
+    def resume_writing(self) -> None:
+        self._protocol.resume_writing()
+
+    def _step_aside(self) -> asyncio.Protocol:
+        if self._in_place:  # only once, since another request may reuse the connection
+            self._in_place = False
+            self._transport.set_protocol(self._protocol)
+        return self._protocol

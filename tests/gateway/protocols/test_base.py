@@ -1,0 +1,170 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpupoold.gateway.errors import RequestError
+from gpupoold.gateway.protocols.base import Progress
+from gpupoold.gateway.protocols.chat import ChatCompletions
+from gpupoold.gateway.protocols.completions import Completions
+from gpupoold.gateway.protocols.embeddings import Embeddings
+
+USER = {"role": "user", "content": "Hi"}
+CHAT = {"model": "m", "stream": True, "messages": [USER]}
+PLAIN = {"model": "m", "stream": True, "prompt": "Once"}
+CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+SO_FAR = Progress(" so far", 5)
+
+
+def read(body, **options):
+    protocol = Completions() if "prompt" in body else ChatCompletions()
+    return protocol.parse(json.dumps(body).encode(), **options)
+
+
+def answer(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+@pytest.mark.parametrize(
+    ("body", "progress", "changes"),
+    [
+        (CHAT, SO_FAR, {"messages": [USER, answer(" so far")], **CONTINUE}),
+        (
+            {**CHAT, "max_tokens": 9, "max_completion_tokens": 7.0, "min_tokens": 3},
+            SO_FAR,
+            {"max_tokens": 4, "max_completion_tokens": 2, "min_tokens": 0},
+        ),
+        (
+            {**CHAT, "messages": [USER, answer("Begun")], **CONTINUE},
+            SO_FAR,
+            {"messages": [USER, answer("Begun so far")]},
+        ),
+        (
+            CHAT,
+            Progress("Yes", 9, {"reasoning_content": "Hm"}),
+            {"messages": [USER, answer("Yes", reasoning_content="Hm")]},
+        ),
+        (PLAIN, SO_FAR, {"prompt": "Once so far", "max_tokens": 11}),
+        ({**PLAIN, "prompt": ["Once"]}, SO_FAR, {"prompt": "Once so far"}),
+        ({**PLAIN, "max_tokens": None, "seed": 7}, SO_FAR, {"max_tokens": 11, "seed": 7}),
+    ],
+)
+def test_a_continuation_asks_for_the_rest_by_text(body, progress, changes):
+    request = read(body)
+    rendered = json.loads(request.upstream_body(progress, None, vllm=True))
+    assert request.continuable
+    assert {key: rendered[key] for key in changes} == changes
+
+
+@pytest.mark.parametrize(
+    ("body", "continuable"),
+    [
+        ({**CHAT, "n": 1, "response_format": {"type": "text"}, "echo": False}, True),
+        ({**CHAT, "tools": [{}], "tool_choice": "auto", "logprobs": True}, True),
+        ({**CHAT, "stream": False}, False),
+        ({**CHAT, "n": 2}, False),
+        ({**CHAT, "include_reasoning": True}, True),
+        ({**CHAT, "include_reasoning": False}, False),
+        ({**CHAT, "response_format": {"type": "json_schema"}}, False),
+        ({**CHAT, "structured_outputs": {"regex": "a+"}}, False),
+        ({**CHAT, "guided_json": {}}, False),
+        ({**CHAT, "tool_choice": "required"}, False),
+        ({**CHAT, "tool_choice": {"function": {"name": "f"}}}, False),
+        ({**CHAT, "add_generation_prompt": False}, False),
+        ({**CHAT, "messages": [answer([{"type": "text", "text": "a"}])], **CONTINUE}, False),
+        ({**CHAT, "stop": ["x" * 64] * 8}, True),
+        ({**CHAT, "stop": ["x" * 65]}, False),
+        ({**CHAT, "stop": ["x"] * 513}, False),
+        ({**PLAIN, "prompt": [1, 2, 3]}, False),
+        ({**PLAIN, "prompt": ["a", "b"]}, False),
+        ({**PLAIN, "echo": True}, False),
+        ({**PLAIN, "logprobs": 0}, False),
+    ],
+)
+def test_only_a_plain_text_stream_can_be_continued(body, continuable):
+    assert read(body).continuable == continuable
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": None},
+        {"model": 7},
+        {"messages": []},
+        {"messages": ["Hi"]},
+        {"stream": "yes"},
+        {"stream_options": []},
+        {"max_tokens": "9"},
+        {"max_tokens": 10**400},
+        {"n": True},
+        {"stop": [1]},
+        {"encoding_format": "bytes"},
+    ],
+)
+def test_a_wrong_field_is_named(fields):
+    with pytest.raises(RequestError) as refusal:
+        read({**CHAT, **fields})
+    assert (refusal.value.status, [refusal.value.param]) == (400, list(fields))
+
+
+@pytest.mark.parametrize("data", [b"", b"[]", b"\xff", b'{"a":' + b"[" * 100_000, b'{"a":1e999}'])
+def test_what_is_not_a_json_object_is_refused(data):
+    with pytest.raises(RequestError, match="not a JSON object"):
+        ChatCompletions().parse(data)
+
+
+@pytest.mark.parametrize(
+    ("part", "remote"),
+    [
+        ({"type": "image_url", "image_url": {"url": "https://images.invalid/a.png"}}, True),
+        ({"image_url": " HTTP://images.invalid/a.png"}, True),
+        ({"type": "video_url", "video_url": {"url": "file:///a.mp4"}}, True),
+        ({"type": "input_audio", "input_audio": {"data": "http://sounds.invalid/a.wav"}}, True),
+        ({"type": "input_audio", "input_audio": {"data": "UklGRg=="}}, False),
+        ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}, False),
+        ({"type": "text", "text": "https://pages.invalid is a page"}, False),
+    ],
+)
+def test_media_that_an_engine_would_fetch_is_refused_unless_allowed(part, remote):
+    body = {**CHAT, "messages": [{"role": "user", "content": [part]}]}
+    assert read(body, allow_remote_media=True).model == "m"
+    if remote:
+        with pytest.raises(RequestError, match="Remote media"):
+            read(body)
+    else:
+        assert read(body).model == "m"
+
+
+def test_a_body_of_countless_small_values_is_refused_undecoded():
+    with pytest.raises(RequestError, match="more than 2000000 values"):
+        Embeddings().parse(b'{"model": "m", "input": [%b[]]}' % (b"[]," * 10**6))
+
+
+def test_an_engine_sees_only_the_value_that_was_checked_when_a_key_comes_twice():
+    request = Embeddings().parse(b'{"model": "first", "model": "second"}')
+    assert (request.model, request.body) == ("second", b'{"model":"second"}')
+
+
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("content"), inner),
+    max_leaves=4,
+)
+FIELDS = "prompt messages n stop max_tokens min_tokens stream_options continue_final_message"
+
+
+@given(st.sampled_from([CHAT, PLAIN]), st.dictionaries(st.sampled_from(FIELDS.split()), values))
+def test_any_request_is_refused_or_can_be_sent(base, fields):
+    try:
+        request = read({**base, **fields})
+    except RequestError as refusal:
+        assert refusal.status == 400
+    else:
+        body = request.upstream_body(SO_FAR if request.continuable else None, "n", False)
+        assert json.loads(body)["model"] == "n"
+
+
+@pytest.mark.parametrize("stop", ["ab", ""])
+def test_a_flood_of_stop_strings_is_not_kept(stop):
+    assert read({**CHAT, "stop": [stop] * 1000}).stops == ()

@@ -1,0 +1,119 @@
+"""What we assume of aiohttp. If a new version fails here, adapt `net/aiohttp_internals.py`."""
+
+import asyncio
+import tomllib
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpupoold.net.aiohttp_internals import (
+    EventInterceptor,
+    EventSink,
+    intercept_events,
+    write_chunk,
+)
+from gpupoold.net.serving import serving
+from gpupoold.settings.address import Address
+from tests.support import eventually
+
+
+def test_aiohttps_version_is_capped():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (requirement,) = [each for each in project["dependencies"] if each.startswith("aiohttp")]
+    assert "<" in requirement
+
+
+async def test_a_site_has_the_private_attributes_that_the_eager_site_reads():
+    runner = web.AppRunner(web.Application())
+    await runner.setup()
+    try:
+        site = web.TCPSite(runner, "127.0.0.1", 0)
+        await site.start()
+        assert site._server.sockets
+        assert (site._runner, site._ssl_context) == (runner, None)
+    finally:
+        await runner.cleanup()
+
+
+async def test_chunks_can_bypass_aiohttps_writer_and_its_reader_on_a_connection_that_is_reused():
+    steps, taken, peers = asyncio.Queue(), [], []
+
+    async def handle(request):
+        peers.append(request.transport.get_extra_info("peername"))
+        response = web.StreamResponse()
+        await response.prepare(request)
+        await response.write(b"data: first\n\n")
+        await steps.get()
+        write_chunk(request.transport, b"data: direct\n\n")
+        await steps.get()
+        await response.write(b"data: last\n\n")
+        return response
+
+    def offer(data):
+        taken.append(data)
+        return data == b"direct"
+
+    app = web.Application()
+    app.router.add_get("/", handle)
+    async with (
+        serving(app, Address("127.0.0.1", 0), "test") as address,
+        aiohttp.ClientSession(f"http://{address}") as session,
+    ):
+        for _ in range(2):
+            taken.clear()
+            async with session.get("/") as response:
+                assert await response.content.readuntil(b"\n\n") == b"data: first\n\n"
+                with intercept_events(response, EventSink(lambda: True, offer, lambda: None)):
+                    steps.put_nowait(None)
+                    await eventually(lambda: taken, [b"direct"])
+                    steps.put_nowait(None)
+                    assert await response.read() == b"data: last\n\n"
+    assert peers[0] == peers[1]
+
+
+class Wire(asyncio.Protocol):
+    """A transport, and the protocol that the interceptor stands in front of."""
+
+    def __init__(self):
+        self.protocol, self.seen = self, b""
+
+    def get_protocol(self):
+        return self.protocol
+
+    def set_protocol(self, protocol):
+        self.protocol = protocol
+
+    def data_received(self, data):
+        self.seen += data
+
+
+def chunk(payload):
+    return b"%x\r\n%b\r\n" % (len(payload), payload)
+
+
+PAYLOADS = [
+    b"data: text\n\n",
+    b"data: other\n\n",
+    b"data: te",
+    b"data: text\n\ndata: text\n\n",
+    b"",
+]
+
+
+@given(st.lists(st.sampled_from(PAYLOADS), max_size=6), st.integers(0, 100))
+def test_the_interceptor_takes_only_whole_chunks_and_leaves_the_rest_in_order(payloads, cut):
+    stream, wire = b"".join(map(chunk, payloads)), Wire()
+
+    def offer(data):
+        if data == b"text":
+            assert not wire.seen.replace(chunk(PAYLOADS[0]), b"")
+            wire.seen += chunk(PAYLOADS[0])
+        return data == b"text"
+
+    with EventInterceptor(wire, EventSink(lambda: True, offer, lambda: None)):
+        for piece in filter(None, (stream[:cut], stream[cut:])):
+            wire.protocol.data_received(piece)
+    assert (wire.seen, wire.protocol) == (stream, wire)
