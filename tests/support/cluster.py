@@ -66,9 +66,14 @@ class Testbed(Cluster):
         flags += ("--kubeconfig", kubeconfig or await self.kubeconfig_of(GATEWAY))
         return await self.start("gateway", "--listen", ANY_PORT, *flags, **options)
 
-    async def start(self, command, *flags, overlay=None, env=None, wait=True):
-        """`overlay` is written to a --config-dir. With `wait`, returns once /readyz is 200."""
+    async def start(self, command, *flags, overlay=None, env=None, wait=True, program=None):
+        """`overlay` is written to a --config-dir. With `wait`, returns once /readyz is 200.
+
+        `program` is a command line to run in place of `python -m gpupoold`.
+        """
         daemon = self.daemon(command, *flags, env=env or {})
+        if program:
+            daemon.command[: daemon.command.index(command)] = program
         if overlay is not None:
             folder = daemon.log.with_suffix(".config")
             folder.mkdir(exist_ok=True)

@@ -1,0 +1,155 @@
+"""The released commit can be upgraded in place."""
+
+import asyncio
+import json
+import signal
+
+import pytest
+
+from tests.compatibility.installation import (
+    HUB_REPLICAS,
+    INFRASTRUCTURE,
+    REPLICAS,
+    TOKEN,
+    WORKLOADS,
+)
+from tests.gateway.rig import CHAT, MODEL, PLAIN, Leashed, Reading, client_of, uncut
+from tests.support import eventually, tenant
+
+STAGED = WORKLOADS["staged"]
+USAGE = {"stream_options": {"include_usage": True}}
+
+
+async def install_crds(cluster, version):
+    result = await cluster.kubectl("replace", "-f", "-", stdin=version.run("manifests"))
+    assert result.returncode == 0, result.stderr
+
+
+async def statuses(cluster):
+    """What each workload's status says of its replicas, once it describes the present spec."""
+    fields = ("replicas", "readyReplicas", "updatedReplicas", "stableSpec")
+    return {
+        each["metadata"]["name"]: {field: each["status"][field] for field in fields}
+        for each in await cluster.items("gpupoold.dev/v1alpha1", "InferenceWorkload")
+        if each["status"]["observedGeneration"] == each["metadata"]["generation"]
+    }
+
+
+async def staged_reaches(cluster, *, ready, updated):
+    async def counts():
+        status = await cluster.status(STAGED)
+        assert status["stableSpec"]
+        return status["replicas"], status["readyReplicas"], status["updatedReplicas"]
+
+    await eventually(counts, (ready, ready, updated))
+
+
+async def revisions(cluster, **which):
+    return {
+        pod["metadata"]["name"]: pod["metadata"]["annotations"]["gpupoold.dev/revision"]
+        for pod in await cluster.borrowers(**which)
+    }
+
+
+async def open_stream(gateway, client, request):
+    """It stops after a few tokens, until its engine is allowed to go on."""
+    await eventually(lambda: gateway.metric("gpupoold_gateway_replicas", model=MODEL), 3)
+    stream = Reading(client, {**request, **USAGE})
+    await eventually(lambda: stream.text)
+    return stream
+
+
+async def assert_whole(stream, request):
+    assert (await stream).summary == (await uncut(request, USAGE)).summary
+
+
+async def test_an_upgrade_drains_no_borrower_and_loses_no_stream(
+    cluster, installation, released, present
+):
+    # The released operator lends to every workload, and one of them stops halfway in a rollout.
+    cluster.kubelets.engines = lambda pod: Leashed(steps=10)
+    await install_crds(cluster, released)
+    await cluster.create(*INFRASTRUCTURE, *WORKLOADS.values())
+    old_operator, old_gateway = await asyncio.gather(
+        installation.operator(released), installation.gateway(released)
+    )
+    await staged_reaches(cluster, ready=3, updated=3)
+    (stable_revision,) = set((await revisions(cluster, workload="staged")).values())
+    await cluster.patch(STAGED, spec={"args": ["--seed=2"]})
+    await staged_reaches(cluster, ready=3, updated=1)
+    await cluster.lent(sum(REPLICAS.values()))
+
+    async def all_ready():
+        found = await statuses(cluster)
+        return {name: each["readyReplicas"] for name, each in found.items()} == REPLICAS and found
+
+    old_statuses = await eventually(all_ready)
+    old_borrowers = await revisions(cluster)
+    chat = {pod["metadata"]["name"]: pod for pod in await cluster.borrowers(workload="chat")}
+    engines = {name: cluster.kubelets[name].engine for name in chat}
+
+    def deleted():
+        deletes = cluster.plane.audit.writes(verb="delete", resource="pods")
+        return {write.name for write in deletes} & old_borrowers.keys()
+
+    async with client_of(old_gateway.urls["gateway"] + "/v1", TOKEN) as client:
+        chat_stream = await open_stream(old_gateway, client, CHAT)
+        plain_stream = await open_stream(old_gateway, client, PLAIN)
+
+        # The chart's rolling update stops an old pod once a new one is ready.
+        await install_crds(cluster, present)
+        new_operator, new_gateway = await asyncio.gather(
+            installation.operator(present), installation.gateway(present)
+        )
+        await eventually(lambda: new_operator.lines("standing by"))
+        old_gateway.signal(signal.SIGTERM)
+        assert await old_operator.stop() == 0
+
+        # The new operator has planned for every workload once it has mended their statuses.
+        for each in WORKLOADS.values():
+            await cluster.patch(each, status={"observedGeneration": 0})
+        await eventually(lambda: statuses(cluster), old_statuses)
+
+        # It lends too, and takes a replica that the rollout holds back from status.stableSpec.
+        await cluster.patch(STAGED, spec={"replicas": 4})
+        await staged_reaches(cluster, ready=4, updated=1)
+        borrowers = await revisions(cluster)
+        (added,) = borrowers.keys() - old_borrowers.keys()
+        assert borrowers == {**old_borrowers, added: stable_revision}
+        assert not deleted()
+
+        for engine in engines.values():
+            engine.allow()
+        await assert_whole(chat_stream, CHAT)
+        await assert_whole(plain_stream, PLAIN)
+    assert await old_gateway.exited() == 0
+
+    # A tenant that cannot preempt takes an old borrower's GPU, and the stream on it moves.
+    for engine in engines.values():
+        engine.allow(10)
+    async with client_of(new_gateway.urls["gateway"] + "/v1", TOKEN) as client:
+        stream = await open_stream(new_gateway, client, CHAT)
+        (victim,) = (name for name, engine in engines.items() if engine.in_flight)
+        selector = {"kubernetes.io/hostname": chat[victim]["spec"]["nodeName"]}
+        job = await cluster.create(tenant("job", preempts=False, nodeSelector=selector))
+        await cluster.running(job)
+        for engine in engines.values():
+            engine.allow()
+        await assert_whole(stream, CHAT)
+    await eventually(deleted, {victim})
+
+
+@pytest.mark.parametrize("upgraded", ["hub", "operator"])
+async def test_the_hub_and_an_operator_sync_when_only_one_is_upgraded(
+    upgraded, cluster, installation, released, present
+):
+    await cluster.create(*INFRASTRUCTURE)
+    hub = await installation.hub(present if upgraded == "hub" else released)
+    await installation.operator(present if upgraded == "operator" else released, hub)
+
+    async def ready_at_the_hub():
+        _, body = await hub.get("/v1/fleet")
+        return {name: each["ready"] for name, each in json.loads(body)["workloads"].items()}
+
+    await eventually(ready_at_the_hub, HUB_REPLICAS)
+    assert await hub.metric("gpupoold_hub_syncs_total", outcome="malformed") == 0
