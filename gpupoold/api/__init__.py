@@ -1,1 +1,9 @@
-"""Resources, sync messages and the small records that everything else passes around."""
+"""The data that all other packages pass around.
+
+`resources` declares the custom resources in the terms of `schema`. `records` are what is kept of
+other objects, `start` is the decision to run a replica, and `sync` is the hub's protocol.
+"""
+
+from typing import Any
+
+Json = dict[str, Any]

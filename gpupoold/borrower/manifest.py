@@ -1,26 +1,25 @@
-"""Turns the decision to start a replica into a pod."""
+"""Renders a planned borrower as a pod."""
 
 import hashlib
 import json
 import math
 import re
-from datetime import UTC, datetime
-from typing import Any
 
 import attrs
 
-from gpupoold.api import names
+from gpupoold.api import Json, names
+from gpupoold.api.records import Borrower
 from gpupoold.api.resources.pool import DEFAULT_CACHE_PATH, Cache
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Start
 from gpupoold.borrower import scripts
+from gpupoold.borrower.record import as_borrower
+from gpupoold.engines import Engine
 from gpupoold.engines.vllm import VLLM
+from gpupoold.settings.units import format_time
 
-Json = dict[str, Any]
-
-_USER = 2000  # vLLM's own, in group 0
 _CACHE = "/cache"
-# The kubelet starts to evict at 15% (images) or 10% free. A claim is not the node's disk.
+# The share of the cache's disk that is kept free. A kubelet starts to evict at 15% or 10%.
 _NODE_FLOOR, _CLAIM_FLOOR = 0.2, 0.02
 _SCRATCH = 20 << 30  # compiled kernels and logs
 _LARGEST_CARD = 288 << 30
@@ -30,9 +29,8 @@ _LONGEST_DEADLINE = 2**31 - 1
 
 
 def borrower_manifest(start: Start, now: float) -> Json:
-    pool, shape = start.pool, start.size.shape
-    pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [start.node]}]}
-    engine = _engine(start)
+    planned, engine, cache = as_borrower(start, now), VLLM, start.pool.spec.cache
+    pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [planned.node]}]}
     spec: Json = {
         "affinity": {
             "nodeAffinity": {
@@ -41,65 +39,60 @@ def borrower_manifest(start: Start, now: float) -> Json:
         },
         "tolerations": [
             {key: value for key, value in attrs.asdict(each).items() if value}
-            for each in shape.tolerations
+            for each in planned.shape.tolerations
         ],
         "priorityClassName": start.workload.qos.priority_class,
-        "terminationGracePeriodSeconds": _grace(start),
+        "terminationGracePeriodSeconds": planned.grace,
         "automountServiceAccountToken": False,
-        "enableServiceLinks": False,  # a Service named vllm would set VLLM_PORT
+        "enableServiceLinks": False,  # the engine would take a Service's variables for settings
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _USER,
+            "runAsUser": engine.user,
             "runAsGroup": 0,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "containers": [engine],
+        "containers": [_container(start, planned, engine)],
         "volumes": [],
     }
-    if start.closes_at is not None:
-        left = math.ceil(start.closes_at - now)
+    if planned.closes_at is not None:
+        left = math.ceil(planned.closes_at - now)
         spec["activeDeadlineSeconds"] = min(max(left, 1), _LONGEST_DEADLINE)
-    if start.size.gpus > 1:
+    if planned.gpus > 1:
         _mount(spec, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
-    if pool.spec.cache.enabled:
-        _add_cache(spec, pool.spec.cache, start.workload.model)
-    owner = {"apiVersion": names.POOL_API, "kind": "GPUPool", "name": pool.name, "uid": pool.uid}
+    if cache.enabled:
+        _add_cache(spec, cache, planned.model, engine)
+    owner = {"apiVersion": names.POOL_API, "kind": "GPUPool", "name": planned.pool}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
-            "name": start.name,
-            "namespace": shape.namespace,
-            "labels": dict(shape.labels),
-            "annotations": _annotations(start),
-            "ownerReferences": [{**owner, "controller": True}],
+            "name": planned.name,
+            "namespace": planned.shape.namespace,
+            "labels": dict(planned.shape.labels),
+            "annotations": _annotations(start, planned),
+            "ownerReferences": [{**owner, "uid": planned.pool_uid, "controller": True}],
         },
         "spec": spec,
     }
 
 
 def cache_directory(model: str) -> str:
-    """Readable, and distinct even for names that differ only in what a file name cannot hold."""
+    """The hash tells apart models whose names differ only in punctuation."""
     readable = re.sub(r"[^A-Za-z0-9.]+", "-", model).strip(".-")[-80:] or "model"
     return f"{readable}-{hashlib.sha256(model.encode()).hexdigest()[:16]}"
 
 
-def _grace(start: Start) -> int:
-    return math.ceil(start.pool.spec.preemption.grace_period)
-
-
-def _annotations(start: Start) -> dict[str, str]:
+def _annotations(start: Start, planned: Borrower) -> dict[str, str]:
     workload, size, device = start.workload, start.size, start.size.device
-    closes = None if start.closes_at is None else datetime.fromtimestamp(start.closes_at, UTC)
     allocation = unstructure(size.allocation) if size.allocation else {"gpus": size.gpus}
     resources = workload.spec.resources
     annotations = {
-        names.MODEL: workload.model,
-        names.REVISION: workload.revision,
-        names.NODE: start.node,
-        names.RESOURCE: start.pool.spec.resource_name,
-        names.GRACE: str(_grace(start)),
-        names.CLOSES_AT: closes and closes.isoformat().replace("+00:00", "Z"),
+        names.MODEL: planned.model,
+        names.REVISION: planned.revision,
+        names.NODE: planned.node,
+        names.RESOURCE: planned.resource,
+        names.GRACE: planned.grace,
+        names.CLOSES_AT: planned.closes_at and format_time(planned.closes_at),
         "gpupoold.dev/profile": workload.profile,
         "gpupoold.dev/qos": workload.qos,
         "gpupoold.dev/allocation": json.dumps(allocation),
@@ -113,30 +106,30 @@ def _annotations(start: Start) -> dict[str, str]:
     return {key: str(value) for key, value in annotations.items() if value}
 
 
-def _engine(start: Start) -> Json:
-    workload, port = start.workload, str(VLLM.port)
-    wait = max(_grace(start) - _LAST_SECONDS, 0.1)
+def _container(start: Start, planned: Borrower, engine: Engine) -> Json:
+    workload, port = start.workload, str(engine.port)
+    probe = scripts.command(engine.startup_script, port, str(_PROBE_TIMEOUT - 1))
+    wait = max(planned.grace - _LAST_SECONDS, 0.1)
+    hook = scripts.command(engine.pre_stop_script, port, str(wait))
     return {
         "name": "engine",
-        "image": workload.spec.image or VLLM.images[start.size.device.vendor],
-        "args": [_literal(each) for each in _arguments(start)],
-        "env": _environment(start),
-        "ports": [{"name": "http", "containerPort": VLLM.port}],
-        "resources": _resources(start),
+        "image": workload.spec.image or engine.images[start.size.device.vendor],
+        "args": [_literal(each) for each in _arguments(start, planned, engine)],
+        "env": _environment(start, engine),
+        "ports": [{"name": "http", "containerPort": engine.port}],
+        "resources": _resources(start, planned),
         "startupProbe": {
-            "exec": {"command": scripts.command("first_token", port, str(_PROBE_TIMEOUT - 1))},
+            "exec": {"command": probe},
             "periodSeconds": _PROBE_PERIOD,
             "timeoutSeconds": _PROBE_TIMEOUT,
             "failureThreshold": math.ceil(workload.startup_timeout / _PROBE_PERIOD) + 1,
         },
         "readinessProbe": {
-            "httpGet": {"path": "/health", "port": "http"},
+            "httpGet": {"path": engine.health_path, "port": "http"},
             "periodSeconds": _PROBE_PERIOD,
             "timeoutSeconds": 5,
         },
-        "lifecycle": {
-            "preStop": {"exec": {"command": scripts.command("await_idle", port, str(wait))}}
-        },
+        "lifecycle": {"preStop": {"exec": {"command": hook}}},
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": _confined(),
         "volumeMounts": [],
@@ -149,33 +142,31 @@ def _confined(*capabilities: str) -> Json:
 
 
 def _literal(text: str) -> str:
-    """The kubelet would put the value of HF_TOKEN in place of `$(HF_TOKEN)`, and `$` for `$$`."""
+    """Escapes `$`, or the kubelet would expand `$(HF_TOKEN)` to the token."""
     return text.replace("$", "$$")
 
 
-def _arguments(start: Start) -> list[str]:
-    spec, size = start.workload.spec, start.size
-    theirs = VLLM.flags_in(spec.args)
+def _arguments(start: Start, planned: Borrower, engine: Engine) -> list[str]:
+    spec = start.workload.spec
+    theirs = engine.flags_in(spec.args)
     ours = {
-        "--served-model-name": start.workload.model,
-        "--port": VLLM.port,
-        VLLM.tensor_parallel_flag: VLLM.tensor_parallel_only(theirs) and size.gpus,
-        "--gpu-memory-utilization": size.memory_fraction,
-        # Without it SIGTERM silences the streams in flight. Another image may not know the flag.
-        "--shutdown-timeout": None if spec.image else _grace(start),
+        engine.served_name_flag: planned.model,
+        engine.port_flag: engine.port,
+        engine.tensor_parallel_flag: engine.tensor_parallel_only(theirs) and planned.gpus,
+        engine.memory_fraction_flag: start.size.memory_fraction,
+        engine.shutdown_timeout_flag: not spec.image and planned.grace,  # other images may lack it
     }
     flags = [f"{flag}={value}" for flag, value in ours.items() if value and flag not in theirs]
-    return [start.workload.model, *flags, *(spec.args or ())]
+    return [planned.model, *flags, *(spec.args or ())]
 
 
-def _environment(start: Start) -> list[Json]:
+def _environment(start: Start, engine: Engine) -> list[Json]:
     variables: dict[str, Json] = {
         "POD_IP": {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-        # Writable in any image, and no emptyDir, which would block a GPU driver's upgrade.
+        # /tmp is writable in any image. An emptyDir would block a GPU driver's upgrade.
         "HOME": {"value": "/tmp"},
         "HF_HOME": {"value": "/tmp/huggingface"},
-        "USER": {"value": "vllm"},  # PyTorch fails on a user without a name
-        "VLLM_NO_USAGE_STATS": {"value": "1"},
+        **{name: {"value": value} for name, value in engine.env.items()},
     }
     if secret := start.pool.spec.hf_token_secret_ref:
         reference = {"name": secret.name, "key": secret.key}
@@ -187,14 +178,11 @@ def _environment(start: Start) -> list[Json]:
     return [{"name": name, **source} for name, source in variables.items()]
 
 
-def _resources(start: Start) -> Json:
-    size, resource = start.size, start.pool.spec.resource_name
-    asked = size.shape.requests
-    held = {"memory": _quantity(asked["memory"]), resource: str(size.gpus)}
+def _resources(start: Start, planned: Borrower) -> Json:
+    asked, vram = planned.shape.requests, start.size.device.vram or _LARGEST_CARD
+    held = {"memory": _quantity(asked["memory"]), planned.resource: str(planned.gpus)}
     # Weights are no larger than the cards that hold them.
-    weights = (
-        0 if start.pool.spec.cache.enabled else size.gpus * (size.device.vram or _LARGEST_CARD)
-    )
+    weights = 0 if start.pool.spec.cache.enabled else planned.gpus * vram
     return {
         # Short of disk, the kubelet first evicts pods that use more than they asked for. By asking
         # for none a borrower is always among them, and by its priority ahead of every tenant.
@@ -212,11 +200,11 @@ def _mount(spec: Json, name: str, path: str, source: Json) -> None:
     spec["containers"][0]["volumeMounts"].append({"name": name, "mountPath": path})
 
 
-def _add_cache(spec: Json, cache: Cache, model: str) -> None:
-    engine = spec["containers"][0]
+def _add_cache(spec: Json, cache: Cache, model: str, engine: Engine) -> None:
+    container = spec["containers"][0]
     floor = _CLAIM_FLOOR if cache.claim_name else _NODE_FLOOR
     limits = (f"{_CACHE}/{cache_directory(model)}", str(cache.capacity or 0), str(floor))
-    engine["command"] = scripts.command("keep_cache", *limits, "vllm", "serve")
+    container["command"] = scripts.command("keep_cache", *limits, *engine.command)
     if cache.claim_name:
         _mount(spec, "cache", _CACHE, {"persistentVolumeClaim": {"claimName": cache.claim_name}})
         spec["securityContext"] |= {"fsGroup": 0, "fsGroupChangePolicy": "OnRootMismatch"}
@@ -227,8 +215,8 @@ def _add_cache(spec: Json, cache: Cache, model: str) -> None:
     spec["initContainers"] = [
         {
             "name": "own-cache",  # the kubelet creates it as root's, and fsGroup skips a hostPath
-            "image": engine["image"],
-            "command": ["chown", f"{_USER}:0", _CACHE],
+            "image": container["image"],
+            "command": ["chown", f"{engine.user}:0", _CACHE],
             "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
             "resources": {
                 "requests": {"cpu": "1m", "ephemeral-storage": "0"},

@@ -1,13 +1,38 @@
-"""The record of a planned borrower."""
+"""A borrower as it is planned. Reading its rendered pod must give the same record."""
 
 import math
 
-from gpupoold.api.records import Borrower
-from gpupoold.api.start import Start
+from gpupoold.api import names
+from gpupoold.api.records import Borrower, Shape, Toleration
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.start import Start, Workload
+
+# For each card. The clouds' smallest GPU machines have this much to spare.
+_CPU = 2000
+_MEMORY = 12 << 30
+
+
+def borrower_shape(workload: Workload, pool: GPUPool, gpus: int) -> Shape:
+    spec, resource = workload.spec, pool.spec.resource_name
+    cpu, memory = spec.cpu or _CPU * gpus, spec.memory or _MEMORY * gpus
+    return Shape(
+        requests={"pods": 1, "cpu": cpu, "memory": memory, resource: gpus},
+        namespace=pool.namespace,
+        labels={
+            names.MANAGED_BY: names.MANAGER,
+            names.POOL_LABEL: pool.name,
+            names.WORKLOAD_LABEL: workload.name,
+            "tensor-fusion.ai/enabled": "false",  # or its webhook would rewrite the GPU request
+        },
+        tolerations=(
+            Toleration(resource, "Exists"),
+            *(Toleration(t.key, t.operator, t.value, t.effect) for t in pool.spec.tolerations),
+        ),
+    )
 
 
 def as_borrower(start: Start, wall: float) -> Borrower:
-    """What the ledger holds for a start until the watch shows its pod."""
+    """The ledger holds this until the watch shows the pod."""
     workload, pool = start.workload, start.pool
     return Borrower(
         name=start.name,

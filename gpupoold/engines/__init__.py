@@ -10,6 +10,7 @@ import attrs
 class Engine:
     images: Mapping[str, str]  # the default for each GPU vendor
     command: tuple[str, ...]  # the images' entry point, which takes the model and then flags
+    user: int  # the UID that the images are built for, in group 0
     port: int
     env: Mapping[str, str]
 

@@ -14,6 +14,7 @@ _OTHER_PARALLEL = {
 VLLM = Engine(
     images={"nvidia": "vllm/vllm-openai:v0.35.0", "amd": "vllm/vllm-openai-rocm:v0.35.0"},
     command=("vllm", "serve"),
+    user=2000,
     port=_PORT,
     env={"USER": "vllm", "VLLM_NO_USAGE_STATS": "1"},  # PyTorch fails on a user without a name
     served_name_flag="--served-model-name",

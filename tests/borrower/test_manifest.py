@@ -1,5 +1,6 @@
 import json
 import re
+from datetime import UTC, datetime
 
 import attrs
 import msgspec
@@ -7,7 +8,9 @@ import pytest
 
 from gpupoold.api.start import Start
 from gpupoold.borrower.manifest import borrower_manifest, cache_directory
-from gpupoold.borrower.scripts import keep_cache
+from gpupoold.borrower.record import as_borrower
+from gpupoold.borrower.scripts import await_idle, keep_cache
+from gpupoold.engines.vllm import VLLM
 from gpupoold.kube.client import ApiError
 from gpupoold.objects.pods import Pod, read_borrower
 from gpupoold.policy.lending.sizing import Sizer
@@ -45,11 +48,17 @@ def test_the_pod_reads_back_as_the_borrower_that_was_decided(cache):
     pool = pool_record(tolerations=tolerations, preemption={"gracePeriod": "2500ms"}, cache=cache)
     start = start_of(resolved(gpus=2, cpu="1500m"), pool, closes_at=1_800_003_600.0)
     pod = msgspec.json.decode(json.dumps(borrower_manifest(start, NOW)), type=Pod)
+    planned = as_borrower(start, NOW)
+    # The API server fills in these two.
+    pod.spec.priority = start.workload.qos.priority
+    pod.metadata.creation_timestamp = datetime.fromtimestamp(int(NOW), UTC)
     borrower = read_borrower(pod, "lilac-system")
-    assert attrs.evolve(borrower.shape, node_affinity=()) == start.size.shape
-    assert (borrower.node, borrower.bound, borrower.gpus) == ("node-1", False, 2)
-    assert (borrower.model, borrower.revision) == ("org/chat", start.workload.revision)
-    assert (borrower.grace, borrower.closes_at) == (3, start.closes_at)
+    unpinned = attrs.evolve(borrower.shape, node_affinity=())
+    assert attrs.evolve(borrower, shape=unpinned) == planned
+    assert planned.shape == start.size.shape
+    assert (planned.node, planned.bound, planned.gpus) == ("node-1", False, 2)
+    assert (planned.model, planned.revision) == ("org/chat", start.workload.revision)
+    assert (planned.grace, planned.closes_at) == (3, start.closes_at)
 
     pod.spec.termination_grace_period_seconds = 60  # as an admission webhook might
     borrower = read_borrower(pod, "lilac-system")
@@ -111,6 +120,10 @@ def test_users_text_reaches_the_engine_as_written(text):
     container = engine(workload, pool_record(**TOKEN, cache={"enabled": True}))
     assert expanded(container["args"][-1]) == expanded(variables(container)["NOTE"]) == text
     assert "$" not in json.dumps([container[key] for key in ("command", "startupProbe")])
+
+
+def test_the_hook_waits_on_the_engines_load_gauges():
+    assert [gauge.decode() for gauge in await_idle.GAUGES] == list(VLLM.load_gauges)
 
 
 def test_the_token_comes_from_its_secret():

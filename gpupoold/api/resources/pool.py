@@ -1,12 +1,12 @@
 """The GPUPool resource."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import attrs
 
 from gpupoold.api import records
 from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.resources import Resource
 from gpupoold.api.resources.schedule import Schedule
 from gpupoold.api.schema.fields import (
     DNS_NAME,
@@ -24,6 +24,7 @@ from gpupoold.api.schema.fields import (
 
 DEFAULT_CACHE_PATH = "/var/lib/gpupoold"
 
+_Operator = Literal["Equal", "Exists"]
 _GPUCount = Annotated[int, Field(minimum=0, maximum=1_000_000)]
 
 
@@ -33,20 +34,18 @@ class Toleration(records.Toleration):
 
     key: Annotated[
         str,
+        "The taint's key. Empty, with Exists, matches every taint.",
         Field(
-            "The taint's key. Empty, with Exists, matches every taint.",
             pattern=f"({LABEL_KEY})?",
             expects="a taint key such as example.com/dedicated",
             max_size=253,
         ),
     ] = ""
-    operator: Annotated[
-        Literal["Equal", "Exists"], Field("Exists matches any value. Default: Equal.")
-    ] = "Equal"
-    value: Annotated[LabelValue, Field("The taint's value.")] = ""
+    operator: Annotated[_Operator, "Exists matches any value. Default: Equal."] = "Equal"
+    value: Annotated[LabelValue, "The taint's value."] = ""
     effect: Annotated[
         Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"],
-        Field("The taint's effect. Empty matches every effect."),
+        "The taint's effect. Empty matches every effect.",
     ] = ""
 
     RULES: ClassVar = (
@@ -69,20 +68,14 @@ class Toleration(records.Toleration):
 
 @attrs.frozen
 class Capacity:
-    max_gpus: Annotated[_GPUCount | None, Field("The most GPUs lent at once. Default: no cap.")] = (
-        None
-    )
+    max_gpus: Annotated[_GPUCount | None, "The most GPUs lent at once. Default: no cap."] = None
     max_utilization_pct: Annotated[
         int,
-        Field(
-            "The most lent at once, in percent of the pool's GPUs, rounded down. Default: 100.",
-            minimum=0,
-            maximum=100,
-        ),
+        "The most lent at once, in percent of the pool's GPUs, rounded down. Default: 100.",
+        Field(minimum=0, maximum=100),
     ] = 100
     reserve_gpus: Annotated[
-        _GPUCount,
-        Field("Idle GPUs that are never lent, so that small tenants start at once. Default: 0."),
+        _GPUCount, "Idle GPUs that are never lent, so that small tenants start at once. Default: 0."
     ] = 0
 
 
@@ -91,47 +84,39 @@ class Preemption:
     grace_period: Annotated[
         Duration,
         # With none at all, a borrower's object would go while its process still held the GPU.
-        Field(
-            "The longest that a draining borrower may keep its GPUs. Default: 30s.",
-            minimum="1s",
-            maximum="1h",
-        ),
+        "The longest that a draining borrower may keep its GPUs. Default: 30s.",
+        Field(minimum="1s", maximum="1h"),
     ] = 30
     priority: Annotated[
-        Literal["tenant"], Field("Who wins a contested GPU. The only value is tenant.")
+        Literal["tenant"], "Who wins a contested GPU. The only value is tenant."
     ] = "tenant"
     cooldown: Annotated[
         Duration,
-        Field(
-            "How long GPUs that a tenant has left or asked for stay unlent. Default: 60s.",
-            maximum="168h",
-        ),
+        "How long GPUs that a tenant has left or asked for stay unlent. Default: 60s.",
+        Field(maximum="168h"),
     ] = 60
     force_delete: Annotated[
         bool,
-        Field(
-            "Force-delete a borrower that is still there 5s after its grace period. "
-            "With false, only warn. Default: true."
-        ),
+        "Force-delete a borrower that is still there 5s after its grace period. "
+        "With false, only warn. Default: true.",
     ] = True
 
 
 @attrs.frozen
 class Cache:
-    enabled: Annotated[bool, Field("Keep model weights between borrowers. Default: false.")] = False
+    enabled: Annotated[bool, "Keep model weights between borrowers. Default: false."] = False
     capacity: Annotated[
-        Bytes | None,
-        Field("The size to which the cache is pruned. Default: only free disk limits it."),
+        Bytes | None, "The size to which the cache is pruned. Default: only free disk limits it."
     ] = None
     claim_name: Annotated[
         ObjectName | None,
-        Field("A ReadWriteMany PersistentVolumeClaim that all nodes share, in place of hostPath."),
+        "A ReadWriteMany PersistentVolumeClaim that all nodes share, in place of hostPath.",
     ] = None
     host_path: Annotated[
         str | None,
+        "A directory on each node. Models go in its subdirectory model-cache. "
+        f"Default: {DEFAULT_CACHE_PATH}.",
         Field(
-            "A directory on each node. Models go in its subdirectory model-cache. "
-            f"Default: {DEFAULT_CACHE_PATH}.",
             pattern=r"(/\.?[-A-Za-z0-9_][-A-Za-z0-9_.]*)+/?",
             expects="an absolute path below /, of letters, digits, -, _ and ., with no ..",
             max_size=253,
@@ -146,11 +131,11 @@ class Cache:
 
 @attrs.frozen
 class SecretRef:
-    name: Annotated[ObjectName, Field("A Secret in the pool's namespace.")]
+    name: Annotated[ObjectName, "A Secret in the pool's namespace."]
     key: Annotated[
         str,
+        "The key that holds the token. Default: token.",
         Field(
-            "The key that holds the token. Default: token.",
             pattern=r"\.?[-A-Za-z0-9_][-A-Za-z0-9_.]*",
             expects="a Secret's key: letters, digits, -, _ and .",
             max_size=253,
@@ -160,23 +145,21 @@ class SecretRef:
 
 @attrs.frozen
 class Workloads:
-    inference: Annotated[bool, Field("Lend to inference workloads. Default: false.")] = False
+    inference: Annotated[bool, "Lend to inference workloads. Default: false."] = False
 
 
 @attrs.frozen
 class PoolSpec:
     node_selector: Annotated[
         Labels,
-        Field(
-            "Labels that a node must have. A nvidia.com/gpu.product value also matches as whole "
-            "dash-separated tokens: B200 matches NVIDIA-B200. Default: every node.",
-            max_size=32,
-        ),
+        "Labels that a node must have. A nvidia.com/gpu.product value also matches as whole "
+        "dash-separated tokens: B200 matches NVIDIA-B200. Default: every node.",
+        Field(max_size=32),
     ] = attrs.field(factory=dict)
     resource_name: Annotated[
         str,
+        f"The extended resource that is lent. Default: {NVIDIA_GPU}.",
         Field(
-            f"The extended resource that is lent. Default: {NVIDIA_GPU}.",
             pattern=f"{DNS_NAME}/{LABEL_WORD}",
             expects="an extended resource such as nvidia.com/gpu",
             max_size=253,
@@ -184,27 +167,22 @@ class PoolSpec:
     ] = NVIDIA_GPU
     tolerations: Annotated[
         tuple[Toleration, ...],
-        Field("Taints that borrowers tolerate, beyond the one keyed by resourceName.", max_size=64),
+        "Taints that borrowers tolerate, beyond the one keyed by resourceName.",
+        Field(max_size=64),
     ] = ()
-    capacity: Annotated[Capacity, Field("How much may be lent. All limits hold.")] = Capacity()
-    schedule: Annotated[Schedule, Field("When GPUs may be lent.")] = attrs.Factory(Schedule)
-    preemption: Annotated[Preemption, Field("How GPUs are given back.")] = Preemption()
-    cache: Annotated[Cache, Field("Where model weights outlive a borrower.")] = Cache()
+    capacity: Annotated[Capacity, "How much may be lent. All limits hold."] = Capacity()
+    schedule: Annotated[Schedule, "When GPUs may be lent."] = attrs.Factory(Schedule)
+    preemption: Annotated[Preemption, "How GPUs are given back."] = Preemption()
+    cache: Annotated[Cache, "Where model weights outlive a borrower."] = Cache()
     hf_token_secret_ref: Annotated[
-        SecretRef | None, Field("The Hugging Face token that borrowers download models with.")
+        SecretRef | None, "The Hugging Face token that borrowers download models with."
     ] = None
-    workloads: Annotated[Workloads, Field("What the pool lends to.")] = Workloads()
+    workloads: Annotated[Workloads, "What the pool lends to."] = Workloads()
 
 
 @attrs.frozen
-class GPUPool:
-    name: str
-    namespace: str = ""
-    uid: str = ""
-    generation: int = 0
+class GPUPool(Resource):
+    spec: PoolSpec = PoolSpec()
     created: float = 0  # Unix time
     paused: bool = False
     deleting: bool = False
-    spec: PoolSpec = PoolSpec()  # of an invalid pool: whatever could be read
-    problem: str = ""  # why it is invalid, naming the field
-    status: Mapping[str, Any] = attrs.field(factory=dict)  # as last stored

@@ -60,17 +60,16 @@ WallTime = Annotated[
 class Window:
     days: Annotated[
         tuple[Day, ...],
-        Field("The days on which the window starts. Default: every day.", min_size=1, max_size=7),
+        "The days on which the window starts. Default: every day.",
+        Field(min_size=1, max_size=7),
     ] = DAYS
     start: Annotated[
-        TimeOfDay | None, Field("When it opens, as HH:MM. Omit start and end for the whole day.")
+        TimeOfDay | None, "When it opens, as HH:MM. Omit start and end for the whole day."
     ] = None
     end: Annotated[
         TimeOfDay | None,
-        Field(
-            "When it closes, as HH:MM up to 24:00. A time before start is on the next day.",
-            pattern=f"{_CLOCK}|24:00",
-        ),
+        "When it closes, as HH:MM up to 24:00. A time before start is on the next day.",
+        Field(pattern=f"{_CLOCK}|24:00"),
     ] = None
 
     RULES: ClassVar = (
@@ -87,8 +86,8 @@ class Window:
 
 @attrs.frozen
 class Blackout:
-    start: Annotated[WallTime, Field("When it begins, as YYYY-MM-DDTHH:MM in the pool's zone.")]
-    end: Annotated[WallTime, Field("When it is over, in the same form.")]
+    start: Annotated[WallTime, "When it begins, as YYYY-MM-DDTHH:MM in the pool's zone."]
+    end: Annotated[WallTime, "When it is over, in the same form."]
 
     RULES: ClassVar = (
         Rule(
@@ -104,12 +103,12 @@ class Blackout:
 class Schedule:
     mode: Annotated[
         Literal["always", "scheduled"],
-        Field("Whether the pool is always open, or only in its windows. Default: always."),
+        "Whether the pool is always open, or only in its windows. Default: always.",
     ] = "always"
     timezone: Annotated[
         str,
+        "The IANA time zone of windows and blackouts. Default: UTC.",
         Field(
-            "The IANA time zone of windows and blackouts. Default: UTC.",
             max_size=64,
             rules=(
                 Rule(
@@ -121,11 +120,13 @@ class Schedule:
     ] = "UTC"
     windows: Annotated[
         tuple[Window, ...],
-        Field("Weekly open hours, in local wall time. Windows that touch merge.", max_size=64),
+        "Weekly open hours, in local wall time. Windows that touch merge.",
+        Field(max_size=64),
     ] = ()
     blackouts: Annotated[
         tuple[Blackout, ...],
-        Field("Dated spans in which the pool is closed, whatever the mode.", max_size=256),
+        "Dated spans in which the pool is closed, whatever the mode.",
+        Field(max_size=256),
     ] = ()
 
     RULES: ClassVar = (

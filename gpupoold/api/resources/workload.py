@@ -3,12 +3,13 @@
 An unset field is None, because defaults apply only after a workload is merged with its profile.
 """
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from enum import Enum, auto
+from typing import Annotated, ClassVar, Literal
 
 import attrs
 
 from gpupoold.api.names import QoS
+from gpupoold.api.resources import Resource
 from gpupoold.api.schema.fields import (
     Bytes,
     Duration,
@@ -19,6 +20,7 @@ from gpupoold.api.schema.fields import (
     ShortName,
     Unit,
     exclusive,
+    marked,
     ordered,
 )
 
@@ -38,35 +40,32 @@ _Tflops = Annotated[
     ),
 ]
 
-_REQUEST = Field("What a card must offer. Default: the limit.")
+_REQUEST = "What a card must offer. Default: the limit."
 
 
 @attrs.frozen
 class EnvVar:
     name: Annotated[
         str,
+        "The variable's name.",
         Field(
-            "The variable's name.",
             pattern="[A-Za-z_][A-Za-z0-9_]*",
             expects="a name of letters, digits and _",
             max_size=253,
         ),
     ]
-    value: Annotated[_Text, Field("Its literal value.")] = ""
+    value: Annotated[_Text, "Its literal value."] = ""
 
 
 @attrs.frozen
 class Allocation:
-    gpus: Annotated[_Cards, Field("Cards for each replica, all on one node.")]
-    min_vram: Annotated[Bytes | None, Field("The least memory of each card, inclusive.")] = None
-    max_vram: Annotated[Bytes | None, Field("The most memory of each card, inclusive.")] = None
+    gpus: Annotated[_Cards, "Cards for each replica, all on one node."]
+    min_vram: Annotated[Bytes | None, "The least memory of each card, inclusive."] = None
+    max_vram: Annotated[Bytes | None, "The most memory of each card, inclusive."] = None
     min_compute_capability: Annotated[
         str | None,
-        Field(
-            'The oldest CUDA architecture that will do, such as "8.9".',
-            pattern=r"[0-9]{1,2}(\.[0-9]{1,2})?",
-            expects='a compute capability such as "8.9"',
-        ),
+        'The oldest CUDA architecture that will do, such as "8.9".',
+        Field(pattern=r"[0-9]{1,2}(\.[0-9]{1,2})?", expects='a compute capability such as "8.9"'),
     ] = None
 
     RULES: ClassVar = (ordered("minVRAM", "maxVRAM", Bytes),)
@@ -75,7 +74,7 @@ class Allocation:
 @attrs.frozen
 class Tflops:
     request: Annotated[_Tflops | None, _REQUEST] = None
-    limit: Annotated[_Tflops | None, Field("The expected peak. It is not enforced.")] = None
+    limit: Annotated[_Tflops | None, "The expected peak. It is not enforced."] = None
 
     RULES: ClassVar = (ordered("request", "limit", _Tflops),)
 
@@ -83,7 +82,7 @@ class Tflops:
 @attrs.frozen
 class ComputePercent:
     request: Annotated[_Percent | None, _REQUEST] = None
-    limit: Annotated[_Percent | None, Field("The expected peak. It is not enforced.")] = None
+    limit: Annotated[_Percent | None, "The expected peak. It is not enforced."] = None
 
     RULES: ClassVar = (ordered("request", "limit", _Percent),)
 
@@ -91,18 +90,21 @@ class ComputePercent:
 @attrs.frozen
 class Vram:
     request: Annotated[Bytes | None, _REQUEST] = None
-    limit: Annotated[Bytes | None, Field("Sets the engine's share of the memory.")] = None
+    limit: Annotated[Bytes | None, "Sets the engine's share of the memory."] = None
 
     RULES: ClassVar = (ordered("request", "limit", Bytes),)
 
 
+Bounds = Tflops | ComputePercent | Vram
+
+
 @attrs.frozen
 class Resources:
-    tflops: Annotated[Tflops | None, Field("Compute, in dense FP16 TFLOPS.")] = None
+    tflops: Annotated[Tflops | None, "Compute, in dense FP16 TFLOPS."] = None
     compute_percent: Annotated[
-        ComputePercent | None, Field("Compute in percent of a whole card, in place of tflops.")
+        ComputePercent | None, "Compute in percent of a whole card, in place of tflops."
     ] = None
-    vram: Annotated[Vram | None, Field("GPU memory.")] = None
+    vram: Annotated[Vram | None, "GPU memory."] = None
 
     RULES: ClassVar = (exclusive("computePercent", "tflops"),)
 
@@ -110,7 +112,7 @@ class Resources:
 @attrs.frozen
 class Rollout:
     enabled_replicas: Annotated[
-        _Replicas | None, Field("The most replicas that move to a changed spec. Default: all.")
+        _Replicas | None, "The most replicas that move to a changed spec. Default: all."
     ] = None
 
 
@@ -118,90 +120,142 @@ class Rollout:
 class Autoscaling:
     mode: Annotated[
         Literal["auto", "recommend"] | None,
-        Field("With recommend, the count is only shown in status. Default: auto."),
+        "With recommend, the count is only shown in status. Default: auto.",
     ] = None
     min_replicas: Annotated[
-        _Replicas | None, Field("The fewest replicas to scale down to. Default: 1.", minimum=1)
+        _Replicas | None, "The fewest replicas to scale down to. Default: 1.", Field(minimum=1)
     ] = None
     target_requests: Annotated[
         int | None,
-        Field(
-            "Running and waiting requests to aim for on a replica. Default: 16.",
-            minimum=1,
-            maximum=100_000,
-        ),
+        "Running and waiting requests to aim for on a replica. Default: 16.",
+        Field(minimum=1, maximum=100_000),
     ] = None
+
+
+class OnChange(Enum):
+    """What a change to a field does to the workload's running borrowers."""
+
+    REPLACE = auto()  # the field counts in the revision
+    KEEP = auto()
+
+
+class Hub(Enum):
+    """Whether a hub may set a field."""
+
+    ALLOWED = auto()
+    RESTRICTED = auto()  # refused, unless policy/lending/allowlist.py has a check that passes it
 
 
 @attrs.frozen
 class WorkloadSpec:
+    """Every field must declare one `OnChange` and one `Hub`, which cover all that it holds."""
+
     model: Annotated[
         str | None,
+        "The model to serve, and the name that clients ask for.",
         Field(
-            "The model to serve, and the name that clients ask for.",
             pattern="[A-Za-z0-9/][-A-Za-z0-9_./:@+]*",  # the engine must not take it for a flag
             expects="a model's name such as Qwen/Qwen3-32B-FP8",
             max_size=253,
         ),
+        OnChange.REPLACE,
+        Hub.RESTRICTED,
     ] = None
     replicas: Annotated[
-        _Replicas | None, Field("The most replicas over all pools, as idle GPUs allow. Default: 1.")
+        _Replicas | None,
+        "The most replicas over all pools, as idle GPUs allow. Default: 1.",
+        OnChange.KEEP,
+        Hub.ALLOWED,
     ] = None
-    pool: Annotated[ShortName | None, Field("The only pool to borrow from. Default: any.")] = None
+    pool: Annotated[
+        ShortName | None, "The only pool to borrow from. Default: any.", OnChange.KEEP, Hub.ALLOWED
+    ] = None
     profile: Annotated[
-        ObjectName | None, Field("An InferenceProfile of shared settings. Fields set here win.")
+        ObjectName | None,
+        "An InferenceProfile of shared settings. Fields set here win.",
+        OnChange.KEEP,
+        Hub.RESTRICTED,
     ] = None
     qos: Annotated[
         QoS | None,
-        Field("Lower levels are reclaimed first, and may be displaced. Default: medium."),
+        "Lower levels are reclaimed first, and may be displaced. Default: medium.",
+        OnChange.REPLACE,
+        Hub.ALLOWED,
     ] = None
     gpus: Annotated[
-        _Cards | None, Field("Cards for each replica, all on one node. Default: 1.")
+        _Cards | None,
+        "Cards for each replica, all on one node. Default: 1.",
+        OnChange.REPLACE,
+        Hub.ALLOWED,
     ] = None
     allocations: Annotated[
         tuple[Allocation, ...] | None,
-        Field(
-            "Alternatives, in place of gpus. The one with the fewest cards that a node meets wins.",
-            min_size=1,
-            max_size=16,
-        ),
+        "Alternatives, in place of gpus. The one with the fewest cards that a node meets wins.",
+        Field(min_size=1, max_size=16),
+        OnChange.REPLACE,
+        Hub.ALLOWED,
     ] = None
     resources: Annotated[
-        Resources | None, Field("Needs that choose the smallest card or MIG slice that will do.")
+        Resources | None,
+        "Needs that choose the smallest card or MIG slice that will do.",
+        OnChange.REPLACE,
+        Hub.ALLOWED,
     ] = None
-    gpu_model: Annotated[_Word | None, Field("Only cards of this model, such as H100.")] = None
-    vendor: Annotated[_Word | None, Field("Only cards of this vendor, such as NVIDIA.")] = None
+    gpu_model: Annotated[
+        _Word | None, "Only cards of this model, such as H100.", OnChange.REPLACE, Hub.ALLOWED
+    ] = None
+    vendor: Annotated[
+        _Word | None, "Only cards of this vendor, such as NVIDIA.", OnChange.REPLACE, Hub.ALLOWED
+    ] = None
     image: Annotated[
         str | None,
+        "The engine's image. Default: a pinned vLLM release.",
         Field(
-            "The engine's image. Default: a pinned vLLM release.",
             pattern="[A-Za-z0-9][-A-Za-z0-9_./:@]*",
             expects="an image such as vllm/vllm-openai:TAG",
             max_size=512,
         ),
+        OnChange.REPLACE,
+        Hub.RESTRICTED,
     ] = None
     args: Annotated[
-        tuple[_Text, ...] | None, Field("Added to the engine's arguments.", max_size=256)
+        tuple[_Text, ...] | None,
+        "Added to the engine's arguments.",
+        Field(max_size=256),
+        OnChange.REPLACE,
+        Hub.RESTRICTED,
     ] = None
     env: Annotated[
         tuple[EnvVar, ...] | None,
-        Field("Added to the engine's environment.", max_size=256, unique="name"),
+        "Added to the engine's environment.",
+        Field(max_size=256, unique="name"),
+        OnChange.REPLACE,
+        Hub.RESTRICTED,
     ] = None
-    cpu: Annotated[Millicores | None, Field("CPU for each replica. Default: 2 a card.")] = None
+    cpu: Annotated[
+        Millicores | None, "CPU for each replica. Default: 2 a card.", OnChange.REPLACE, Hub.ALLOWED
+    ] = None
     memory: Annotated[
-        Bytes | None, Field("Host memory for each replica. Default: 12Gi a card.")
+        Bytes | None,
+        "Host memory for each replica. Default: 12Gi a card.",
+        OnChange.REPLACE,
+        Hub.ALLOWED,
     ] = None
     startup_timeout: Annotated[
         Duration | None,
-        Field(
-            "How long a replica may take to become ready, download included. Default: 20m.",
-            minimum="1s",
-            maximum="24h",
-        ),
+        "How long a replica may take to become ready, download included. Default: 20m.",
+        Field(minimum="1s", maximum="24h"),
+        OnChange.KEEP,
+        Hub.ALLOWED,
     ] = None
-    rollout: Annotated[Rollout | None, Field("Holds a changed spec to a few replicas.")] = None
+    rollout: Annotated[
+        Rollout | None, "Holds a changed spec to a few replicas.", OnChange.KEEP, Hub.ALLOWED
+    ] = None
     autoscaling: Annotated[
-        Autoscaling | None, Field("Follows the engines' load between minReplicas and replicas.")
+        Autoscaling | None,
+        "Follows the engines' load between minReplicas and replicas.",
+        OnChange.KEEP,
+        Hub.ALLOWED,
     ] = None
 
     RULES: ClassVar = (
@@ -220,6 +274,10 @@ class WorkloadSpec:
     )
 
 
+REVISED_FIELDS = marked(WorkloadSpec, OnChange.REPLACE)
+RESTRICTED_FIELDS = marked(WorkloadSpec, Hub.RESTRICTED)
+
+
 def _not_in_profile(name: str) -> Rule:
     return Rule(
         "cannot be set in a profile", lambda self: name not in self, f"!has(self.{name})", name
@@ -233,7 +291,7 @@ _NAMES_A_MODEL = Rule(
     "model",
 )
 
-# The one spec, as each kind may write it.
+# Both kinds have the same spec, under different rules.
 SpecOfWorkload = Annotated[WorkloadSpec, Field(rules=(_NAMES_A_MODEL,))]
 SpecOfProfile = Annotated[
     WorkloadSpec, Field(rules=(_not_in_profile("pool"), _not_in_profile("profile")))
@@ -241,21 +299,10 @@ SpecOfProfile = Annotated[
 
 
 @attrs.frozen
-class _Resource:
-    name: str
-    namespace: str = ""
-    uid: str = ""
-    generation: int = 0
-    spec: WorkloadSpec = WorkloadSpec()  # of an invalid one: whatever could be read
-    problem: str = ""  # why it is invalid, naming the field
-    status: Mapping[str, Any] = attrs.field(factory=dict)  # as last stored
+class InferenceWorkload(Resource):
+    spec: WorkloadSpec = WorkloadSpec()
 
 
 @attrs.frozen
-class InferenceWorkload(_Resource):
-    pass
-
-
-@attrs.frozen
-class InferenceProfile(_Resource):
-    pass
+class InferenceProfile(Resource):
+    spec: WorkloadSpec = WorkloadSpec()

@@ -1,6 +1,6 @@
-"""What a field may hold, said once: both the CRD schemas and gpupoold's own checks come from it.
+"""Declares what a field may hold, once for both the CRDs and gpupoold's own checks.
 
-A class describes a field as `Annotated[int, Field("What it is for.", minimum=0)]`, and relations
+A class writes a field as `Annotated[int, "What it is for.", Field(minimum=0)]`, and relations
 between its fields in a class variable `RULES`.
 """
 
@@ -8,6 +8,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
+from enum import Enum
 from functools import cache
 from typing import Annotated, Any
 
@@ -20,7 +21,7 @@ _ACRONYMS = {"gpus": "GPUs", "vram": "VRAM"}
 
 @attrs.frozen
 class Rule:
-    """A condition on a value as it is written, in Python and for the API server."""
+    """A condition on a JSON value, in Python for gpupoold and in CEL for the API server."""
 
     message: str
     holds: Callable[[Any], bool]
@@ -40,10 +41,9 @@ class Unit:
 
 @attrs.frozen(eq=False)
 class Field:
-    """Where a type carries several, the outer one's settings win."""
+    """Where `Annotated` types are nested, the outer one's settings win."""
 
     description: str | None = None
-    name: str | None = None  # in JSON, if not the attribute's name in camel case
     unit: Unit | None = None
     minimum: float | str | None = None  # a string is in the field's unit
     maximum: float | str | None = None
@@ -59,19 +59,22 @@ class Field:
 @attrs.frozen
 class Member:
     attribute: str
-    name: str
+    name: str  # in JSON
     type: Any
     required: bool
 
 
 def unwrap(annotation: Any) -> tuple[Any, Field]:
-    """The type beneath `Annotated` and `| None`, and all that is said of it."""
+    """Returns the type inside `Annotated` and `| None`, and its merged `Field`."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is Annotated:
         base, field = unwrap(arguments[0])
         for outer in arguments[1:]:
-            said = attrs.asdict(outer, recurse=False, filter=lambda _, value: value is not None)
-            field = attrs.evolve(field, **said)
+            if isinstance(outer, str):
+                field = attrs.evolve(field, description=outer)
+            elif isinstance(outer, Field):
+                given = attrs.asdict(outer, recurse=False, filter=lambda _, v: v is not None)
+                field = attrs.evolve(field, **given)
         return base, field
     if origin in (typing.Union, types.UnionType) and arguments[1:] == (types.NoneType,):
         return unwrap(arguments[0])
@@ -81,18 +84,24 @@ def unwrap(annotation: Any) -> tuple[Any, Field]:
 @cache
 def members(cls: type) -> tuple[Member, ...]:
     return tuple(
-        Member(
-            field.name,
-            unwrap(field.type)[1].name or _camel(field.name),
-            field.type,
-            required=field.default is attrs.NOTHING,
-        )
+        Member(field.name, camel_case(field.name), field.type, field.default is attrs.NOTHING)
         for field in attrs.fields(attrs.resolve_types(cls))
         if field.init
     )
 
 
-def _camel(name: str) -> str:
+def marked(cls: type, mark: Enum) -> tuple[str, ...]:
+    """Lists the attributes annotated with `mark`. Each must have exactly one mark of that enum."""
+    marks = {
+        each.attribute: [m for m in typing.get_args(each.type) if type(m) is type(mark)]
+        for each in members(cls)
+    }
+    if wrong := [name for name, found in marks.items() if len(found) != 1]:
+        raise TypeError(f"{cls.__name__}.{wrong[0]} must declare one {type(mark).__name__}")
+    return tuple(name for name, found in marks.items() if mark in found)
+
+
+def camel_case(name: str) -> str:
     first, *rest = name.split("_")
     return first + "".join(_ACRONYMS.get(word, word.capitalize()) for word in rest)
 

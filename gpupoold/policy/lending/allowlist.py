@@ -8,8 +8,9 @@ from fnmatch import fnmatchcase
 import attrs
 
 from gpupoold.api.records import Borrower
-from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.resources.workload import RESTRICTED_FIELDS, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, structure
+from gpupoold.api.schema.fields import camel_case
 from gpupoold.api.sync import MAX_REASON, NAME, NAME_RULE, Entry
 
 # A Hugging Face repository: never a flag, a path or a URL, whatever --allow-model says.
@@ -30,11 +31,11 @@ class RemoteSettings:
 
 @attrs.frozen
 class Assignment:
-    """A reply, judged."""
+    """The workloads of a control plane's reply, sorted into accepted and refused."""
 
     specs: Mapping[str, WorkloadSpec]
-    refused: Mapping[str, str]  # why
-    replicas: Mapping[str, int]  # asked for, by each entry that says so clearly
+    refused: Mapping[str, str]  # the reason for each
+    replicas: Mapping[str, int]  # also of refused workloads, where the count could be read
 
 
 @attrs.frozen
@@ -96,27 +97,31 @@ class Allowlist:
 
     def _objections(self, spec: WorkloadSpec) -> Iterator[str]:
         allow = self.settings
-        if not spec.model:  # one taken from a profile would slip past the list
+        unchecked = {name: getattr(spec, name) for name in RESTRICTED_FIELDS}
+        if not (model := unchecked.pop("model")):  # a profile's model would slip past the list
             yield "model: is required"
-        elif not _MODEL.fullmatch(spec.model):
-            yield f"model: {spec.model!r} is not a repository name such as Qwen/Qwen3-8B"
-        elif not _matches(spec.model, self.models):
-            yield f"model: {spec.model} is not allowed by --allow-model"
-        if spec.image and not _matches(spec.image, allow.allow_images):
-            yield f"image: {spec.image!r} is not allowed by operator.remote.allowImages"
-        if spec.profile and not _matches(spec.profile, allow.allow_profiles):
-            yield f"profile: {spec.profile!r} is not allowed by operator.remote.allowProfiles"
-        for argument in _joined(spec.args or ()):
+        elif not _MODEL.fullmatch(model):
+            yield f"model: {model!r} is not a repository name such as Qwen/Qwen3-8B"
+        elif not _matches(model, self.models):
+            yield f"model: {model} is not allowed by --allow-model"
+        if (image := unchecked.pop("image")) and not _matches(image, allow.allow_images):
+            yield f"image: {image!r} is not allowed by operator.remote.allowImages"
+        if (profile := unchecked.pop("profile")) and not _matches(profile, allow.allow_profiles):
+            yield f"profile: {profile!r} is not allowed by operator.remote.allowProfiles"
+        for argument in _joined(unchecked.pop("args") or ()):
             flag, _, value = argument.partition("=")
             if not flag.startswith("-") or _INDIRECT.search(flag) or _INDIRECT.search(value):
                 yield "args: must be flags with literal values"
             elif not (_matches(flag, allow.allow_args) or _matches(argument, allow.allow_args)):
                 yield f"args: {flag!r} is not allowed by operator.remote.allowArgs"
-        for variable in spec.env or ():
+        for variable in unchecked.pop("env") or ():
             if not _matches(variable.name, allow.allow_env):
                 yield f"env: {variable.name!r} is not allowed by operator.remote.allowEnv"
             elif _INDIRECT.search(variable.value):
                 yield f"env: {variable.name!r} must have a literal value"
+        for name, value in unchecked.items():
+            if value is not None:
+                yield f"{camel_case(name)}: may not be set by a control plane"
 
 
 def _matches(text: str, globs: Iterable[str]) -> bool:

@@ -6,32 +6,15 @@ from enum import IntEnum
 
 import attrs
 
-from gpupoold.api import names
-from gpupoold.api.records import Node, Shape, Toleration
+from gpupoold.api.records import Node
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.api.resources.workload import (
-    Allocation,
-    ComputePercent,
-    Resources,
-    Tflops,
-    Vram,
-    WorkloadSpec,
-)
+from gpupoold.api.resources.workload import Allocation, Bounds, Resources, WorkloadSpec
 from gpupoold.api.start import Device, Size, Workload
+from gpupoold.borrower.record import borrower_shape
 from gpupoold.engines.vllm import VLLM
-from gpupoold.policy.cards import (
-    CARDS,
-    MIB,
-    Card,
-    identify,
-    is_model,
-    parse_capability,
-)
+from gpupoold.policy.cards import CARDS, MIB, Card, identify, is_model, parse_capability
 from gpupoold.policy.reasons import Cause, Why
 
-# For each card. The smallest GPU machines of the clouds have this much left to give.
-_CPU = 2000
-_MEMORY = 12 << 30
 _MOST_MEMORY_FRACTION = 0.95  # the driver and the CUDA context need the rest
 
 
@@ -44,7 +27,7 @@ class Miss:
 
 
 class _Distance(IntEnum):
-    """The later the test that a node fails, the nearer the miss."""
+    """A node that fails only a later check is a nearer miss, and has a lower distance."""
 
     COUNT = 0
     VRAM = 2
@@ -71,8 +54,8 @@ class Sizer:
                 continue
             return Size(
                 gpus=allocation.gpus,
-                shape=_shape(workload, pool, allocation.gpus),
-                rank=(allocation.gpus, *_bulk(spec, device)),
+                shape=borrower_shape(workload, pool, allocation.gpus),
+                rank=(allocation.gpus, *_card_rank(spec, device)),
                 device=device,
                 allocation=allocation if spec.allocations else None,
                 memory_fraction=_memory_fraction(spec, device),
@@ -148,12 +131,12 @@ def _unlabelled(need: str, fact: str) -> Miss:
     return Miss(Why.UNLABELLED(need, fact), _Distance.UNKNOWN)
 
 
-def _request(bounds: Tflops | ComputePercent | Vram | None) -> float:
+def _request(bounds: Bounds | None) -> float:
     return (bounds.request or bounds.limit or 0) if bounds else 0
 
 
-def _bulk(spec: WorkloadSpec, device: Device) -> tuple[float, float]:
-    # The smallest card is the best only for a workload that has said what is too small.
+def _card_rank(spec: WorkloadSpec, device: Device) -> tuple[float, float]:
+    # Small cards are preferred only for a workload that says how much it needs.
     if not spec.resources and not any(each.min_vram for each in spec.allocations or ()):
         return 0, 0
     return device.vram or math.inf, device.tflops or math.inf
@@ -164,26 +147,3 @@ def _memory_fraction(spec: WorkloadSpec, device: Device) -> float | None:
     if not limit or not device.vram:
         return None
     return min(max(1, 10_000 * limit // device.vram) / 10_000, _MOST_MEMORY_FRACTION)
-
-
-def _shape(workload: Workload, pool: GPUPool, gpus: int) -> Shape:
-    spec, resource = workload.spec, pool.spec.resource_name
-    return Shape(
-        requests={
-            "pods": 1,
-            "cpu": spec.cpu or _CPU * gpus,
-            "memory": spec.memory or _MEMORY * gpus,
-            resource: gpus,
-        },
-        namespace=pool.namespace,
-        labels={
-            names.MANAGED_BY: names.MANAGER,
-            names.POOL_LABEL: pool.name,
-            names.WORKLOAD_LABEL: workload.name,
-            "tensor-fusion.ai/enabled": "false",  # or its webhook would rewrite the GPU request
-        },
-        tolerations=(
-            Toleration(resource, "Exists"),
-            *(Toleration(t.key, t.operator, t.value, t.effect) for t in pool.spec.tolerations),
-        ),
-    )

@@ -8,18 +8,18 @@ from typing import Any
 import attrs
 
 from gpupoold.api.names import QoS
-from gpupoold.api.resources.workload import InferenceProfile, Resources, WorkloadSpec
+from gpupoold.api.resources.workload import (
+    REVISED_FIELDS,
+    InferenceProfile,
+    Resources,
+    WorkloadSpec,
+)
 from gpupoold.api.schema.convert import Invalid, Problem, structure, unstructure
 from gpupoold.api.start import Workload
 from gpupoold.engines import Engine
 from gpupoold.engines.vllm import VLLM
 
 _STARTUP_TIMEOUT = 20 * 60.0  # a cold node pulls the image and then the weights
-# What a running borrower cannot change. Unset fields are left out, so a release can add one.
-_REVISED = (
-    *("model", "qos", "image", "args", "env", "cpu", "memory"),
-    *("gpus", "allocations", "resources", "gpu_model", "vendor"),
-)
 _RESERVED_ENV = {
     "POD_IP": "the probe and the preStop hook need it",
     "NVIDIA_VISIBLE_DEVICES": "it would hand the engine tenants' GPUs",
@@ -126,6 +126,8 @@ def _engine_contradictions(spec: WorkloadSpec, engine: Engine) -> Iterator[tuple
 
 
 def _revision(spec: WorkloadSpec) -> str:
+    """Hashes only what is set, so that a release can add a field and replace no borrower."""
+
     def is_set(_: object, value: Any) -> bool:
         return value not in (None, ())
 
@@ -133,7 +135,7 @@ def _revision(spec: WorkloadSpec) -> str:
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
     fields = attrs.asdict(spec, filter=is_set, value_serializer=plain)
-    # Spelling out a default of the contract changes nothing.
+    # Spelling out a default changes nothing.
     defaults = {"gpus": 1, "qos": QoS.MEDIUM}
-    kept = {k: v for k in _REVISED if (v := fields.get(k)) and v != defaults.get(k)}
+    kept = {k: v for k in REVISED_FIELDS if (v := fields.get(k)) and v != defaults.get(k)}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]

@@ -19,7 +19,7 @@ from gpupoold.cli.main import main
 from gpupoold.settings.files import read_documents
 from tests.support import NAMESPACE
 
-CRDS = Path(__file__).parents[2] / "crds" / "gpupoold.yaml"
+CRDS = Path(__file__).parents[3] / "crds" / "gpupoold.yaml"
 
 
 def window(text):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpupoold.api.records import Borrower, Shape
-from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.resources.workload import RESTRICTED_FIELDS, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid
 from gpupoold.api.schema.fields import members
 from gpupoold.api.sync import Malformed, decode_reply, decode_report
@@ -50,6 +50,13 @@ def refusal(allowlist, **fields):
 )
 def test_by_default_a_plane_may_name_only_an_allowed_model_and_its_size(fields, cause):
     assert cause in refusal(STRICT, **fields)
+
+
+def test_a_restricted_field_that_has_no_check_is_refused(monkeypatch):
+    restricted = (*RESTRICTED_FIELDS, "gpu_model")
+    monkeypatch.setattr("gpupoold.policy.lending.allowlist.RESTRICTED_FIELDS", restricted)
+    assert refusal(LENIENT, gpuModel="H100") == "gpuModel: may not be set by a control plane"
+    assert refusal(LENIENT) == ""
 
 
 @pytest.mark.parametrize(
