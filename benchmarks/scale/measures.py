@@ -9,9 +9,11 @@ from benchmarks.scale.rig import cpu_seconds, until
 from gpupoold.api import names
 from gpupoold.api.records import Shape
 from gpupoold.api.records.demand import Demand, PodSet
-from gpupoold.controller.informers import Cluster as Picture
+from gpupoold.controller.informers import Informers
 from gpupoold.kube.client import path_of
+from gpupoold.policy.core import Core
 from gpupoold.policy.reclaim.search import find_room
+from gpupoold.policy.settings import OperatorSettings
 
 NAMESPACE = names.DEFAULT_NAMESPACE
 _PATIENCE = 600
@@ -104,9 +106,10 @@ async def reclaim_during_relists(rig, count):
 
 async def gang_search(rig, gpus):
     """Milliseconds for each of 20 searches, on a ledger filled from this API server."""
-    picture = Picture(rig.cluster.client, NAMESPACE)
-    watching = asyncio.create_task(picture.run())
-    await picture.synced()
+    core = Core(NAMESPACE, OperatorSettings())
+    informers = Informers(rig.cluster.client, core)
+    watching = asyncio.create_task(informers.run())
+    await informers.synced()
     watching.cancel()
     gc.freeze()  # as the operator does
     shape = Shape({"pods": 1, "cpu": 8000, names.NVIDIA_GPU: 8})
@@ -114,7 +117,7 @@ async def gang_search(rig, gpus):
     times = []
     for _ in range(20):
         began = time.perf_counter()
-        room = find_room(picture.ledger, gang)
+        room = find_room(core.ledger, gang)
         times.append((time.perf_counter() - began) * 1000)
         assert sum(victim.gpus for victim in room.victims) == gpus
     gc.unfreeze()

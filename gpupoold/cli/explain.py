@@ -9,15 +9,15 @@ from pathlib import Path
 
 import click
 
+from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
-from gpupoold.cli.explanations import explain_node, explain_pool, explain_workload
 from gpupoold.cli.layout import describe, print_warnings
 from gpupoold.cli.observer import Observer, timeout_option
-from gpupoold.controller.settings import OperatorSettings
 from gpupoold.kube.client import Json
-from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.policy.report.explain import explain_node, explain_pool, explain_workload
+from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
 from gpupoold.telemetry.logs import configure_logs
@@ -60,11 +60,11 @@ def command(
     settings = read_settings(load_overlay(config_dir), "operator", OperatorSettings)
 
     async def explain() -> Json:
-        async with Observer.open(kubeconfig, namespace, timeout) as observer:
+        async with Observer.open(kubeconfig, namespace, timeout, settings) as observer:
             subjects = _subjects(observer, settings)
-            found = _find(subjects, kind, name, observer.cluster.namespace)
+            found = _find(subjects, kind, name, observer.namespace)
             facts = {"kind": found[0], "name": found[1], **subjects[found]()}
-            return facts | {"warnings": await observer.doubts()}
+            return facts | {"warnings": await observer.warnings()}
 
     facts = asyncio.run(explain())
     if output == "json":
@@ -89,18 +89,18 @@ def _parse(words: tuple[str, ...]) -> tuple[str | None, str]:
 
 
 def _subjects(observer: Observer, settings: OperatorSettings) -> _Subjects:
-    cluster, sizer = observer.cluster, Sizer(settings.cards)
+    view = observer.view()
     subjects: _Subjects = {}
-    for name, view in cluster.inventory.pools.items():
-        subjects["pool", name] = partial(explain_pool, view)
-    for name, info in cluster.ledger.nodes.items():
+    for name, pool in view.pools.items():
+        subjects["pool", name] = partial(explain_pool, pool)
+    for name, info in view.ledger.nodes.items():
         if info.node:
-            subjects["node", name] = partial(explain_node, observer, info, sizer)
-    running = {borrower.workload for borrower in cluster.ledger.borrowers()}
-    for name in running.union(each.name for each in cluster.workloads()):
-        subjects["workload", name] = partial(explain_workload, observer, name, sizer)
-    for name, tenant in tenants(cluster).items():
-        subjects["tenant", name] = partial(explain_tenant, cluster, tenant, settings.reclaim)
+            subjects["node", name] = partial(explain_node, view, info.node)
+    running = {borrower.workload for borrower in view.ledger.borrowers()}
+    for name in running.union(view.resources.served(InferenceWorkload)):
+        subjects["workload", name] = partial(explain_workload, view, name)
+    for name, tenant in tenants(observer.core, observer.informers.pods.records.values()).items():
+        subjects["tenant", name] = partial(explain_tenant, observer.core, tenant, settings.reclaim)
     return subjects
 
 

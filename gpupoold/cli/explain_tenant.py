@@ -1,87 +1,87 @@
-"""What gpupoold does for one tenant, found by running its reclaim on a copy of the cluster."""
+"""What gpupoold does for one tenant, found by letting a core decide and carrying nothing out."""
 
 import time
+from collections.abc import Iterable
 
 from gpupoold.api.records import Tenant
 from gpupoold.api.records.demand import Demand
-from gpupoold.controller.informers import Cluster
-from gpupoold.kube.client import Json
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.policy.actions import Delete
+from gpupoold.policy.core import Core
 from gpupoold.policy.demand.schedulers import membership
 from gpupoold.policy.demand.tracker import job_key
-from gpupoold.policy.reclaim.reclaimer import Reclaimer, ReclaimSettings
-from gpupoold.policy.reclaim.states import WaitingTenant
-from gpupoold.policy.report.status import describe_case
+from gpupoold.policy.reasons import Why
+from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
+from gpupoold.policy.report.overview import Facts
+from gpupoold.policy.report.pool_status import describe_wait
 
 _ROUNDS = 3
 
 
-def tenants(cluster: Cluster) -> dict[str, Tenant | Demand]:
+def tenants(core: Core, pods: Iterable[object]) -> dict[str, Tenant | Demand]:
     """Pods, and queued jobs that may have none yet, by NAMESPACE/NAME."""
-    cluster.demands.refresh()
+    demands = core.observed.demands
+    demands.refresh()
     found: dict[str, Tenant | Demand] = {
-        demand.name.rpartition(" ")[2]: demand for demand in cluster.demands.current.values()
+        demand.name.rpartition(" ")[2]: demand for demand in demands.current.values()
     }
-    for pod in cluster.pods.records.values():
+    for pod in pods:
         if isinstance(pod, Tenant):
             found[f"{pod.shape.namespace}/{pod.name}"] = pod
     return found
 
 
-def explain_tenant(cluster: Cluster, tenant: Tenant | Demand, settings: ReclaimSettings) -> Json:
+def explain_tenant(core: Core, tenant: Tenant | Demand, settings: ReclaimSettings) -> Facts:
     if isinstance(tenant, Demand):
-        return _explain_demand(cluster, tenant, settings)
+        return _explain_demand(core, tenant, settings)
     if not (waiting := tenant.waiting):
         return {"summary": f"it is not waiting: it has its room on {tenant.node}"}
     facts = {"scheduler": waiting.scheduler, "schedulerSays": waiting.verdict}
-    if demand := _demand_of(cluster, tenant):
-        return _explain_demand(cluster, demand, settings) | facts
+    if demand := _demand_of(core, tenant):
+        return _explain_demand(core, demand, settings) | facts
     cause = "it has a scheduling gate" if waiting.gated else "it waits for quota or for its gang"
     return {"summary": f"{cause}, which no drain would change, so nothing is drained", **facts}
 
 
-def _demand_of(cluster: Cluster, pod: Tenant) -> Demand | None:
-    demands, member = cluster.demands.current, membership(pod)
+def _demand_of(core: Core, pod: Tenant) -> Demand | None:
+    demands, member = core.observed.demands.current, membership(pod)
     job = job_key(member.scheduler, pod.shape.namespace, member.name) if member else ""
     return demands.get(pod.uid) or demands.get(job)
 
 
-def _explain_demand(cluster: Cluster, demand: Demand, settings: ReclaimSettings) -> Json:
-    case, victims = _rehearse(cluster, demand, settings)
-    notes = (note for pool in cluster.pools() for note in pool.status.get("tenants", ()))
-    # The operator also knows what was tried before, so its word comes first.
+def _explain_demand(core: Core, demand: Demand, settings: ReclaimSettings) -> Facts:
+    victims = _victims(core, demand, settings)
+    tenant = core.leadership.reclaimer.tenants[demand.key]
+    pools = core.observed.resources.served(GPUPool).values()
+    notes = (note for pool in pools for note in pool.status.get("tenants", ()))
+    # The operator also knows what was tried before, so what it has written comes first.
     said = next((note["message"] for note in notes if note["name"] == demand.name), "")
     if victims and not said:
         said = "draining these borrowers would make room; the operator has not reported doing so"
     return {
-        "summary": said or describe_case(case),
+        "summary": said or describe_wait(tenant),
         "waitsAs": demand.name,
         "needs": [
-            {"pods": members.count, "eachRequests": dict(members.shape.requests)}
-            for members in demand.pod_sets
+            {"pods": each.count, "eachRequests": dict(each.shape.requests)}
+            for each in demand.pod_sets
         ],
         "nominatedNode": demand.nominated,
-        "roomOn": sorted(case.placement),
+        "roomOn": sorted(tenant.placement),
         "inItsWay": victims,
         "alreadyDraining": [
             name
-            for node in sorted(case.placement)
-            for name, borrower in sorted(cluster.ledger.nodes[node].draining.items())
+            for node in sorted(tenant.placement)
+            for name, borrower in sorted(core.ledger.nodes[node].draining.items())
             if borrower.deleting
         ],
     }
 
 
-def _rehearse(
-    cluster: Cluster, demand: Demand, settings: ReclaimSettings
-) -> tuple[WaitingTenant, list[str]]:
+def _victims(core: Core, demand: Demand, settings: ReclaimSettings) -> list[str]:
     """Decides for every waiting tenant in turn, since those ahead may take the room."""
-    now, victims = time.monotonic(), []
-    reclaim = Reclaimer(cluster.ledger, cluster.demands, settings)
-    reclaim.resume(now - settings.patience - 1)
-    # Time stands still here, so a case that asks to be seen again at once could ask for ever.
-    for _ in range(_ROUNDS * len(reclaim.tenants)):
-        for drain in reclaim.step(now):
-            cluster.ledger.begin_drain(drain)
-            if drain.detail == f"for {demand.name}":
-                victims.append(drain.borrower.name)
-    return reclaim.tenants[demand.key], sorted(victims)
+    now = time.monotonic()
+    core.take_over(now - settings.patience - 1)  # as if the schedulers had had their time
+    # Time stands still here, so a tenant that is due again at once would be due for ever.
+    steps = [core.reclaim(now) for _ in range(_ROUNDS * len(core.leadership.reclaimer.tenants))]
+    drains = (each.drain for step in steps for each in step.actions if isinstance(each, Delete))
+    return sorted({d.borrower.name for d in drains if d.cause == Why.FOR_TENANT(demand.name)})

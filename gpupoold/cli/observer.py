@@ -1,8 +1,4 @@
-"""The operator's picture of the cluster, built by a command that only reads.
-
-Who holds which GPU comes from the operator's own code, run here. What only the operator can
-remember, such as cooldowns and back-offs, comes from the status that it wrote.
-"""
+"""Fills a core of its own from the cluster, for the commands that only read."""
 
 import asyncio
 import time
@@ -12,16 +8,15 @@ from datetime import datetime
 from pathlib import Path
 
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.cli import options
-from gpupoold.controller.informers import Cluster, Listeners
-from gpupoold.controller.outlook import Outlook
+from gpupoold.controller.informers import Informers
 from gpupoold.controller.preflight import check_reads
-from gpupoold.kube.client import ApiError, Client, Json, path_of
+from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.kube.credentials import own_namespace
 from gpupoold.kube.lease import NAME as LEASE
-from gpupoold.policy.report.status import node_note
-from gpupoold.policy.state.inventory import PoolInventory, PoolNode
+from gpupoold.policy.core import Core
+from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.logs import configure_logs
 
@@ -30,27 +25,31 @@ timeout_option = options.duration_option(
 )
 
 _CLOCK_SKEW = 60
-_REMEMBERED = {"Kept": "kept", "Cooling": "cooling", "Resting": "skipped"}
 
 
 class Observer:
-    def __init__(self, client: Client, namespace: str) -> None:
-        self.cluster = Cluster(client, namespace)
-        self.outlook = Outlook(self.cluster)
+    def __init__(self, client: Client, namespace: str, settings: OperatorSettings) -> None:
+        self.namespace = namespace
+        self.core = Core(namespace, settings)
+        self.informers = Informers(client, self.core)
         self._client = client
         self._changed = asyncio.Event()
-        self._watching = asyncio.create_task(self.cluster.run())
+        self._watching = asyncio.create_task(self.informers.run())
         self._watching.add_done_callback(lambda _: self._changed.set())
-        self.cluster.listeners = Listeners(room=self._changed.set, other=self._changed.set)
+        self.informers.act = lambda _: self._changed.set()
 
     @classmethod
     @asynccontextmanager
     async def open(
-        cls, kubeconfig: Path | None, namespace: str | None, timeout: float
+        cls,
+        kubeconfig: Path | None,
+        namespace: str | None,
+        timeout: float,
+        settings: OperatorSettings,
     ) -> AsyncIterator["Observer"]:
         configure_logs("error")
         async with Client.connect(kubeconfig) as client:
-            observer = cls(client, namespace or own_namespace())
+            observer = cls(client, namespace or own_namespace(), settings)
             try:
                 await observer._read(timeout)
                 yield observer
@@ -64,41 +63,40 @@ class Observer:
         self._changed.clear()
         if self._watching.done():
             self._watching.result()
-        self.outlook.catch_up()
+
+    def view(self) -> Snapshot:
+        return self.core.view(time.monotonic(), time.time())
 
     async def _read(self, timeout: float) -> None:
-        cluster = self.cluster
-        informers = (*cluster.required, *cluster.schedulers)
+        informers = self.informers
         try:
             async with asyncio.timeout(timeout):
-                await check_reads(self._client, cluster)
-                while not all(each.synced.is_set() for each in informers) or self._stale():
-                    for each in cluster.required:
+                await check_reads(self._client, informers)
+                while not all(each.synced.is_set() for each in informers.all) or self._stale():
+                    for each in informers.required:
                         if each.error and each.error.status == 403:
                             raise UserError(f"not allowed to watch {each.name}; grant that too")
                     await self.next_change(0.1)
         except TimeoutError:
-            cause = next((f" ({each.error})" for each in cluster.required if each.error), "")
+            cause = next((f" ({each.error})" for each in informers.required if each.error), "")
             raise UserError(
                 f"cannot read {self._client.server} in time{cause}; raise --timeout"
             ) from None
-        self.outlook.catch_up()
-        self.outlook.workloads.refresh()
 
     def _stale(self) -> bool:
-        return not all(each.fresh for each in self.cluster.required)
+        return not all(each.fresh for each in self.informers.required)
 
-    async def doubts(self) -> list[str]:
+    async def warnings(self) -> list[str]:
         """Why what is shown may not be what is happening."""
         if self._stale():
             return [f"the connection to {self._client.server} is lost; this is the last state seen"]
-        return [*self._doubts_about_pools(), *await self._doubts_about_the_operator()]
+        return [*self._about_pools(), *await self._about_the_operator()]
 
-    def _doubts_about_pools(self) -> Iterator[str]:
-        for pool in self.cluster.resources.values():
+    def _about_pools(self) -> Iterator[str]:
+        for pool in self.core.observed.resources.by_uid.values():
             if not isinstance(pool, GPUPool):
                 continue
-            if pool.namespace != self.cluster.namespace:
+            if pool.namespace != self.namespace:
                 yield (
                     f"pool {pool.name} is in namespace {pool.namespace}: move it, or if gpupoold"
                     f" runs there, pass -n {pool.namespace}"
@@ -106,8 +104,8 @@ class Observer:
             elif pool.status.get("observedGeneration") != pool.generation:
                 yield f"the operator has not reported on the present spec of pool {pool.name}"
 
-    async def _doubts_about_the_operator(self) -> list[str]:
-        path = path_of("coordination.k8s.io/v1", "leases", self.cluster.namespace, LEASE)
+    async def _about_the_operator(self) -> list[str]:
+        path = path_of("coordination.k8s.io/v1", "leases", self.namespace, LEASE)
         try:
             lease = (await self._client.get(path))["spec"]
             renewed = datetime.fromisoformat(lease["renewTime"]).timestamp()
@@ -117,51 +115,3 @@ class Observer:
         if lease.get("holderIdentity") and not expired:
             return []
         return ["no operator holds the Lease, so phases and reasons may be out of date"]
-
-
-def pool_facts(view: PoolInventory) -> Json:
-    stored, gpus = view.pool.status, view.gpus
-    return {
-        "name": view.pool.name,
-        "phase": stored.get("phase", "Unknown"),
-        "gpus": view.totals["allocatable"],
-        "idle": view.idle,
-        "lent": gpus.lent + gpus.draining,
-        "limit": view.limit,
-        "workloads": sum(
-            borrower.pool_uid == view.pool.uid
-            for site in view.sites.values()
-            for borrower in site.info.live.values()
-        ),
-        "connection": stored.get("connection"),
-        "nextScheduleChange": stored.get("nextScheduleChange"),
-        "message": condition_of(view.pool, "Lending") or view.pool.problem or "no status yet",
-    }
-
-
-def node_facts(view: PoolInventory, site: PoolNode) -> Json:
-    gpus = site.gpus._asdict()
-    gpus["free"] += gpus.pop("cooling")  # this process has not been watching for long enough
-    gpus["cooling"] = 0
-    note = node_note(site).message if site.skip else ""
-    for stored in () if site.skip else view.pool.status.get("nodes", ()):
-        if stored["name"] == site.info.name and (state := _REMEMBERED.get(stored["reason"])):
-            held = min(stored["gpus"], gpus["free"])
-            gpus["free"] -= held
-            gpus[state] += held
-            note = stored["message"]
-    return {
-        "name": site.info.name,
-        "pool": view.pool.name,
-        "gpus": gpus,
-        "workloads": sorted(
-            {each.workload for each in site.info.live.values() if each.pool == view.pool.name}
-        ),
-        "note": note,
-    }
-
-
-def condition_of(resource: GPUPool | InferenceWorkload, kind: str) -> str:
-    """The message of a condition, or nothing if the operator has not written it."""
-    conditions = resource.status.get("conditions", ())
-    return next((str(each["message"]) for each in conditions if each["type"] == kind), "")

@@ -10,13 +10,13 @@ from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options
 from gpupoold.cli.daemon import run_until_stopped
 from gpupoold.cli.remote_options import remote_flags
-from gpupoold.controller.informers import Resource
 from gpupoold.controller.operator import Operator, Options
 from gpupoold.controller.remote.syncer import RemoteOptions
-from gpupoold.controller.settings import OperatorSettings
 from gpupoold.kube.client import Client
 from gpupoold.kube.credentials import own_namespace
 from gpupoold.objects.files import read_declared
+from gpupoold.policy.settings import OperatorSettings
+from gpupoold.policy.state.resources import CustomResource
 from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
@@ -68,7 +68,7 @@ def command(
         read_settings(load_overlay(config_dir), "operator", OperatorSettings),
         None if no_leader_elect or dry_run else lease_duration,
         dry_run,
-        _given(filename, namespace) if filename else None,
+        _given(filename, namespace) if filename else (),
         remote,
     )
 
@@ -79,10 +79,10 @@ def command(
     run_until_stopped(operate())
 
 
-def _given(paths: tuple[Path, ...], namespace: str) -> tuple[Resource, ...]:
+def _given(paths: tuple[Path, ...], namespace: str) -> tuple[CustomResource, ...]:
     declared = read_declared(paths, namespace)
     if not declared.pools:
         raise UserError("--filename names no GPUPool")
     workloads = declared.workloads or [InferenceWorkload("any", uid="any", spec=_ANY_WORKLOAD)]
-    given: tuple[Resource, ...] = (*declared.pools, *workloads, *declared.profiles)
+    given: tuple[CustomResource, ...] = (*declared.pools, *workloads, *declared.profiles)
     return tuple(attrs.evolve(each, namespace=namespace) for each in given)

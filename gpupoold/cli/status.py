@@ -10,8 +10,10 @@ import click
 from gpupoold.cli import options
 from gpupoold.cli.daemon import run_until_stopped
 from gpupoold.cli.layout import LEGEND, print_warnings, table
-from gpupoold.cli.observer import Observer, node_facts, pool_facts, timeout_option
+from gpupoold.cli.observer import Observer, timeout_option
 from gpupoold.kube.client import Json
+from gpupoold.policy.report.overview import node_facts, pool_facts
+from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError
 
 _BETWEEN_FRAMES = 0.5
@@ -42,10 +44,10 @@ def command(
     """
 
     async def show() -> None:
-        async with Observer.open(kubeconfig, namespace, timeout) as observer:
-            cluster, last = observer.cluster, None
-            if missing := [name for name in pools if name not in cluster.inventory.pools]:
-                raise UserError(f"pool {missing[0]!r} not found in namespace {cluster.namespace}")
+        async with Observer.open(kubeconfig, namespace, timeout, OperatorSettings()) as observer:
+            known, last = observer.view().pools, None
+            if missing := [name for name in pools if name not in known]:
+                raise UserError(f"pool {missing[0]!r} not found in namespace {observer.namespace}")
             while True:
                 if (report := await _report(observer, pools)) != last:
                     _print(last := report, output, watch)
@@ -59,13 +61,13 @@ def command(
 
 
 async def _report(observer: Observer, only: tuple[str, ...]) -> Json:
-    pools = observer.cluster.inventory.pools
-    views = [pools[name] for name in sorted(pools) if name in only or not only]
+    pools = observer.view().pools
+    shown = [pools[name] for name in sorted(pools) if name in only or not only]
     return {
-        "namespace": observer.cluster.namespace,
-        "pools": [pool_facts(view) for view in views],
-        "nodes": [node_facts(v, v.sites[name]) for v in views for name in sorted(v.sites)],
-        "warnings": await observer.doubts(),
+        "namespace": observer.namespace,
+        "pools": [pool_facts(pool) for pool in shown],
+        "nodes": [node_facts(p, p.nodes[name]) for p in shown for name in sorted(p.nodes)],
+        "warnings": await observer.warnings(),
     }
 
 

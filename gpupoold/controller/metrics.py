@@ -5,101 +5,129 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from opentelemetry.metrics import CallbackOptions, Observation
+from opentelemetry.metrics import Observation
 
 from gpupoold.api.names import DrainReason
-from gpupoold.controller.informers import Cluster
+from gpupoold.api.resources.status import PoolStatus
+from gpupoold.controller.informers import Informers
 from gpupoold.kube.queue import WorkQueue
+from gpupoold.policy.actions import Action, DrainEnded, Event, SetStatus, Statuses, TenantBound
+from gpupoold.policy.core import Core
+from gpupoold.policy.reasons import Why
 from gpupoold.telemetry.metrics import Metrics
 
 _SECONDS = (0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 45, 60, 120, 300)
 _Sample = tuple[float, dict[str, str]]
 
 
-class Instruments:
-    def __init__(self, metrics: Metrics, cluster: Cluster) -> None:
-        self._cluster = cluster
+class OperatorMetrics:
+    def __init__(self, metrics: Metrics, core: Core, informers: Informers) -> None:
+        self.queues: list[WorkQueue] = []
+        self._core = core
+        self._informers = informers
+        self._statuses: Statuses = {}
         self._rates: dict[str, tuple[int, int]] = {}  # idle and lent GPUs by pool
         self._accrued = 0.0
-        meter = metrics.meter
+        meter, gauge = metrics.meter, metrics.gauge
+
+        def total(name: str, text: str, read: Callable[[], Iterable[_Sample]]) -> None:
+            callbacks = [lambda _: [Observation(*sample) for sample in read()]]
+            meter.create_observable_counter(name, callbacks, description=text)
+
+        def single(name: str, text: str, read: Callable[[], float]) -> None:
+            gauge(name, text, lambda: [(read(), {})])
+
         counter = meter.create_counter
         histogram = partial(meter.create_histogram, explicit_bucket_boundaries_advisory=_SECONDS)
-        self.starts = counter("gpupoold_starts", description="Borrowers created")
-        self.drains = counter("gpupoold_drains", description="Drains begun")
-        self.forced_deletes = counter(
-            "gpupoold_forced_deletes", description="Drains that were forced"
+        self._starts = counter("gpupoold_starts", "", "Borrowers created")
+        self._drains = counter("gpupoold_drains", "", "Drains begun")
+        self._forced = counter("gpupoold_forced_deletes", "", "Drains that were forced")
+        self._idle = counter("gpupoold_idle_gpu_seconds", "", "GPU time that no tenant held")
+        self._lent = counter("gpupoold_lent_gpu_seconds", "", "GPU time that borrowers held")
+        self._drain_duration = histogram(
+            "gpupoold_drain_duration_seconds", "", "From a drain's start until the pod is gone"
         )
-        self.drain_duration = histogram(
-            "gpupoold_drain_duration_seconds",
-            description="From a drain's start until the pod is gone",
+        self._tenant_wait = histogram(
+            "gpupoold_tenant_wait_seconds", "", "Until a tenant that needed a drain was bound"
         )
-        self.tenant_wait = histogram(
-            "gpupoold_tenant_wait_seconds",
-            description="Until a tenant that needed a drain was bound",
+        single("gpupoold_tasks", "Asynchronous tasks", lambda: len(asyncio.all_tasks()))
+        single("gpupoold_leader", "1 while this process leads", lambda: int(core.leading))
+        single(
+            "gpupoold_drain_overdue_seconds",
+            "How far the oldest drain is past its grace period",
+            lambda: core.leadership.drains.overdue(time.monotonic()),
         )
-        self._idle = counter(
-            "gpupoold_idle_gpu_seconds", description="GPU time that no tenant held"
+        single(
+            "gpupoold_tenant_waiting_seconds",
+            "The longest that a tenant has now been waiting for borrowers to leave",
+            lambda: core.leadership.reclaimer.longest_wait(time.monotonic()),
         )
-        self._lent = counter(
-            "gpupoold_lent_gpu_seconds", description="GPU time that borrowers held"
-        )
-        metrics.gauge("gpupoold_gpus", "GPUs by state", self._gpus)
-        metrics.gauge(
-            "gpupoold_tasks", "Asynchronous tasks", lambda: [(len(asyncio.all_tasks()), {})]
-        )
-        metrics.gauge("gpupoold_watch_age_seconds", "Since a watch last showed life", self._ages)
+        gauge("gpupoold_gpus", "GPUs by state", self._gpus)
+        gauge("gpupoold_pool_phase", "1 for each pool's present phase", self._phases)
+        gauge("gpupoold_watch_age_seconds", "Since a watch last showed life", self._watch_ages)
         for kind in ("events", "lists", "failures"):
-            meter.create_observable_counter(
-                f"gpupoold_watch_{kind}",
-                [partial(self._counts, kind)],
-                description=f"Informers' {kind}",
-            )
-        self._metrics = metrics
-
-    def watch_queues(self, queues: Callable[[], Iterable[WorkQueue]]) -> None:
-        self._metrics.gauge(
+            total(f"gpupoold_watch_{kind}", f"Informers' {kind}", partial(self._watch_counts, kind))
+        gauge(
             "gpupoold_queue_depth",
             "Keys that wait for work",
-            lambda: [(len(queue), {"queue": queue.name}) for queue in queues()],
+            lambda: [(len(queue), {"queue": queue.name}) for queue in self.queues],
         )
-        self._metrics.meter.create_observable_counter(
+        total(
             "gpupoold_queue_retries",
-            [lambda _: [Observation(queue.retries, {"queue": queue.name}) for queue in queues()]],
-            description="Work that failed and was queued again",
+            "Work that failed and was queued again",
+            lambda: [(queue.retries, {"queue": queue.name}) for queue in self.queues],
         )
 
-    def accrue(self, *, leading: bool = True) -> None:
+    def count(self, action: Action) -> None:
+        match action:
+            case Event(borrower, cause) if cause.why.drain:
+                self._drains.add(1, {"pool": borrower.pool, "reason": cause.why.drain.value})
+            case Event(borrower, cause) if cause.why is Why.LENT:
+                self._starts.add(1, {"pool": borrower.pool})
+            case Event(borrower, cause) if cause.why is Why.FORCE_DELETED:
+                self._forced.add(1, {"pool": borrower.pool})
+            case DrainEnded(seconds):
+                self._drain_duration.record(seconds)
+            case TenantBound(waited):
+                self._tenant_wait.record(waited)
+            case SetStatus(statuses):
+                self._statuses = statuses
+                self._accrue()
+
+    def stand_by(self) -> None:
+        self.queues, self._statuses = [], {}
+        self._accrue()
+
+    def _accrue(self) -> None:
         """Adds the GPU time since the last call. Only a leader counts, so replicas add up."""
         now = time.monotonic()
-        for pool, (idle, lent) in self._rates.items():
-            self._idle.add(idle * (now - self._accrued), {"pool": pool})
-            self._lent.add(lent * (now - self._accrued), {"pool": pool})
-        pools = self._cluster.inventory.pools if leading else {}
-        for pool in pools.keys() - self._rates.keys():
+        for name, (idle, lent) in self._rates.items():
+            self._idle.add(idle * (now - self._accrued), {"pool": name})
+            self._lent.add(lent * (now - self._accrued), {"pool": name})
+        pools = self._core.observed.inventory.pools if self._core.leading else {}
+        for name in pools.keys() - self._rates.keys():
             # A counter that first appears at 1 shows no increase to an alert.
-            self.forced_deletes.add(0, {"pool": pool})
+            self._forced.add(0, {"pool": name})
             for reason in DrainReason:
-                self.drains.add(0, {"pool": pool, "reason": reason.value})
+                self._drains.add(0, {"pool": name, "reason": reason.value})
         self._accrued = now
-        self._rates = {
-            name: (view.idle, view.totals["lent"] + view.totals["draining"])
-            for name, view in pools.items()
-        }
+        self._rates = {name: (p.idle, p.gpus.lent + p.gpus.draining) for name, p in pools.items()}
 
     def _gpus(self) -> Iterator[_Sample]:
-        for name, view in self._cluster.inventory.pools.items():
-            if name in self._rates:
-                for state, count in view.gpus._asdict().items():
-                    yield count, {"pool": name, "state": state}
+        for name, pool in self._core.observed.inventory.pools.items():
+            for state, count in pool.gpus._asdict().items() if name in self._rates else ():
+                yield count, {"pool": name, "state": state}
 
-    def _ages(self) -> Iterator[_Sample]:
-        for informer in (*self._cluster.required, *self._cluster.schedulers):
-            if informer in self._cluster.required or informer.fresh:
+    def _phases(self) -> Iterator[_Sample]:
+        for name, pool in self._core.observed.inventory.pools.items():
+            if isinstance(status := self._statuses.get(pool.record.uid), PoolStatus):
+                for phase in ("Active", "Draining", "Inactive", "Invalid"):
+                    yield int(phase == status.phase), {"pool": name, "phase": phase}
+
+    def _watch_ages(self) -> Iterator[_Sample]:
+        for informer in self._informers.all:
+            if informer.fresh or informer in self._informers.required:
                 yield time.monotonic() - informer.last_contact, {"resource": informer.name}
 
-    def _counts(self, kind: str, _: CallbackOptions) -> Iterable[Observation]:
-        return [
-            Observation(informer.counts[kind], {"resource": informer.name})
-            for informer in (*self._cluster.required, *self._cluster.schedulers)
-            if informer.counts
-        ]
+    def _watch_counts(self, kind: str) -> list[_Sample]:
+        return [(i.counts[kind], {"resource": i.name}) for i in self._informers.all if i.counts]

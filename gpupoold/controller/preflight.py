@@ -1,6 +1,6 @@
 """Finds at start-up what would otherwise fail later, and says in one line what to do."""
 
-from gpupoold.controller.informers import Cluster
+from gpupoold.controller.informers import Informers
 from gpupoold.kube.client import ApiError, Client
 from gpupoold.kube.lease import NAME as LEASE
 from gpupoold.settings.errors import UserError
@@ -19,8 +19,8 @@ _LEASE = tuple((verb, "coordination.k8s.io", "leases") for verb in ("get", "crea
 _ROLES = "the Helm chart's roles list all that is needed"
 
 
-async def check_reads(client: Client, cluster: Cluster) -> None:
-    for informer in cluster.required:
+async def check_reads(client: Client, informers: Informers) -> None:
+    for informer in informers.required:
         try:
             await client.get(informer.path, {"limit": 1})
         except ApiError as error:

@@ -2,40 +2,49 @@
 
 import structlog
 
-from gpupoold.api.records import Borrower
+from gpupoold.api.names import DrainReason
 from gpupoold.controller.writer import Writer
 from gpupoold.kube.client import ApiError, Json
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.objects.events import pool_event
+from gpupoold.policy.actions import Event
 
 log = structlog.get_logger(__name__)
 
 _BACKLOG = 5000  # Events past this are only logged
+# What the log calls each Event but a drain. All but the first are warnings.
+_LOGGED_AS = {
+    "Lent": "lend",
+    "FailedCreate": "lend refused",
+    "ForceDeleted": "force-delete",
+    "DrainStuck": "drain stuck",
+}
 
 
 class Recorder:
-    def __init__(self, writer: Writer, namespace: str, *, dry_run: bool) -> None:
+    def __init__(self, writer: Writer, namespace: str) -> None:
         self.queue = WorkQueue("events")
         self._writer = writer
         self._namespace = namespace
-        self._dry_run = dry_run
         self._unsent: dict[str, Json] = {}
 
-    def record(
-        self, borrower: Borrower, verb: str, reason: str, detail: str, *, warning: bool = False
-    ) -> None:
+    def record(self, happened: Event) -> None:
+        borrower, cause = happened
+        reason = cause.why.drain or cause.why.reason
+        verb = _LOGGED_AS.get(reason, "drain")
+        warning = verb not in ("lend", "drain") or reason is DrainReason.UNHEALTHY
         (log.warning if warning else log.info)(
-            f"would {verb}" if self._dry_run else verb,
+            f"would {verb}" if self._writer.dry_run else verb,
             reason=reason,
             borrower=borrower.name,
             pool=borrower.pool,
             workload=borrower.workload,
             node=borrower.node,
             gpus=borrower.gpus,
-            detail=detail,
+            detail=str(cause),
         )
         if len(self._unsent) < _BACKLOG:
-            message = f"{borrower.name} on {borrower.node}: {detail}"
+            message = f"{borrower.name} on {borrower.node}: {cause}"
             event = pool_event(
                 self._namespace, borrower.pool, borrower.pool_uid, reason, message, warning=warning
             )

@@ -1,66 +1,55 @@
-"""Checks that the secrets that pools name exist, since a borrower without one could never start."""
+"""Checks that the Secrets that pools name exist, since a borrower without one could never start."""
 
 import asyncio
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from gpupoold.api.resources.pool import GPUPool, SecretRef
+from gpupoold.controller.informers import Act
 from gpupoold.kube.client import ApiError, Client, path_of
+from gpupoold.policy.core import Core
+from gpupoold.policy.reasons import Cause, Why
 
-_FIELD = "spec.hfTokenSecretRef"
-_UNCHECKED = f"{_FIELD}: not checked yet"
-# Polled, because a watch would need the right to list every secret of the namespace.
+# They are polled, because a watch would need the right to list every Secret of the namespace.
 _RECHECK_MISSING, _RECHECK_PRESENT = 3.0, 30.0
-
-_Key = tuple[str, SecretRef]
 
 
 class SecretCheck:
-    def __init__(
-        self, client: Client, pools: Callable[[], Iterable[GPUPool]], on_change: Callable[[], None]
-    ) -> None:
+    def __init__(self, client: Client, core: Core, act: Act) -> None:
         self._client = client
-        self._pools = pools
-        self._on_change = on_change
-        self._problems: dict[_Key, str] = {}
-        self._poked = asyncio.Event()
+        self._core = core
+        self._act = act
+        self._faults: dict[SecretRef, Cause | None] = {}
+        self._changed = asyncio.Event()
 
-    def problem(self, pool: GPUPool) -> str:
-        """Why the pool must start no borrower, or ""."""
-        reference = pool.spec.hf_token_secret_ref
-        return self._problems.get((pool.namespace, reference), _UNCHECKED) if reference else ""
-
-    def poke(self) -> None:
-        """Call when a pool changes. Only a new reference costs a request."""
-        if self._wanted() != self._problems.keys():
-            self._poked.set()
+    def notice_changes(self) -> None:
+        if self._named() != self._faults.keys():
+            self._changed.set()
 
     async def run(self) -> None:
         while True:
-            self._poked.clear()
-            problems = {key: await self._check(key) for key in self._wanted()}
-            if problems != self._problems:
-                self._problems = problems
-                self._on_change()
-            pause = _RECHECK_MISSING if any(problems.values()) else _RECHECK_PRESENT
+            self._changed.clear()
+            faults = {reference: await self._check(reference) for reference in self._named()}
+            if faults != self._faults:
+                self._faults = faults
+                self._core.observe_secrets(faults)
+                self._act([])
+            pause = _RECHECK_MISSING if any(faults.values()) else _RECHECK_PRESENT
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._poked.wait(), pause)
+                await asyncio.wait_for(self._changed.wait(), pause)
 
-    def _wanted(self) -> set[_Key]:
-        return {(p.namespace, ref) for p in self._pools() if (ref := p.spec.hf_token_secret_ref)}
+    def _named(self) -> set[SecretRef]:
+        pools = self._core.observed.resources.served(GPUPool).values()
+        return {reference for pool in pools if (reference := pool.spec.hf_token_secret_ref)}
 
-    async def _check(self, key: _Key) -> str:
-        namespace, reference = key
-        name = repr(reference.name)
+    async def _check(self, reference: SecretRef) -> Cause | None:
+        namespace, name = self._core.observed.resources.namespace, reference.name
         try:
-            secret = await self._client.get(path_of("v1", "secrets", namespace, reference.name))
+            secret = await self._client.get(path_of("v1", "secrets", namespace, name))
         except ApiError as error:
-            if error.status == 404:
-                return f"{_FIELD}: there is no Secret {name} in {namespace}"
-            if error.status == 403:
-                return f"{_FIELD}: grant the operator `get` on Secret {name} in {namespace}"
-            # A failed request says nothing new about the secret.
-            return self._problems.get(key, f"{_FIELD}: cannot read Secret {name}: {error}")
-        if not (secret.get("data") or {}).get(reference.key):
-            return f"{_FIELD}.key: Secret {name} has no value for {reference.key!r}"
-        return ""
+            if error.status in (403, 404):
+                why = Why.SECRET_FORBIDDEN if error.status == 403 else Why.SECRET_ABSENT
+                return why(name, namespace)
+            # A failed request says nothing new about the Secret.
+            return self._faults.get(reference, Why.SECRET_UNREADABLE(name, str(error)))
+        has_value = (secret.get("data") or {}).get(reference.key)
+        return None if has_value else Why.SECRET_EMPTY(name, reference.key)

@@ -4,24 +4,22 @@ import time
 from collections.abc import Callable
 from typing import Protocol
 
-import attrs
 import msgspec
 
-from gpupoold.api import names
 from gpupoold.api.records import Borrower
+from gpupoold.api.resources.crds import POOL, WORKLOAD
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.start import Start
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.kube.client import ApiError, Client, Json, path_of
 from gpupoold.objects.resources import CustomObject, read_pool
-
-
-def same_terms(one: GPUPool, other: GPUPool) -> bool:
-    return attrs.evolve(one, status=other.status) == other
+from gpupoold.policy.state.resources import same_but_for_status
 
 
 class Writer(Protocol):
+    dry_run: bool
+
     async def is_current(self, pool: GPUPool) -> bool: ...
     async def create(self, start: Start, still_right: Callable[[], bool]) -> None: ...
     async def exists(self, borrower: str) -> bool: ...
@@ -31,6 +29,8 @@ class Writer(Protocol):
 
 
 class ClusterWriter:
+    dry_run = False
+
     def __init__(self, client: Client, namespace: str, leading: Callable[[], bool]) -> None:
         self._client = client
         self._namespace = namespace
@@ -39,11 +39,10 @@ class ClusterWriter:
 
     async def is_current(self, pool: GPUPool) -> bool:
         """Asks the server, since a watch that has just gone silent looks like a quiet one."""
-        path = path_of(names.POOL_API, "gpupools", pool.namespace, pool.name)
+        path = path_of(POOL.api_version, POOL.plural, pool.namespace, pool.name)
         stored = await self._unless_gone("GET", path)
-        return stored is not None and same_terms(
-            read_pool(msgspec.convert(stored, CustomObject)), pool
-        )
+        now = stored and read_pool(msgspec.convert(stored, CustomObject))
+        return bool(now and same_but_for_status(now, pool))
 
     async def create(self, start: Start, still_right: Callable[[], bool]) -> None:
         manifest = borrower_manifest(start, time.time())
@@ -55,7 +54,7 @@ class ClusterWriter:
         return bool(await self._unless_gone("GET", f"{self._pods}/{borrower}"))
 
     async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> None:
-        """The UID keeps a pod that has taken its name safe."""
+        """It names the UID, so that it cannot hit another pod that has taken the name."""
         options: Json = {"preconditions": {"uid": borrower.uid}}
         if force:
             options["gracePeriodSeconds"] = 0
@@ -63,12 +62,8 @@ class ClusterWriter:
         await self._unless_gone("DELETE", path, options, timeout)
 
     async def status(self, resource: GPUPool | InferenceWorkload, status: Json) -> None:
-        if isinstance(resource, GPUPool):
-            path = path_of(names.POOL_API, "gpupools", resource.namespace, resource.name)
-        else:
-            path = path_of(
-                names.WORKLOAD_API, "inferenceworkloads", resource.namespace, resource.name
-            )
+        kind = POOL if isinstance(resource, GPUPool) else WORKLOAD
+        path = path_of(kind.api_version, kind.plural, resource.namespace, resource.name)
         patch: list[Json] = [
             {"op": "test", "path": "/metadata/uid", "value": resource.uid},
             {"op": "add", "path": "/status", "value": status},

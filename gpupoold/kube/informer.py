@@ -92,6 +92,7 @@ class Informer(Generic[R]):
     def relist(self) -> None:
         self._listed = False
         self._relist.set()
+        self._on_health()
 
     async def run(self) -> None:
         backoff = _Backoff()
@@ -150,6 +151,7 @@ class Informer(Generic[R]):
         """The list that begins with this page, but for the UIDs that the watch has made current."""
         self.counts["lists"] += 1
         self._current = self.partial_list = current
+        self._on_health()
         while True:
             changes = await self._changes_in(page, current)
             if not page.metadata.next:

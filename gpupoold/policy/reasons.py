@@ -11,10 +11,12 @@ import attrs
 from gpupoold.api import names
 from gpupoold.api.names import DrainReason as Drain
 
+_SECRET = "spec.hfTokenSecretRef"
+
 
 @unique
 class Why(Enum):
-    """Each row is a sentence, then any drain that it causes, then any reason of a condition."""
+    """A row is a sentence, any drain that it causes, and any reason of its condition or Event."""
 
     # Why a pool starts no borrower.
     POOL_DELETING = "the pool is being deleted", Drain.POOL_REMOVED, "Removed"
@@ -27,7 +29,15 @@ class Why(Enum):
     DISCONNECTED = "no sync with the control plane: {}", Drain.DISCONNECTED, "Disconnected"
     DEGRADED = "no sync with the control plane: {}", None, "Degraded"
     STALE_CACHE = "{} is not being watched just now", None, "StaleCache"
-    SECRET_MISSING = "spec.hfTokenSecretRef{}", None, "SecretMissing"
+    SECRET_UNCHECKED = _SECRET + ": not checked yet", None, "SecretMissing"
+    SECRET_ABSENT = _SECRET + ": there is no Secret {!r} in {}", None, "SecretMissing"
+    SECRET_UNREADABLE = _SECRET + ": cannot read Secret {!r}: {}", None, "SecretMissing"
+    SECRET_EMPTY = _SECRET + ".key: Secret {!r} has no value for {!r}", None, "SecretMissing"
+    SECRET_FORBIDDEN = (
+        _SECRET + ": grant the operator `get` on Secret {!r} in {}",
+        None,
+        "SecretMissing",
+    )
     PRIORITY_CLASS_MISSING = (
         "PriorityClass {} is missing or has been altered;"
         " run `gpupoold manifests | kubectl apply -f -`",
@@ -60,11 +70,15 @@ class Why(Enum):
     NO_LONGER_READY = "no longer ready", Drain.UNHEALTHY
 
     # What became of a create or a drain.
-    LENT = "{} x {} for {}"
-    CREATE_REFUSED = "the API server refused the pod: {:.468}"
-    FORCE_DELETED = "still there after its grace period; its process may yet hold the GPUs"
-    STUCK_AFTER_FORCE = "still there after a forced delete"
-    STUCK_UNFORCED = "still there after its grace period; forceDelete is false"
+    LENT = "{} x {} for {}", None, "Lent"
+    CREATE_REFUSED = "the API server refused the pod: {:.468}", None, "FailedCreate"
+    FORCE_DELETED = (
+        "still there after its grace period; its process may yet hold the GPUs",
+        None,
+        "ForceDeleted",
+    )
+    STUCK_AFTER_FORCE = "still there after a forced delete", None, "DrainStuck"
+    STUCK_UNFORCED = "still there after its grace period; forceDelete is false", None, "DrainStuck"
 
     # Why a node is skipped.
     OPTED_OUT = f"labelled {names.LEND_LABEL}=false"
@@ -85,6 +99,7 @@ class Why(Enum):
     NO_POOL = "there is no pool"
     NO_SUCH_POOL = "there is no pool {}"
     POOL_BLOCKED = "pool {}: {}"
+    BOTH = "{}; {}"
     NO_FREE_GPU = "no GPU is free to lend"
     POOL_AT_LIMIT = "pool {} may lend only {} GPUs"
     FRAGMENTED = "needs {} GPUs on one node; no suitable node has more than {} free"

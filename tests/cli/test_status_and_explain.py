@@ -12,12 +12,12 @@ from click.testing import CliRunner
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
 from gpupoold.cli.layout import describe
 from gpupoold.cli.main import main
-from gpupoold.controller.informers import Cluster
 from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
 from tests.support import eventually, node, pool, tenant, workload
 from tests.support.chart import GATEWAY
 from tests.support.feed import read
 from tests.support.scheduler_objects import volcano_group, volcano_pod
+from tests.support.world import World
 
 H100 = {"nvidia.com/gpu.product": "H100"}
 
@@ -154,16 +154,15 @@ async def test_a_failure_is_one_line_that_says_what_to_do(cluster):
 
 
 def test_a_member_of_a_gang_is_explained_as_its_whole_job():
-    cluster = Cluster(client=None, namespace="lilac-system")  # never run, so it needs no client
-    cluster.demands.group_changed(None, read(volcano_group("job", 2, 16)))
-    for index in range(2):
-        member = cluster.pods.records[index] = read(volcano_pod("job", index, 8))
-        cluster.pod_changed(None, member)
+    core = World().core
+    pods = [read(volcano_pod("job", index, 8)) for index in range(2)]
+    for record in (read(volcano_group("job", 2, 16)), *pods):
+        core.observe(None, record, 0)
 
-    found = {name.partition("/")[2]: each for name, each in tenants(cluster).items()}
+    found = {name.partition("/")[2]: each for name, each in tenants(core, pods).items()}
 
     of_job, of_member = (
-        explain_tenant(cluster, found[name], ReclaimSettings()) for name in ("job", "job-worker-1")
+        explain_tenant(core, found[name], ReclaimSettings()) for name in ("job", "job-worker-1")
     )
     assert of_member["waitsAs"] == of_job["waitsAs"]
     assert [each["pods"] for each in of_member["needs"]] == [2]

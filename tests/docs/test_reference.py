@@ -11,8 +11,8 @@ from gpupoold.api.resources.status import PoolStatus
 from gpupoold.api.schema.convert import structure
 from gpupoold.api.schema.openapi import schema_of
 from gpupoold.cli.main import main
-from gpupoold.controller.settings import OperatorSettings
 from gpupoold.objects.files import declarations
+from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.documents import parse_documents
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -7,8 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpupoold.controller.informers import Cluster
+from gpupoold.controller.informers import Informers
 from gpupoold.kube.client import ApiError
+from gpupoold.policy.core import Core
+from gpupoold.policy.settings import OperatorSettings
 from tests.objects.test_pods import LABELS, OWNER
 from tests.support import node, pool, workload
 from tests.support import scheduler_objects as o
@@ -63,8 +65,10 @@ def places(value):
 
 def feed(resource, made, line):
     """The damaged line between two sound ones, after which all must be as before."""
-    cluster = Cluster(None, "lilac-system")
-    (informer,) = (each for each in cluster.required if each.path.endswith(f"/{resource}"))
+    core = Core("lilac-system", OperatorSettings())
+    (informer,) = (
+        each for each in Informers(None, core).required if each.path.endswith(f"/{resource}")
+    )
     sound = json.dumps(event(made)).encode()
     assert informer._apply(sound) == "7"
     record = informer.records["u"]
@@ -72,8 +76,8 @@ def feed(resource, made, line):
         informer._apply(line)
     except (ApiError, msgspec.DecodeError, UnicodeError):
         assert informer.records == {"u": record}
-    cluster.survey.set_pools(cluster.pools())
-    cluster.tidy()
+    core.catch_up(0)
+    core.observed.tidy(0)
     informer._apply(sound)
     assert informer.records["u"] == record
 

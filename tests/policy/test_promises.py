@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from gpupoold.api.names import NVIDIA_GPU, DrainReason
-from gpupoold.policy.lending.availability import Hold
 from tests.support.world import MONDAY_NOON, World
 
 NODES = {"a": 4, "b": 4, "c": 2}
@@ -22,7 +21,7 @@ class Cluster(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.world = World(**NODES).workload("chat", 6).workload("wide", 2, gpus=2)
-        self.made = 0
+        self.made, self.stale = 0, ""
         self.set_limits(None, 0, True)
         self.world.settle()
 
@@ -48,7 +47,7 @@ class Cluster(RuleBasedStateMachine):
     def check_starts(self, starts):
         idle = sum(NODES.values()) - sum(map(self.held, NODES))
         assert self.enabled
-        assert not self.world.hold
+        assert not self.stale
         assert not 180 <= self.world.now < 240
         assert self.borrowed() <= min(
             math.inf if self.cap is None else self.cap, idle - self.reserve
@@ -97,8 +96,9 @@ class Cluster(RuleBasedStateMachine):
         self.think()
 
     @rule()
-    def doubt_comes_or_goes(self):
-        self.world.hold = None if self.world.hold else Hold("StaleCache", "")
+    def a_watch_fails_or_recovers(self):
+        self.stale = "" if self.stale else "/api/v1/nodes"
+        self.world.watches(stale=self.stale)
         self.think()
 
     @rule()
@@ -136,9 +136,8 @@ class Cluster(RuleBasedStateMachine):
             assert tenants[tenant.uid].placement or gpus(tenant) > max(room.values())
 
     @invariant()
-    def the_survey_accounts_for_every_gpu(self):
-        self.world.inventory.refresh(self.world.now)
-        counted = self.world.inventory.pools["pool"].gpus
+    def the_inventory_accounts_for_every_gpu(self):
+        counted = self.world.view().pools["pool"].gpus
         assert sum(counted) == sum(NODES.values())
         assert counted.tenant == sum(map(self.held, NODES))
         assert counted.lent + counted.draining == self.borrowed()

@@ -11,6 +11,7 @@ import msgspec
 from yarl import URL
 
 from gpupoold.api.sync import MAX_REPLY_BYTES, SYNC_PATH, TOKEN, Report
+from gpupoold.net.body import BodyTooLarge, read_capped
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import read_text
 from gpupoold.settings.proxy import proxy_for
@@ -52,6 +53,8 @@ class ControlPlane:
                 return await self._post(report)
         except TimeoutError:
             raise SyncFailed(f"no reply within {format_duration(timeout)}") from None
+        except BodyTooLarge:
+            raise SyncFailed(f"the reply is too large (over {MAX_REPLY_BYTES >> 20} MiB)") from None
         except UserError as error:
             raise SyncFailed(str(error)) from None
         except aiohttp.ClientConnectorCertificateError as error:
@@ -90,12 +93,7 @@ class ControlPlane:
         ):
             if response.status != HTTPStatus.OK:
                 raise SyncFailed(_status(response.status) + _HINTS.get(response.status, ""))
-            body = bytearray()
-            async for chunk in response.content.iter_any():
-                body += chunk
-                if len(body) > MAX_REPLY_BYTES:
-                    raise SyncFailed(f"the reply is too large (over {MAX_REPLY_BYTES >> 20} MiB)")
-            return bytes(body)
+            return await read_capped(response.content, MAX_REPLY_BYTES)
 
 
 def _status(code: int) -> str:

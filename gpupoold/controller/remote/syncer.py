@@ -1,24 +1,29 @@
-"""Keeps the desired state of a remote control plane, and knows when that plane is lost."""
+"""Reports to a remote control plane at intervals, and tells the core what came of each sync."""
 
 import asyncio
 import math
 import random
 import time
 from collections import deque
-from collections.abc import Callable, Container, Iterable, Mapping
 from contextlib import suppress
+from datetime import datetime
+from typing import Any
 
 import attrs
 import structlog
 
-from gpupoold.api.names import Connection, DrainReason
-from gpupoold.api.records import Borrower
-from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.names import Connection
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.sync import Malformed, Report, decode_reply
+from gpupoold.controller.informers import Act
 from gpupoold.controller.remote.client import ControlPlane, SyncFailed
 from gpupoold.controller.remote.watchdog import Watchdog
+from gpupoold.policy.actions import Event
+from gpupoold.policy.core import Core
 from gpupoold.policy.lending.allowlist import Allowlist, Assignment, RemoteSettings
-from gpupoold.policy.report.sync_message import Capacity, compose
+from gpupoold.policy.lending.desired import SyncState
+from gpupoold.policy.report.sync_report import sync_report
+from gpupoold.policy.state.ledger import Drain
 from gpupoold.telemetry.metrics import Metrics
 from gpupoold.telemetry.traces import tracer
 
@@ -26,9 +31,8 @@ log = structlog.get_logger(__name__)
 
 _JITTER = 0.1  # of the interval, either way, so that a fleet does not keep step
 _SETTLE = 0.25  # seconds: the drains of one reclaim go in one report
-_REST = 20  # times as long as the last report took to build, so that a large cluster sends fewer
+_PAUSE_FACTOR = 20  # times as long as a report took to build, so that a large cluster sends fewer
 _MAX_UNREPORTED = 5000
-_UNTRIED = "no sync yet"
 
 
 @attrs.frozen
@@ -44,33 +48,22 @@ class RemoteOptions:
         return min(10, max(self.interval, 3))
 
 
-class Remote:
-    """Nothing waits for this class: the operator reads its attributes after each `on_change`."""
-
+class Syncer:
     def __init__(
-        self,
-        options: RemoteOptions,
-        settings: RemoteSettings,
-        report: Callable[[], Capacity],
-        metrics: Metrics,
-        on_change: Callable[[], None],
+        self, options: RemoteOptions, settings: RemoteSettings, core: Core, metrics: Metrics
     ) -> None:
-        self.cause = _UNTRIED  # why the last one failed
-        self.last_sync: float | None = None  # Unix time
-        self.waiting_since: float | None = None  # stands in for last_sync until there is one
+        self.state = SyncState(options.allow_models)
         self._options = options
         self._allowlist = Allowlist(options.allow_models, settings)
-        self._inventory = report
-        self._on_change = on_change
-        self._watchdog: Watchdog | None = None
+        self._core = core
+        self._act: Act | None = None  # while it runs
         self._alarm: asyncio.TimerHandle | None = None
-        self._assignment: Assignment | None = None
         self._reply = b""
         # An idle borrower is gone in a second, so its drain is kept until a sync has carried it.
-        self._unreported = deque[tuple[Borrower, DrainReason]](maxlen=_MAX_UNREPORTED)
-        self._news = asyncio.Event()
-        self._answered = -math.inf
-        self._cost = 0.0
+        self._unreported = deque[Drain](maxlen=_MAX_UNREPORTED)
+        self._news = asyncio.Event()  # the next sync should not wait for the interval
+        self._hurried = -math.inf  # when a changed reply last counted as news
+        self._cost = 0.0  # of building the last report
         self._syncs = metrics.meter.create_counter("gpupoold_syncs", description="Syncs tried")
         for outcome in ("success", "failure"):
             self._syncs.add(0, {"outcome": outcome})
@@ -78,123 +71,106 @@ class Remote:
         metrics.gauge(
             "gpupoold_refused_workloads",
             "Workloads of the control plane that are refused",
-            lambda: [(len(self.refused), {})],
+            lambda: [(len(self.state.assignment.refused) if self.state.assignment else 0, {})],
         )
 
-    @property
-    def tried(self) -> bool:
-        return self.cause != _UNTRIED
+    def note(self, event: Event) -> None:
+        if event.cause.why.drain:
+            self._unreported.append(Drain(*event))
+            self._news.set()
 
-    @property
-    def specs(self) -> Mapping[str, WorkloadSpec] | None:
-        return self._assignment.specs if self._assignment else None
-
-    @property
-    def refused(self) -> Mapping[str, str]:
-        return self._assignment.refused if self._assignment else {}
-
-    @property
-    def connection(self) -> Connection:
-        return self._watchdog.state if self._watchdog else Connection.DEGRADED
-
-    def surplus(self, running: Iterable[Borrower], broken: Container[str] = ()) -> list[Borrower]:
-        """Those of a refused, broken or still unknown workload that must drain all the same."""
-        return self._allowlist.surplus(self._assignment, running, broken)
-
-    def drained(self, borrower: Borrower, reason: DrainReason) -> None:
-        self._unreported.append((borrower, reason))
-        self._news.set()
-
-    async def run(
-        self, last_sync: float | None, waiting_since: float | None = None, draining: bool = False
-    ) -> None:
-        """Syncs while leading, from what the pools' status holds. The caches must be filled."""
-        self.cause = _UNTRIED
-        self._resume(last_sync, waiting_since, draining)
+    async def run(self, act: Act) -> None:
+        """Syncs while this process leads. The informers must have listed everything."""
+        self._act = act
         try:
+            self._resume()
             while True:
                 await self._sync()
+                pause = self._options.interval * random.uniform(1 - _JITTER, 1 + _JITTER)
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(self._pause()):
+                    async with asyncio.timeout(pause):
                         await self._news.wait()
-                    await asyncio.sleep(max(_SETTLE, _REST * self._cost))
+                    await asyncio.sleep(max(_SETTLE, _PAUSE_FACTOR * self._cost))
         finally:
-            self._disarm()
-            self._watchdog, self._assignment, self._reply = None, None, b""
+            if self._alarm:
+                self._alarm.cancel()
+            self.state, self._act = SyncState(self._options.allow_models), None
 
-    def _resume(self, last_sync: float | None, waiting_since: float | None, draining: bool) -> None:
-        wall = time.time()
+    def _resume(self) -> None:
+        """Carries on the watchdog's count from what an earlier leader stored in pools' status."""
+        stored = [pool.status for pool in self._core.observed.resources.served(GPUPool).values()]
+
+        def times(field: str) -> list[float]:
+            return [datetime.fromisoformat(s[field]).timestamp() for s in stored if s.get(field)]
+
+        wall, last_sync = time.time(), max(times("lastSyncTime"), default=None)
         # A stored time in the future is stored again as now, or each restart would reset the count.
-        since = min(wall, last_sync or waiting_since or wall)
-        self.last_sync, self.waiting_since = (since, None) if last_sync else (None, since)
-        self._watchdog = Watchdog.resume(
-            self._options.disconnect_timeout, _now(), silent_for=wall - since, fired=draining
-        )
-        self._on_change()
+        since = min(wall, last_sync or min(times("awaitingSyncSince"), default=wall))
+        fired = any(each.get("connection") == Connection.DRAINING for each in stored)
+        timeout = self._options.disconnect_timeout
+        self._watchdog = Watchdog.resume(timeout, _now(), silent_for=wall - since, fired=fired)
+        self._publish(**{"last_sync" if last_sync else "waiting_since": since})
 
     async def _sync(self) -> None:
-        assert self._watchdog
         self._news.clear()
-        drains = list(self._unreported)
-        options, began = self._options, time.thread_time()
-        report = compose(
-            options.cluster, options.interval, self._inventory(), self._assignment, drains
-        )
+        options, drains, began = self._options, list(self._unreported), time.thread_time()
+        pools, workloads = sync_report(self._core.view(time.monotonic(), time.time()), drains)
+        report = Report(options.cluster, pools, workloads, options.interval)
         self._cost = time.thread_time() - began
         try:
             with tracer.start_as_current_span("sync"):
-                await self._fetch(report)
+                assignment = await self._exchange(report)
         except SyncFailed as error:
-            if str(error) != self.cause:
+            if str(error) != self.state.error:
                 log.warning("sync failed", cause=str(error))
-            self.cause = str(error)
-            self._become(self._watchdog.failed(_now()))
+            self._advance(self._watchdog.failed(_now()), error=str(error))
         else:
             for drain in drains:
                 if self._unreported and self._unreported[0] is drain:
                     self._unreported.popleft()
-            self.cause, self.last_sync, self.waiting_since = "", time.time(), None
-            self._become(self._watchdog.succeeded(_now()))
-        self._syncs.add(1, {"outcome": "failure" if self.cause else "success"})
+            times = {"last_sync": time.time(), "waiting_since": None}
+            self._advance(self._watchdog.succeeded(_now()), "", assignment=assignment, **times)
+        self._syncs.add(1, {"outcome": "failure" if self.state.error else "success"})
 
-    async def _fetch(self, report: Report) -> None:
+    async def _exchange(self, report: Report) -> Assignment:
         reply = await self._options.plane.exchange(report, self._options.request_timeout)
-        if self._assignment and reply == self._reply:
-            return
+        if (last := self.state.assignment) and reply == self._reply:
+            return last
         try:
-            # In a thread: a reply of hundreds of workloads must not hold up a reclaim.
+            # A thread reads it, since a reply of hundreds of workloads must not hold up a reclaim.
             judged = await asyncio.to_thread(lambda: self._allowlist.judge(decode_reply(reply)))
         except Malformed as error:
             raise SyncFailed(f"the reply is malformed: {error}") from None
-        for name, why in judged.refused.items() - self.refused.items():
+        for name, why in judged.refused.items() - (last.refused.items() if last else ()):
             log.warning("workload refused", workload=name, cause=why)
-        # The plane assigns by what we say of each workload, so it should hear soon. Once an
-        # interval at most, or a plane could keep us syncing without a pause.
-        if judged != self._assignment and _now() - self._answered >= self._options.interval:
-            self._answered = _now()
+        # The control plane assigns by what we say of each workload, so it should hear soon. That
+        # happens once an interval at most, or it could keep us syncing without a pause.
+        if judged != last and _now() - self._hurried >= self._options.interval:
+            self._hurried = _now()
             self._news.set()
-        self._assignment, self._reply = judged, reply
+        self._reply = reply
+        return judged
 
-    def _become(self, watchdog: Watchdog) -> None:
-        if watchdog.state is not self.connection:
-            log.info("connection changed", connection=watchdog.state, cause=self.cause)
+    def _advance(self, watchdog: Watchdog, error: str, **changes: Any) -> None:
+        if watchdog.state is not self._watchdog.state:
+            log.info("connection changed", connection=watchdog.state, cause=error)
         self._watchdog = watchdog
-        self._disarm()
-        if watchdog.state is Connection.DEGRADED:
-            self._alarm = asyncio.get_running_loop().call_at(
-                watchdog.deadline, self._become, watchdog.fired()
-            )
-        self._on_change()
-
-    def _disarm(self) -> None:
         if self._alarm:
             self._alarm.cancel()
+        if watchdog.state is Connection.DEGRADED:
+            self._alarm = asyncio.get_running_loop().call_at(
+                watchdog.deadline, self._advance, watchdog.fired(), error
+            )
+        self._publish(tried=True, error=error, **changes)
 
-    def _pause(self) -> float:
-        return self._options.interval * random.uniform(1 - _JITTER, 1 + _JITTER)
+    def _publish(self, **changes: Any) -> None:
+        assert self._act
+        self.state = attrs.evolve(self.state, connection=self._watchdog.state, **changes)
+        self._core.observe_sync(self.state)
+        self._act([])
 
     def _states(self) -> list[tuple[float, dict[str, str]]]:
-        current = self._watchdog.state if self._watchdog else None
+        current = self.state.connection if self._act else None
         return [(int(state is current), {"state": state.value}) for state in Connection]
 
 

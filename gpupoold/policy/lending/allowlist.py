@@ -1,13 +1,12 @@
 """Decides which of a control plane's workloads this cluster will run."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import attrs
 
-from gpupoold.api.records import Borrower
 from gpupoold.api.resources.workload import RESTRICTED_FIELDS, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, structure
 from gpupoold.api.schema.fields import camel_case
@@ -60,31 +59,6 @@ class Allowlist:
             elif type(count) is int and 0 <= count <= 1_000_000:
                 replicas[name] = count
         return Assignment(specs, refused, replicas)
-
-    def surplus(
-        self,
-        assignment: Assignment | None,
-        running: Iterable[Borrower],
-        broken: Container[str] = (),
-    ) -> list[Borrower]:
-        """The borrowers that must go although no accepted spec says so.
-
-        A refused or broken change leaves what runs alone, unless the entry asks for fewer or the
-        model that runs is itself no longer allowed.
-        """
-        leaving: list[Borrower] = []
-        frozen = defaultdict[str, list[Borrower]](list)
-        for borrower in running:
-            name = borrower.workload
-            if assignment and name not in assignment.refused and name not in broken:
-                continue
-            allowed = _matches(borrower.model, self.models)
-            (frozen[name] if allowed else leaving).append(borrower)
-        for name, borrowers in frozen.items():
-            borrowers.sort(key=lambda borrower: (not borrower.ready, borrower.created))
-            if assignment and name in assignment.replicas:
-                leaving += borrowers[assignment.replicas[name] :]
-        return leaving
 
     def _admit(self, entry: Entry) -> WorkloadSpec | str:
         if not NAME.fullmatch(entry["name"]):

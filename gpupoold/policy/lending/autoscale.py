@@ -1,56 +1,78 @@
 """Decides how many replicas a workload's load calls for."""
 
 import math
-
-import attrs
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from gpupoold.api.start import Workload
+from gpupoold.policy.actions import Rescaled
+from gpupoold.policy.state.ledger import Ledger
 
 TARGET_REQUESTS = 16
 TOLERANCE = 0.1  # load within this of the target adds no replica
 STABILITY = 300.0  # seconds that load must stay low before a replica goes: it took minutes to start
 
-
-@attrs.frozen
-class Load:
-    """One look at a workload's borrowers."""
-
-    requests: float  # running and waiting, on the engines that answered
-    measured: int  # engines that answered
-    silent: int = 0  # ready ones that did not
+# The running and waiting requests on each ready engine, or None for one that did not answer.
+Load = Sequence[float | None]
 
 
-@attrs.frozen
-class Scale:
-    """The counts that recent load called for, with their times. Each is above all later ones."""
+class Autoscaler:
+    """Scales up at once, and down only to the most that was needed in the last five minutes."""
 
-    peaks: tuple[tuple[float, int], ...]
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        # By workload: when load called for each count. Each count is above all later ones.
+        self._peaks: dict[str, list[tuple[float, int]]] = {}
+        self._measured: set[str] = set()
 
-    @property
-    def replicas(self) -> int:
-        return self.peaks[0][1]
+    def replicas(self, workload: Workload, now: float) -> int:
+        """How many to run now."""
+        if not _is_automatic(workload):
+            return workload.replicas
+        return self._current(workload, now)
+
+    def recommended(self, workload: Workload) -> int | None:
+        if workload.spec.autoscaling is None or workload.name not in self._measured:
+            return None
+        return _bounded(workload, self._peaks[workload.name][0][1])
+
+    def observe(
+        self, workloads: Iterable[Workload], loads: Mapping[str, Load], now: float
+    ) -> Iterator[Rescaled]:
+        scaled = {each.name: each for each in workloads if each.spec.autoscaling}
+        self._peaks = {name: each for name, each in self._peaks.items() if name in scaled}
+        self._measured &= scaled.keys()
+        for name, workload in scaled.items():
+            before, load = self.recommended(workload), loads.get(name, ())
+            needed = _needed(workload, self._current(workload, now), load)
+            recent = ((at, n) for at, n in self._peaks[name] if now - at < STABILITY)
+            self._peaks[name] = [*((at, n) for at, n in recent if n > needed), (now, needed)]
+            if load.count(None) < len(load):
+                self._measured.add(name)
+            if (after := self.recommended(workload)) != before:
+                yield Rescaled(name, after, sum(filter(None, load)))
+
+    def _current(self, workload: Workload, now: float) -> int:
+        if workload.name not in self._peaks:  # for all that a new leader knows, what runs is needed
+            running = sum(each.workload == workload.name for each in self._ledger.live.values())
+            self._peaks[workload.name] = [(now, running if _is_automatic(workload) else 0)]
+        return _bounded(workload, self._peaks[workload.name][0][1])
 
 
-def bounded(workload: Workload, replicas: int) -> int:
+def _needed(workload: Workload, current: int, load: Load) -> int:
+    scaling, requests = workload.spec.autoscaling, sum(filter(None, load))
+    target = (scaling and scaling.target_requests) or TARGET_REQUESTS
+    needed = math.ceil(requests / target)
+    if requests <= current * target * (1 + TOLERANCE):
+        needed = min(needed, current)
+    if None in load or not load:  # load that was not seen may still be there
+        needed = max(needed, current)
+    return _bounded(workload, needed)
+
+
+def _bounded(workload: Workload, replicas: int) -> int:
     scaling = workload.spec.autoscaling
     return min(max(replicas, (scaling and scaling.min_replicas) or 1), workload.replicas)
 
 
-def begin(running: int, now: float) -> Scale:
-    """What runs was needed a moment ago, for all that a new leader knows."""
-    return Scale(((now, running),))
-
-
-def observe(scale: Scale, workload: Workload, load: Load, now: float) -> Scale:
-    """Up at once, and down only to the most that was needed in the last five minutes."""
-    scaling = workload.spec.autoscaling
-    target = (scaling and scaling.target_requests) or TARGET_REQUESTS
-    current = bounded(workload, scale.replicas)
-    needed = math.ceil(load.requests / target)
-    if load.requests <= current * target * (1 + TOLERANCE):
-        needed = min(needed, current)
-    if load.silent or not load.measured:  # load that was not seen is not absent
-        needed = max(needed, current)
-    needed = bounded(workload, needed)
-    higher = ((at, n) for at, n in scale.peaks if n > needed and now - at < STABILITY)
-    return Scale((*higher, (now, needed)))
+def _is_automatic(workload: Workload) -> bool:
+    return workload.spec.autoscaling is not None and workload.spec.autoscaling.mode != "recommend"

@@ -1,39 +1,37 @@
-"""Whether each pool lends, holds still or drains at this moment, and why."""
+"""Whether each pool lends, only keeps what runs, or drains at this moment, and why."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import attrs
 
-from gpupoold.api.names import PAUSED, DrainReason
+from gpupoold.api.names import Connection
+from gpupoold.api.resources.pool import GPUPool, SecretRef
+from gpupoold.policy.drains import FORCE_AFTER
+from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.lending.schedule import opening
-from gpupoold.policy.state.inventory import PoolInventory
+from gpupoold.policy.observed import Observed
+from gpupoold.policy.reasons import Cause, Why
 from gpupoold.settings.units import format_time
 
-FORCE_AFTER = 5.0  # seconds past its grace period at which a borrower is force-deleted
-REST = 300.0  # for its node after that: the process may live on, and hold its GPUs
 _DRAINS_A_SECOND = 20  # a low estimate, so that a large pool starts to drain early enough
 
-
-@attrs.frozen
-class Hold:
-    """A reason, as a condition gives it, to add no borrower."""
-
-    reason: str
-    message: str
+Secrets = Mapping[SecretRef, Cause | None]  # those that have been checked, with any fault
 
 
 @attrs.frozen
 class Availability:
-    hold: Hold | None = None
-    drain: DrainReason | None = None
+    blocked: Cause | None = None  # why the pool starts no borrower
     closes_at: float | None = None  # Unix time, as are the next two
-    next_change: float | None = None
+    next_change: float | None = None  # of its schedule
     wake: float = math.inf
 
     @property
-    def closing(self) -> bool:
-        return self.drain is DrainReason.SCHEDULE_INACTIVE and self.closes_at is not None
+    def drain(self) -> Cause | None:
+        """Why all of its borrowers must leave, if they must."""
+        return self.blocked if self.blocked and self.blocked.why.drain else None
 
 
 def lead_time(grace: float, borrowers: int) -> float:
@@ -41,47 +39,66 @@ def lead_time(grace: float, borrowers: int) -> float:
     return grace + FORCE_AFTER + 1 + borrowers / _DRAINS_A_SECOND
 
 
-def take_stance(
-    view: PoolInventory,
+def availability_of_pools(
+    observed: Observed,
+    sync: SyncState | None,
+    secrets: Secrets,
+    last: Mapping[str, Availability],
     wall: float,
-    *,
-    lead: float,
-    last: Availability | None,
-    hold: Hold | None,
-    disconnected: str,
+) -> dict[str, Availability]:
+    graces = defaultdict[str, list[float]](list)
+    for borrower in observed.ledger.live.values():
+        graces[borrower.pool].append(borrower.grace)
+    found = {}
+    for name, pool in observed.inventory.pools.items():
+        lead = lead_time(max([pool.spec.preemption.grace_period, *graces[name]]), len(graces[name]))
+        doubt = _doubt(pool.record, observed, sync, secrets)
+        found[name] = _availability(pool.record, wall, lead, last.get(name), doubt)
+    return found
+
+
+def _doubt(
+    pool: GPUPool, observed: Observed, sync: SyncState | None, secrets: Secrets
+) -> Cause | None:
+    """What keeps a pool from lending although its spec allows it."""
+    if sync and sync.connection is Connection.DRAINING:
+        return Why.DISCONNECTED(sync.error)
+    if observed.watches.stale:
+        return Why.STALE_CACHE(observed.watches.stale)
+    if missing := observed.missing_priority_classes():
+        return Why.PRIORITY_CLASS_MISSING(missing)
+    secret = pool.spec.hf_token_secret_ref
+    if secret and (fault := secrets.get(secret, Why.SECRET_UNCHECKED())):
+        return fault
+    return Why.DEGRADED(sync.error) if sync and sync.connection is Connection.DEGRADED else None
+
+
+def _availability(
+    pool: GPUPool, wall: float, lead: float, last: Availability | None, doubt: Cause | None
 ) -> Availability:
-    """`hold` is any doubt from outside the spec; `disconnected` says why the plane is lost."""
-    pool = view.pool
     if pool.deleting:
-        return Availability(Hold("Removed", "the pool is being deleted"), DrainReason.POOL_REMOVED)
+        return Availability(Why.POOL_DELETING())
     if pool.problem:
-        return Availability(Hold("Invalid", pool.problem), DrainReason.INFERENCE_DISABLED)
+        return Availability(Why.POOL_INVALID(pool.problem))
     window = opening(pool.spec.schedule, datetime.fromtimestamp(wall, UTC))
     change = window.until.timestamp() if window.until else None
     closes_at = change if window.open else None
-    availability = Availability(hold, None, closes_at, change, change or math.inf)
-
-    def draining(drain: DrainReason, reason: str, message: str) -> Availability:
-        return attrs.evolve(availability, drain=drain, hold=Hold(reason, message))
-
     if pool.paused:
-        return draining(DrainReason.INFERENCE_DISABLED, "Paused", f"the annotation {PAUSED} is set")
-    if not pool.spec.workloads.inference:
-        return draining(
-            DrainReason.INFERENCE_DISABLED, "Disabled", "spec.workloads.inference is not true"
-        )
-    if not window.open:
-        until = f" until {format_time(change)}" if change else ""
-        return draining(DrainReason.SCHEDULE_INACTIVE, "Closed", f"the schedule is closed{until}")
-    # The lead shrinks as borrowers leave, which must not open the pool again.
-    if closes_at and (wall >= closes_at - lead or (last and _was_closing(last, closes_at, wall))):
-        message = f"the schedule closes at {format_time(closes_at)}"
-        return draining(DrainReason.SCHEDULE_INACTIVE, "Closing", message)
-    if disconnected:
-        return draining(DrainReason.DISCONNECTED, "Disconnected", disconnected)
-    return attrs.evolve(availability, wake=closes_at - lead) if closes_at else availability
+        blocked = Why.PAUSED()
+    elif not pool.spec.workloads.inference:
+        blocked = Why.DISABLED()
+    elif not window.open:
+        blocked = Why.CLOSED_UNTIL(format_time(change)) if change else Why.CLOSED()
+    elif not closes_at:
+        return Availability(doubt)
+    elif wall >= closes_at - lead or _was_closing(last, closes_at, wall):
+        blocked = Why.CLOSING(format_time(closes_at))
+    else:
+        return Availability(doubt, closes_at, change, wake=closes_at - lead)
+    return Availability(blocked, closes_at, change, wake=change or math.inf)
 
 
-def _was_closing(last: Availability, closes_at: float, wall: float) -> bool:
-    # Unless the clock has been set back since: no pool needs an hour more than its lead.
-    return last.closing and last.closes_at == closes_at and closes_at - wall < 3600
+def _was_closing(last: Availability | None, closes_at: float, wall: float) -> bool:
+    """The lead time shrinks as borrowers leave, which must not open the pool again."""
+    closing = last and last.drain and last.drain.why is Why.CLOSING and last.closes_at == closes_at
+    return bool(closing) and closes_at - wall < 3600  # or else the clock has been set back

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import attrs
 
-from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Workload
+from gpupoold.policy.lending.desired import Wanted
 from gpupoold.policy.lending.placement import Placer
-from gpupoold.policy.lending.snapshot import Snapshot, Wanted
+from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.victims import in_victim_order
 from gpupoold.policy.state.ledger import Drain
 
@@ -35,20 +36,20 @@ class Replicas:
         return cls(borrowers, len(borrowers), gpus, ready, len(updated), sum(updated))
 
 
-def next_revision(snapshot: Snapshot, wanted: Wanted, replicas: Replicas) -> Workload | str:
+def next_revision(snapshot: Snapshot, wanted: Wanted, replicas: Replicas) -> Workload | Cause:
     """What the next replica runs, or why there is to be none yet."""
     workload = wanted.workload
     trying = replicas.updated > replicas.updated_ready
-    if wanted.stable and _holds_back(snapshot, wanted, replicas):
+    if wanted.stable and _runs_stable(snapshot, wanted, replicas):
         workload = wanted.stable
         trying = replicas.count - replicas.updated > replicas.ready - replicas.updated_ready
     failures = snapshot.health.failures(workload)
     if failures and (trying or snapshot.now < failures.retry_at):
-        return f"backing off after a failure: {failures.error}"
+        return Why.BACKING_OFF(failures.cause)
     return workload
 
 
-def _holds_back(snapshot: Snapshot, wanted: Wanted, replicas: Replicas) -> bool:
+def _runs_stable(snapshot: Snapshot, wanted: Wanted, replicas: Replicas) -> bool:
     """Whether the next replica of a rollout is to run the stable revision."""
     failures = snapshot.health.failures(wanted.workload)
     if replicas.updated >= _enabled(wanted):
@@ -58,7 +59,7 @@ def _holds_back(snapshot: Snapshot, wanted: Wanted, replicas: Replicas) -> bool:
         return bool(failures) or not replicas.updated_ready
     if not failures:
         return False
-    if failures.count >= _TRIES and not replicas.updated_ready:
+    if failures.times >= _TRIES and not replicas.updated_ready:
         return True
     # The last place is kept for the next try, so that no working replica need go for it.
     return snapshot.now < failures.retry_at and replicas.count + 1 < wanted.replicas
@@ -73,12 +74,13 @@ def plan_replacement(
     successor = wanted.stable if wanted.stable and not promote else workload
     if replicas.updated > replicas.updated_ready or failures(successor):
         return None
-    for borrower, why in _outdated(snapshot, wanted, replicas, promote):
+    for borrower, cause in _outdated(snapshot, wanted, replicas, promote):
         if borrower.ready and replicas.ready < replicas.count and not promote:
             return None
-        spot = placer.in_place_of(successor, borrower)
-        if (spot and placer.fits(spot, [borrower])) or placer.find(successor):
-            return Drain(borrower, DrainReason.SPEC_CHANGED, why)
+        if place := placer.in_place_of(successor, borrower):
+            (shortage := placer.shortage(place, after_drains=True)).take(borrower)
+        if (place and shortage.is_met()) or placer.find(successor):
+            return Drain(borrower, cause)
     return None
 
 
@@ -95,31 +97,28 @@ def _enabled(wanted: Wanted) -> float:
 
 def _outdated(
     snapshot: Snapshot, wanted: Wanted, replicas: Replicas, promote: bool
-) -> Iterator[tuple[Borrower, str]]:
+) -> Iterator[tuple[Borrower, Cause]]:
     workload = wanted.workload
-    terms = {
-        name: (
-            math.ceil(view.pool.spec.preemption.grace_period),
-            snapshot.availability[name].closes_at,
-        )
-        for name, view in snapshot.inventory.pools.items()
+    of_pool = {
+        name: (math.ceil(pool.spec.preemption.grace_period), snapshot.availability[name].closes_at)
+        for name, pool in snapshot.pools.items()
     }
     stable = wanted.stable.revision if wanted.stable else None
-    # Counted together, so that the replicas of a change that was given up do not stay for ever.
+    # All other revisions count together, so that replicas of an abandoned change do not stay.
     changed = sum(borrower.revision != stable for borrower in replicas.borrowers)
     surplus = stable is not None and changed > _enabled(wanted)
-    reasons = {}
+    causes = {}
     for borrower in replicas.borrowers:
         if promote and borrower.revision != workload.revision:
-            reasons[borrower.name] = "its workload's spec changed"
+            causes[borrower.name] = Why.SPEC_CHANGED()
         elif surplus and borrower.revision != stable:
-            reasons[borrower.name] = "spec.rollout.enabledReplicas was lowered"
+            causes[borrower.name] = Why.ROLLOUT_LOWERED()
         elif workload.pool not in (None, borrower.pool):
-            reasons[borrower.name] = f"its workload moved to pool {workload.pool}"
-        elif (borrower.asked_grace, borrower.closes_at) != terms[borrower.pool]:
-            reasons[borrower.name] = "its pool's grace period or next close changed"
-    outdated = in_victim_order([each for each in replicas.borrowers if each.name in reasons])
+            causes[borrower.name] = Why.MOVED_TO_POOL(workload.pool)
+        elif (borrower.asked_grace, borrower.closes_at) != of_pool[borrower.pool]:
+            causes[borrower.name] = Why.POOL_CHANGED()
+    outdated = in_victim_order([each for each in replicas.borrowers if each.name in causes])
     # Those that do not serve go first, then those of an abandoned revision.
     outdated.sort(key=lambda each: (each.ready, each.revision in (stable, workload.revision)))
     for borrower in outdated:
-        yield borrower, reasons[borrower.name]
+        yield borrower, causes[borrower.name]

@@ -14,6 +14,7 @@ from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.fit.filters import still_fits
 from gpupoold.policy.fit.protected import Protected
+from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.backoff import Backoff
 from gpupoold.policy.reclaim.repack import repack
 from gpupoold.policy.reclaim.search import Room, find_room
@@ -87,9 +88,7 @@ class Reclaimer:
         if not (case := self.tenants.get(key)):
             return []
         victims = self._decide(case, now)
-        return [
-            Drain(each, DrainReason.TENANT_RECLAIM, f"for {case.demand.name}") for each in victims
-        ]
+        return [Drain(each, Why.FOR_TENANT(case.demand.name)) for each in victims]
 
     def notice(self, now: float) -> None:
         """Takes in what has changed, without searching for room."""

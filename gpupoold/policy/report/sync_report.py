@@ -1,22 +1,19 @@
 """What a control plane is told about the cluster: counts, and nothing that names a tenant."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from gpupoold.api.records import Node
-from gpupoold.api.start import Size, Workload
+from gpupoold.api.records import Borrower, Node
+from gpupoold.api.start import Size
 from gpupoold.api.sync import MAX_REASON, BorrowerReport, NodeReport, PoolReport, WorkloadReport
 from gpupoold.policy.cards import product_of
 from gpupoold.policy.lending.availability import Availability
-from gpupoold.policy.lending.planner import AWAITING_DRAIN
-from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.policy.lending.desired import Wanted
 from gpupoold.policy.lending.snapshot import Snapshot
-from gpupoold.policy.report.sync_message import Capacity, describe, refusal
+from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
-
-# These holds end with the very sync that is being sent, so the plane should plan without them.
-_UNSYNCED = ("Degraded", "Disconnected")
+from gpupoold.policy.state.ledger import Drain
 
 
 class _Kind(NamedTuple):
@@ -30,113 +27,100 @@ class _Kind(NamedTuple):
 class _Offer:
     """What one pool has for borrowers."""
 
-    def __init__(self, view: PoolInventory, availability: Availability) -> None:
-        self.pool = view.pool
+    def __init__(self, pool: PoolInventory, availability: Availability) -> None:
+        self.pool = pool.record
         self.kinds = Counter[_Kind]()
         self.examples: dict[Hashable, Node] = {}
-        held = availability.hold and not _unsynced(availability)
-        for site in () if held and availability.drain else view.sites.values():
-            if site.info.node and not site.skip:
-                free = 0 if held else _free(site, view.pool.spec.resource_name)
-                self.kinds[_Kind(site.hardware, site.gpus.lent + free, free)] += 1
-                self.examples[site.hardware] = site.info.node
-        lent = view.gpus.lent
-        reserve = max(0, view.pool.spec.capacity.reserve_gpus - view.gpus.cooling)
+        blocked = availability.blocked and not _awaits_sync(availability)
+        for node in () if blocked and availability.drain else pool.nodes.values():
+            if not node.skip:
+                lendable = node.lendable(node.resource, after_drains=True)
+                free = 0 if blocked or node.resting else max(0, lendable)
+                self.kinds[_Kind(node.hardware, node.gpus.lent + free, free)] += 1
+                self.examples[node.hardware] = node.record
         free = sum(kind.free * nodes for kind, nodes in self.kinds.items())
         offered = sum(kind.offered * nodes for kind, nodes in self.kinds.items())
-        self.capacity = min(view.limit, offered - min(free, reserve))
-        self.free = max(0, self.capacity - lent)
+        gpus = pool.gpus
+        more = pool.lendable(after_drains=True, unusable=gpus.free + gpus.draining - free)
+        self.capacity = min(offered, pool.limit, gpus.lent + max(0, more))
+        self.free = max(0, self.capacity - gpus.lent)
 
 
-def build_inventory(snapshot: Snapshot, unplaced: Mapping[str, str], sizer: Sizer) -> Capacity:
-    running = defaultdict[str, list[BorrowerReport]](list)
-    draining = defaultdict[str, list[BorrowerReport]](list)
+def sync_report(
+    snapshot: Snapshot, unreported: Iterable[Drain]
+) -> tuple[tuple[PoolReport, ...], tuple[WorkloadReport, ...]]:
+    """`unreported` are the drains that no sync has carried yet. They may have ended."""
+    running, draining = (defaultdict[str, list[BorrowerReport]](list) for _ in range(2))
     for borrower in snapshot.ledger.live.values():
-        running[borrower.pool].append(describe(borrower))
-    for drain in snapshot.ledger.drains.values():
+        running[borrower.pool].append(_borrower(borrower))
+    drains = snapshot.ledger.drains
+    for drain in (*drains.values(), *(d for d in unreported if d.borrower.name not in drains)):
         if drain.reason:
-            draining[drain.borrower.pool].append(describe(drain.borrower, drain.reason))
-    views = snapshot.inventory.pools
-    offers = {name: _Offer(view, snapshot.availability[name]) for name, view in views.items()}
-    pools = tuple(
-        PoolReport(
-            name,
-            offers[name].capacity,
-            view.pool.spec.resource_name,
-            tuple(map(_node, view.sites.values())),
-            tuple(running[name]),
-            tuple(draining[name]),
-        )
-        for name, view in views.items()
-    )
-    if any(map(_unsynced, snapshot.availability.values())):
-        unplaced = {}
-    workloads = [
-        _fit(wanted.workload, offers, sizer, _reason(snapshot, wanted.workload, unplaced))
-        for wanted in snapshot.desired.wanted.values()
-    ]
-    workloads += [refusal(name, why) for name, why in snapshot.desired.broken.items()]
-    return Capacity(pools, tuple(workloads))
+            draining[drain.borrower.pool].append(_borrower(drain.borrower, drain.reason))
+    offers, pools = [], []
+    for name, pool in snapshot.pools.items():
+        offers.append(offer := _Offer(pool, snapshot.availability[name]))
+        nodes = tuple(map(_node, pool.nodes.values()))
+        borrowers = tuple(running[name]), tuple(draining.pop(name, ()))
+        pools.append(PoolReport(name, offer.capacity, pool.spec.resource_name, nodes, *borrowers))
+    pools += [PoolReport(name, 0, draining=tuple(left)) for name, left in draining.items()]
+    workloads = [_workload(snapshot, each, offers) for each in snapshot.desired.wanted.values()]
+    assignment = snapshot.sync and snapshot.sync.assignment
+    for name, why in snapshot.desired.broken.items():
+        assigned = assignment.replicas.get(name, 0) if assignment else 0
+        workloads.append(WorkloadReport(name, assigned, reason=why[:MAX_REASON], refused=True))
+    return tuple(pools), tuple(workloads)
 
 
-def _unsynced(availability: Availability) -> bool:
-    return bool(availability.hold and availability.hold.reason in _UNSYNCED)
+def _awaits_sync(availability: Availability) -> bool:
+    """That ends with the very sync that is being sent, so the report leaves it out."""
+    blocked = availability.blocked
+    return bool(blocked and blocked.why in (Why.DEGRADED, Why.DISCONNECTED))
 
 
-def _free(site: PoolNode, resource: str) -> int:
-    """Free now or once its drains end, and wanted by no tenant."""
-    if site.resting:
-        return 0
-    unreserved = site.info.spare.get(resource, 0) - site.info.softly_reserved(resource)
-    return max(0, min(unreserved - site.gpus.cooling, site.gpus.free + site.gpus.draining))
+def _borrower(borrower: Borrower, reason: str = "") -> BorrowerReport:
+    name, ready = borrower.name, borrower.ready and not reason
+    return BorrowerReport(name, borrower.workload, borrower.node, borrower.gpus, ready, reason)
 
 
-def _node(site: PoolNode) -> NodeReport:
-    product = product_of(site.info.node.labels if site.info.node else {})
-    idle = site.allocatable - site.gpus.tenant
-    return NodeReport(site.info.name, site.allocatable, idle, site.gpus.lent, product)
+def _node(node: PoolNode) -> NodeReport:
+    idle, product = node.allocatable - node.gpus.tenant, product_of(node.record.labels)
+    return NodeReport(node.name, node.allocatable, idle, node.gpus.lent, product)
 
 
-def _fit(
-    workload: Workload, offers: Mapping[str, _Offer], sizer: Sizer, reason: str
-) -> WorkloadReport:
+def _workload(snapshot: Snapshot, wanted: Wanted, offers: list[_Offer]) -> WorkloadReport:
     """An estimate by GPUs alone. Where CPU or memory then runs out, the reason says so."""
-    capacity = room = 0
+    workload, capacity, room = wanted.workload, 0, 0
     cards, misses = set(), []
-    for name, offer in offers.items():
-        if workload.pool not in (None, name):
+    for offer in offers:
+        if workload.pool not in (None, offer.pool.name):
             continue
         gpus = {}
         for hardware, node in offer.examples.items():
-            if isinstance(size := sizer.size(workload, offer.pool, node), Size):
+            if isinstance(size := snapshot.sizer.size(workload, offer.pool, node), Size):
                 gpus[hardware] = size.gpus
             else:
                 misses.append(size)
         if gpus:
-            fitting = [
-                (k, gpus[k.hardware], n) for k, n in offer.kinds.items() if k.hardware in gpus
-            ]
-            least = min(gpus.values())
-            capacity += min(offer.capacity // least, sum(k.offered // g * n for k, g, n in fitting))
-            room += min(offer.free // least, sum(k.free // g * n for k, g, n in fitting))
-            cards.add(least)
+            fits = [(k, gpus[k.hardware], n) for k, n in offer.kinds.items() if k.hardware in gpus]
+            cards.add(least := min(gpus.values()))
+            capacity += min(offer.capacity // least, sum(k.offered // g * n for k, g, n in fits))
+            room += min(offer.free // least, sum(k.free // g * n for k, g, n in fits))
+    cause = _unplaced(snapshot, wanted)
     if misses and not cards:  # else nobody would learn why this cluster is assigned none
-        reason = reason or str(min(misses, key=lambda miss: miss.distance).cause)
-    return WorkloadReport(
-        workload.name,
-        capacity=capacity,
-        room=room,
-        gpus=min(cards, default=1),
-        reason=reason[:MAX_REASON],
-    )
+        cause = cause or min(misses, key=lambda miss: miss.distance).cause
+    assert snapshot.sync and snapshot.sync.assignment  # which is where the workload came from
+    assigned = snapshot.sync.assignment.replicas[workload.name]
+    reason = str(cause or "")[:MAX_REASON]
+    return WorkloadReport(workload.name, assigned, capacity, room, min(cards, default=1), reason)
 
 
-def _reason(snapshot: Snapshot, workload: Workload, unplaced: Mapping[str, str]) -> str:
-    reason = unplaced.get(workload.name, "")
-    if reason == AWAITING_DRAIN:
-        return ""  # it has a place: to move it now would waste the drain
-    stable = snapshot.desired.wanted[workload.name].stable
-    if reason and any(each and snapshot.health.failures(each) for each in (workload, stable)):
-        # The planner's words would quote the engine, which can quote a prompt.
-        return "its replicas fail here; the pool's events say why"
-    return reason
+def _unplaced(snapshot: Snapshot, wanted: Wanted) -> Cause | None:
+    cause = snapshot.unplaced.get(wanted.workload.name)
+    if not cause or any(map(_awaits_sync, snapshot.availability.values())):
+        return None
+    if cause.why is Why.AWAITING_DRAIN:
+        return None  # it has a place, and moving it now would waste the drain
+    if any(each and snapshot.health.failures(each) for each in (wanted.workload, wanted.stable)):
+        return Why.REPLICAS_FAIL()  # the cause would quote the engine, which can quote a prompt
+    return cause

@@ -1,4 +1,4 @@
-"""Each pool's nodes and the state of their GPUs, kept up to date node by node."""
+"""Each pool's nodes, the state of their GPUs, and how many of those may be lent."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import attrs
 
-from gpupoold.api.records import RESIZABLE, Node, Toleration
+from gpupoold.api.records import RESIZABLE, Node
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import hardware
 from gpupoold.policy.deadlines import Deadlines
-from gpupoold.policy.selectors import untolerated
+from gpupoold.policy.reasons import Cause
 from gpupoold.policy.state.ledger import Ledger, NodeInfo
 from gpupoold.policy.state.nodes import selects, skip_reason
 
@@ -31,90 +31,126 @@ class GPUs(NamedTuple):
 class PoolNode:
     """A node, as one pool sees it."""
 
+    name: str
+    record: Node = attrs.field(eq=False)
     info: NodeInfo
+    resource: str  # that the pool lends
     gpus: GPUs
     allocatable: int
-    skip: str  # why borrowers must leave, if they must
+    skip: Cause | None  # why borrowers must leave it
     resting: bool  # after a forced delete
     hardware: Hashable
-    crowded: bool  # borrowers hold CPU or memory that a tenant here has grown into
+    crowded: bool  # borrowers hold CPU or memory that a resized tenant needs
 
-    @property
-    def order(self) -> tuple[bool, bool, int, str]:
-        """Nodes of one kind are filled in this order."""
-        return self.gpus.tenant > 0, not self.gpus.lent, self.gpus.free, self.info.name
+    def lendable(self, resource: str, *, after_drains: bool) -> int:
+        """What new borrowers may take here. It is negative if tenants are owed some."""
+        room = self.info.unreserved(resource) - self.gpus.cooling * (resource == self.resource)
+        return room + self.info.being_drained(resource) if after_drains else room
 
 
-@attrs.define(eq=False)
 class PoolInventory:
-    pool: GPUPool
-    sites: dict[str, PoolNode] = attrs.Factory(dict)
-    roomy: dict[str, PoolNode] = attrs.Factory(
-        dict
-    )  # those with GPUs to lend, now or after a drain
-    noteworthy: dict[str, PoolNode] = attrs.Factory(dict)  # those with idle GPUs not for lending
-    overfull: dict[str, PoolNode] = attrs.Factory(dict)
-    elsewhere: dict[str, str] = attrs.Factory(dict)  # selected nodes, with the pool they belong to
-    totals: Counter[str] = attrs.Factory(Counter)  # the fields of GPUs, and "allocatable"
+    def __init__(self, record: GPUPool) -> None:
+        self.record, self.name, self.spec = record, record.name, record.spec
+        self.nodes: dict[str, PoolNode] = {}
+        # Three indexes of those, so that no plan has to visit them all.
+        self.with_room: dict[str, PoolNode] = {}  # GPUs to lend, now or after a drain
+        self.withheld: dict[str, PoolNode] = {}  # idle GPUs that are not for lending
+        self.overfull: dict[str, PoolNode] = {}
+        self.elsewhere: dict[str, str] = {}  # selected nodes, with the pool that they belong to
+        self.allocatable = 0
+        self._totals = Counter[str]()
 
     @property
     def gpus(self) -> GPUs:
-        return GPUs(*(self.totals[state] for state in GPUs._fields))
+        return GPUs(**self._totals)
 
     @property
     def idle(self) -> int:
-        return self.totals["allocatable"] - self.totals["tenant"]
+        return self.allocatable - self._totals["tenant"]
 
     @property
     def cap(self) -> int:
-        capacity = self.pool.spec.capacity
-        share = self.totals["allocatable"] * capacity.max_utilization_pct // 100
+        capacity = self.spec.capacity
+        share = self.allocatable * capacity.max_utilization_pct // 100
         return share if capacity.max_gpus is None else min(share, capacity.max_gpus)
 
     @property
     def limit(self) -> int:
-        """The most that borrowers may hold."""
-        usable = self.idle - self.totals["skipped"]
-        return max(0, min(self.cap, usable - self.pool.spec.capacity.reserve_gpus))
+        """The most GPUs that borrowers may hold."""
+        usable = self.idle - self._totals["skipped"]
+        return max(0, min(self.cap, usable - self.spec.capacity.reserve_gpus))
+
+    def lendable(self, *, after_drains: bool = False, strays: int = 0, unusable: int = 0) -> int:
+        """How many more GPUs the cap and the reserve let it lend. It may be negative.
+
+        `strays` are the GPUs of its borrowers on nodes that have left it, which still count.
+        `unusable` are free or draining GPUs that the caller knows cannot be lent.
+        """
+        gpus = self.gpus
+        under_limit = min(self.limit, self.cap - strays) - gpus.lent - gpus.draining
+        beyond_reserve = gpus.free + gpus.cooling - unusable - self.spec.capacity.reserve_gpus
+        return min(under_limit, beyond_reserve) + gpus.draining * after_drains
+
+    def add(self, node: PoolNode) -> None:
+        name, gpus = node.name, node.gpus
+        self.nodes[name] = node
+        self._count(node, 1)
+        if (gpus.free or gpus.draining) and not (node.skip or node.resting):
+            self.with_room[name] = node
+        if node.skip or node.resting or gpus.kept or gpus.cooling:
+            self.withheld[name] = node
+        if node.crowded or gpus.tenant + gpus.lent > node.allocatable:
+            self.overfull[name] = node
+
+    def remove(self, name: str) -> PoolNode | None:
+        if node := self.nodes.pop(name, None):
+            self._count(node, -1)
+        for index in (self.with_room, self.withheld, self.overfull, self.elsewhere):
+            index.pop(name, None)
+        return node
+
+    def _count(self, node: PoolNode, sign: int) -> None:
+        self.allocatable += sign * node.allocatable
+        for state, count in zip(GPUs._fields, node.gpus, strict=True):
+            if count:
+                self._totals[state] += sign * count
 
 
 class Inventory:
+    """Follows the ledger, and counts a node again only when it has changed."""
+
     def __init__(self, ledger: Ledger) -> None:
         self.pools: dict[str, PoolInventory] = {}  # in the order in which they are given nodes
         self.version = 0  # grows with each change that could matter to lending
+        self.deadlines = Deadlines[str]()  # when a node's cooldown or rest ends
         self._ledger = ledger
-        self._touched = ledger.subscribe()
-        self._deadlines = Deadlines[str]()
+        self._changed = ledger.subscribe()
+        # By node: its record, and the pools that selected it, each with its hardware there.
         self._selected: dict[str, tuple[Node, list[tuple[PoolInventory, Hashable]]]] = {}
-
-    @property
-    def wake(self) -> float:
-        return self._deadlines.next
 
     def set_pools(self, pools: Iterable[GPUPool]) -> None:
         # An invalid pool comes last, so that a selector that cannot be trusted takes nothing away.
         ordered = sorted(pools, key=lambda pool: (bool(pool.problem), pool.created, pool.name))
-        if [(p.uid, p.spec) for p in ordered] == [
-            (view.pool.uid, view.pool.spec) for view in self.pools.values()
-        ]:
+        known = [(pool.record.uid, pool.spec) for pool in self.pools.values()]
+        if [(pool.uid, pool.spec) for pool in ordered] == known:
             for pool in ordered:
-                self.pools[pool.name].pool = pool
+                self.pools[pool.name].record = pool
             return
         self.pools = {pool.name: PoolInventory(pool) for pool in ordered}
         self._ledger.gpu_resources |= {pool.spec.resource_name for pool in ordered}
         self._selected.clear()
-        self._touched.update(self._ledger.nodes)
+        self._changed.update(self._ledger.nodes)
 
     def refresh(self, now: float, most: int | None = None) -> bool:
-        """Looks again at the nodes that changed. False if `most` were not all of them."""
-        self._touched.update(self._deadlines.due(now))
-        for _ in range(min(len(self._touched), most or len(self._touched))):
-            self._survey(self._touched.pop(), now)
-        return not self._touched
+        """Counts up to `most` of the nodes that changed, and says whether that was all."""
+        self._changed.update(self.deadlines.due(now))
+        for _ in range(min(len(self._changed), most or len(self._changed))):
+            self._recount(self._changed.pop(), now)
+        return not self._changed
 
-    def _survey(self, name: str, now: float) -> None:
+    def _recount(self, name: str, now: float) -> None:
         known, selecting = self._selected.pop(name, (None, []))
-        before = [_remove(view, name) for view, _ in selecting]
+        before = [pool.remove(name) for pool, _ in selecting]
         info = self._ledger.nodes.get(name)
         node = info.node if info else None
         self.version += node is not known
@@ -122,23 +158,24 @@ class Inventory:
             return
         if node is not known:
             selecting = [
-                (view, hardware(node, view.pool.spec.resource_name))
-                for view in self.pools.values()
-                if selects(view.pool, node) and _has_gpus(node, view.pool)
+                (pool, hardware(node, pool.spec.resource_name))
+                for pool in self.pools.values()
+                # A node that a selector names is listed even with no GPU, so status can say why.
+                if selects(pool.spec.node_selector, node)
+                and (pool.spec.node_selector or pool.spec.resource_name in node.allocatable)
             ]
         self._selected[name] = node, selecting
         owners: dict[str, str] = {}
-        for view, kind in selecting:
-            owner = owners.setdefault(view.pool.spec.resource_name, view.pool.name)
-            if owner == view.pool.name:
-                site = self._site(view.pool, info, node, kind, now)
-                _insert(view, site)
+        for pool, kind in selecting:
+            owner = owners.setdefault(pool.spec.resource_name, pool.name)
+            if owner == pool.name:
+                pool.add(counted := self._count(pool.record, info, node, kind, now))
                 # Beside a free GPU, any change may have made room for a replica's CPU or memory.
-                self.version += site not in before or site.gpus.free > 0
+                self.version += counted not in before or counted.gpus.free > 0
             else:
-                view.elsewhere[name] = owner
+                pool.elsewhere[name] = owner
 
-    def _site(
+    def _count(
         self, pool: GPUPool, info: NodeInfo, node: Node, kind: Hashable, now: float
     ) -> PoolNode:
         resource, cooldown = pool.spec.resource_name, pool.spec.preemption.cooldown
@@ -148,55 +185,19 @@ class Inventory:
         leaving = (*info.draining.values(), *info.stuck.values())
         draining = sum(b.gpus for b in leaving if b.resource == resource)
         unused = max(0, allocatable - tenant - lent - draining)
-        skip = skip_reason(pool, node, info.tenants.values()) or _taint(pool, node)
+        skip = skip_reason(pool, node, info.tenants.values())
         if resting := now < info.resting_until:
-            self._deadlines.set(info.name, info.resting_until)
+            self.deadlines.set(node.name, info.resting_until)
         if skip or resting:
             gpus = GPUs(tenant, lent, draining, skipped=unused)
         else:
             unreserved = max(0, min(unused, info.unreserved(resource)))
             ends = [t + cooldown for t in info.vacated.get(resource, ()) if t + cooldown > now]
             if ends:
-                self._deadlines.set(info.name, min(ends))
+                self.deadlines.set(node.name, min(ends))
             cooling = min(unreserved, len(ends))
             gpus = GPUs(tenant, lent, draining, unused - unreserved, cooling, unreserved - cooling)
         crowded = any(map(info.shortfall, RESIZABLE))
-        return PoolNode(info, gpus, allocatable, skip, resting, kind, crowded)
-
-
-def _has_gpus(node: Node, pool: GPUPool) -> bool:
-    # A node that was picked on purpose stays in view without any: its status may have a reason.
-    return bool(pool.spec.node_selector) or pool.spec.resource_name in node.allocatable
-
-
-def _taint(pool: GPUPool, node: Node) -> str:
-    tolerations = (Toleration(pool.spec.resource_name, "Exists"), *pool.spec.tolerations)
-    taint = untolerated(node, tolerations)
-    return f"spec.tolerations does not cover its taint {taint.key}" if taint else ""
-
-
-def _insert(view: PoolInventory, site: PoolNode) -> None:
-    name, gpus = site.info.name, site.gpus
-    view.sites[name] = site
-    _count(view, site, 1)
-    if (gpus.free or gpus.draining) and not (site.skip or site.resting):
-        view.roomy[name] = site
-    if site.skip or site.resting or gpus.kept or gpus.cooling:
-        view.noteworthy[name] = site
-    if site.crowded or gpus.tenant + gpus.lent > site.allocatable:
-        view.overfull[name] = site
-
-
-def _remove(view: PoolInventory, name: str) -> PoolNode | None:
-    if site := view.sites.pop(name, None):
-        _count(view, site, -1)
-    for index in (view.roomy, view.noteworthy, view.overfull, view.elsewhere):
-        index.pop(name, None)
-    return site
-
-
-def _count(view: PoolInventory, site: PoolNode, sign: int) -> None:
-    view.totals["allocatable"] += sign * site.allocatable
-    for state, count in zip(GPUs._fields, site.gpus, strict=True):
-        if count:
-            view.totals[state] += sign * count
+        return PoolNode(
+            node.name, node, info, resource, gpus, allocatable, skip, resting, kind, crowded
+        )

@@ -9,6 +9,7 @@ import attrs
 from gpupoold.api.names import NVIDIA_GPU, DrainReason
 from gpupoold.api.records import RESIZABLE, Borrower, Node, PodTerm, Resources, Tenant
 from gpupoold.api.records.demand import PodSet
+from gpupoold.policy.reasons import Cause
 
 # A terminating tenant's room counts as being released for this long. After that (a long grace
 # period, a finalizer, a dead node) nobody is made to wait for it.
@@ -21,17 +22,20 @@ _K = TypeVar("_K")
 @attrs.frozen
 class Drain:
     borrower: Borrower
-    reason: DrainReason | None  # None: someone else deleted it, for no reason of ours
-    detail: str = ""
+    cause: Cause | None  # None: someone else deleted it, for no reason of ours
     stuck: bool = False
+
+    @property
+    def reason(self) -> DrainReason | None:
+        return self.cause.why.drain if self.cause else None
 
 
 @attrs.frozen
 class Reservation:
-    """Room on one node for a waiting tenant. Never lent, and if firm no other tenant's either."""
+    """Room on one node for a waiting tenant. It is never lent."""
 
     members: tuple[PodSet, ...]
-    hard: bool
+    hard: bool  # no other tenant may count on it either
 
 
 def add(total: dict[str, int], amounts: Resources, times: int = 1) -> None:
@@ -41,7 +45,7 @@ def add(total: dict[str, int], amounts: Resources, times: int = 1) -> None:
 
 @attrs.define(eq=False)
 class NodeInfo:
-    """One node's page. It exists while the node does, or while anything is on it."""
+    """All that is on one node. It exists while the node does, or while anything is on it."""
 
     name: str
     node: Node | None = None
@@ -50,16 +54,18 @@ class NodeInfo:
     draining: dict[str, Borrower] = attrs.Factory(dict)
     stuck: dict[str, Borrower] = attrs.Factory(dict)  # draining, and no longer waited for
     reservations: dict[str, Reservation] = attrs.Factory(dict)
-    # What is left once everything on its way out has gone and every firm claim is met.
+    # What is left once everything on its way out has gone and every hard reservation is met.
     spare: dict[str, int] = attrs.Factory(dict)
     tenancy: dict[str, int] = attrs.Factory(dict)  # all that tenants hold
     leaving: dict[str, int] = attrs.Factory(dict)  # the part of that which is being released
     vacated: dict[str, list[float]] = attrs.Factory(dict)  # when, for each GPU that tenants left
     resting_until: float = 0
 
+    def being_drained(self, resource: str) -> int:
+        return sum(each.shape.requests.get(resource, 0) for each in self.draining.values())
+
     def releasing(self, resource: str) -> int:
-        drained = sum(each.shape.requests.get(resource, 0) for each in self.draining.values())
-        return self.leaving.get(resource, 0) + drained
+        return self.leaving.get(resource, 0) + self.being_drained(resource)
 
     def softly_reserved(self, resource: str) -> int:
         return sum(
@@ -100,7 +106,7 @@ class Ledger:
         self._readers: list[set[str]] = []
 
     def subscribe(self) -> set[str]:
-        """A set that gains each node whose book changes. Its reader empties it."""
+        """A set that gains the name of each node that changes. Its reader empties it."""
         self._readers.append(set(self.nodes))
         return self._readers[-1]
 
@@ -111,6 +117,11 @@ class Ledger:
         drain = self.drains.get(name)
         return drain.borrower if drain else self.live.get(name)
 
+    def is_unseen(self, name: str) -> bool:
+        """Whether this is a start whose pod the watch has not shown."""
+        borrower = self.borrower(name)
+        return borrower is not None and not borrower.uid
+
     def borrowers(self) -> Iterator[Borrower]:
         yield from self.live.values()
         yield from (drain.borrower for drain in self.drains.values())
@@ -118,7 +129,7 @@ class Ledger:
     def node_changed(self, old: Node | None, new: Node | None) -> None:
         node = new or old
         assert node
-        info = self._open(node.name)
+        info = self._touch(node.name)
         if new is None and info.node is not old:
             return  # another node has taken its name
         if info.node:
@@ -126,19 +137,19 @@ class Ledger:
         if new:
             add(info.spare, new.allocatable)
         info.node = new
-        self._close(info)
+        self._drop_if_empty(info)
 
     def tenant_changed(self, old: Tenant | None, new: Tenant | None, now: float) -> None:
         if old and old.node:
-            info = self._open(old.node)
+            info = self._touch(old.node)
             self._count_tenant(info, old, -1)
             del info.tenants[old.uid]
             if not new:
                 self._leaving.pop(old.uid, None)
                 self.start_cooldown(info, old.shape.requests, now)
-                self._close(info)
+                self._drop_if_empty(info)
         if new and new.node:
-            info = self._open(new.node)
+            info = self._touch(new.node)
             if new.terminating and (not (old and old.terminating) or new.uid in self._leaving):
                 self._leaving[new.uid] = (self._leaving.get(new.uid, (now,))[0], new)
             info.tenants[new.uid] = new
@@ -148,12 +159,12 @@ class Ledger:
                     del times[: new.shape.requests.get(resource, 0)]
 
     def expire_terminating(self, now: float) -> float | None:
-        """Returns when to call it next."""
+        """Stops counting on tenants that are slow to terminate. Returns when to call it next."""
         while self._leaving:
             since, tenant = next(iter(self._leaving.values()))
             if now < since + LEAVING_SECONDS:
                 return since + LEAVING_SECONDS
-            info = self._open(tenant.node)
+            info = self._touch(tenant.node)
             self._count_tenant(info, tenant, -1)
             del self._leaving[tenant.uid]
             self._count_tenant(info, tenant, 1)
@@ -164,11 +175,11 @@ class Ledger:
         for resource in self.gpu_resources.intersection(requests):
             most = info.node.allocatable.get(resource, 0) if info.node else 0
             times = [now] * min(requests[resource], most) + info.vacated.get(resource, [])
-            self._open(info.name).vacated[resource] = times[:most]
+            self._touch(info.name).vacated[resource] = times[:most]
 
     def rest(self, node: str, until: float) -> None:
         if node in self.nodes:
-            self._open(node).resting_until = until
+            self._touch(node).resting_until = until
 
     def put_borrower(self, borrower: Borrower) -> None:
         if old := self.borrower(borrower.name):
@@ -179,11 +190,12 @@ class Ledger:
             self.live[borrower.name] = borrower
         self._count_borrower(borrower, 1)
 
-    def drop_borrower(self, name: str) -> None:
+    def drop_borrower(self, name: str) -> Drain | None:
+        """Returns the drain that this ends, if any."""
         if old := self.borrower(name):
             self._count_borrower(old, -1)
             self.live.pop(name, None)
-            self.drains.pop(name, None)
+        return self.drains.pop(name, None)
 
     def begin_drain(self, drain: Drain) -> bool:
         """False if the borrower is gone or already draining: a drain keeps its first reason."""
@@ -205,15 +217,15 @@ class Ledger:
         self.release(key)
         self._reservations[key] = placement
         for node, members in placement.items():
-            info = self._open(node)
+            info = self._touch(node)
             info.reservations[key] = Reservation(members, hard)
             self._count_reservation(info, info.reservations[key], 1)
 
     def release(self, key: str) -> None:
         for node in self._reservations.pop(key, ()):
-            info = self._open(node)
+            info = self._touch(node)
             self._count_reservation(info, info.reservations.pop(key), -1)
-            self._close(info)
+            self._drop_if_empty(info)
 
     def _count_reservation(self, info: NodeInfo, reservation: Reservation, sign: int) -> None:
         if reservation.hard:
@@ -227,7 +239,7 @@ class Ledger:
             add(info.leaving, requests, sign)
         else:
             add(info.spare, requests, -sign)
-        if "/" in "".join(requests):
+        if "/" in "".join(requests):  # it holds a device
             tally(self.priorities, tenant.priority, sign)
         for term in tenant.shape.anti_affinity:
             tally(self.anti_affinity.setdefault(term, Counter()), info.name, sign)
@@ -235,25 +247,25 @@ class Ledger:
                 del self.anti_affinity[term]
 
     def _count_borrower(self, borrower: Borrower, sign: int) -> None:
-        info = self._open(borrower.node)
+        info = self._touch(borrower.node)
         drain = self.drains.get(borrower.name)
-        page = info.live if not drain else info.stuck if drain.stuck else info.draining
-        if page is not info.draining:
+        group = info.live if not drain else info.stuck if drain.stuck else info.draining
+        if group is not info.draining:
             add(info.spare, borrower.shape.requests, -sign)
         if sign > 0:
-            page[borrower.name] = borrower
+            group[borrower.name] = borrower
         else:
-            del page[borrower.name]
-            self._close(info)
+            del group[borrower.name]
+            self._drop_if_empty(info)
 
-    def _open(self, node: str) -> NodeInfo:
+    def _touch(self, node: str) -> NodeInfo:
         for reader in self._readers:
             reader.add(node)
         if node not in self.nodes:
             self.nodes[node] = NodeInfo(node)
         return self.nodes[node]
 
-    def _close(self, info: NodeInfo) -> None:
+    def _drop_if_empty(self, info: NodeInfo) -> None:
         if not (
             info.node
             or info.tenants

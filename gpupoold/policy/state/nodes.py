@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 
 from gpupoold.api import names
-from gpupoold.api.records import Node, Tenant
+from gpupoold.api.records import Labels, Node, Tenant, Toleration
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import product_of
+from gpupoold.policy.reasons import Cause, Why
+from gpupoold.policy.selectors import untolerated
 
 PRODUCT = "nvidia.com/gpu.product"
 FUSION_COMPONENT = "tensor-fusion.ai/component"
@@ -19,10 +21,10 @@ _REMOVAL_TAINTS = {
 }
 
 
-def selects(pool: GPUPool, node: Node) -> bool:
+def selects(selector: Labels, node: Node) -> bool:
     return all(
         _is_product(node, wanted) if key == PRODUCT else node.labels.get(key) == wanted
-        for key, wanted in pool.spec.node_selector.items()
+        for key, wanted in selector.items()
     )
 
 
@@ -32,37 +34,50 @@ def _is_product(node: Node, name: str) -> bool:
     return bool(product) and f"-{name}-" in f"-{product}-"
 
 
-def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> str:
-    """Why nothing may be lent on the node, or nothing if it may."""
+def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> Cause | None:
+    """Causes reach the pool's status and the control plane, so none names a tenant."""
     if node.labels.get(names.LEND_LABEL) == "false":
-        return f"labelled {names.LEND_LABEL}=false"
-    return _leaving(node) or _shared(node) or _held_unseen(pool.spec.resource_name, tenants)
+        return Why.OPTED_OUT()
+    if cause := _unavailable(node):
+        return cause
+    if sharing := _sharing(node):
+        return Why.GPUS_SHARED(sharing)
+    for tenant in tenants:
+        if tenant.shape.labels.get(FUSION_COMPONENT) == "worker":
+            return Why.HELD_BY_TENSORFUSION()
+        # A claim beside a plain request is for something else, such as an NVLink domain.
+        if tenant.claims_devices and pool.spec.resource_name not in tenant.shape.requests:
+            return Why.HELD_THROUGH_DRA()
+    tolerations = (Toleration(pool.spec.resource_name, "Exists"), *pool.spec.tolerations)
+    taint = untolerated(node, tolerations)
+    return Why.TAINTED(taint.key) if taint else None
 
 
-def _leaving(node: Node) -> str:
+def _unavailable(node: Node) -> Cause | None:
     for taint in node.taints:
         if autoscaler := _REMOVAL_TAINTS.get(taint.key):
-            return f"{autoscaler} is removing it"
+            return Why.SCALING_DOWN(autoscaler)
     if node.deleting:
-        return "being deleted"
+        return Why.NODE_DELETING()
     if node.labels.get(_UPGRADE_STATE, "") not in _NOT_UPGRADING:
-        return "its GPU driver is being upgraded"
+        return Why.DRIVER_UPGRADE()
     if node.cordoned:
-        return "cordoned"
+        return Why.CORDONED()
     if not node.ready:
-        return "not ready"
-    return f"it reports {node.pressure}" if node.pressure else ""
+        return Why.NODE_NOT_READY()
+    return Why.NODE_PRESSURE(node.pressure) if node.pressure else None
 
 
-def _shared(node: Node) -> str:
+def _sharing(node: Node) -> str:
+    """The technique by which pods share the node's cards, if they do."""
     labels = node.labels
     for key in ("nvidia.com/gpu.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy"):
         if (strategy := labels.get(key, "none")) not in ("", "none"):
-            return f"its GPUs are shared ({'MPS' if strategy == 'mps' else 'time-slicing'})"
+            return "MPS" if strategy == "mps" else "time-slicing"
     if "hami.io/node-nvidia-register" in node.annotations:
-        return "its GPUs are shared (HAMi)"
+        return "HAMi"
     if "volcano.sh/vgpu-number" in node.allocatable:
-        return "its GPUs are shared (Volcano vGPU)"
+        return "Volcano vGPU"
     # Each MIG profile has labels and resources of its own, named like those of whole cards.
     replicated = any(
         (key.endswith(".replicas") and value not in ("", "0", "1"))
@@ -71,15 +86,4 @@ def _shared(node: Node) -> str:
         if key.startswith("nvidia.com/")
     )
     renamed = any(r.startswith("nvidia.com/") and r.endswith(".shared") for r in node.allocatable)
-    return "its GPUs are shared (time-slicing)" if replicated or renamed else ""
-
-
-def _held_unseen(resource: str, tenants: Iterable[Tenant]) -> str:
-    """Reasons reach the pool's status and the control plane, so they name no tenant."""
-    for tenant in tenants:
-        if tenant.shape.labels.get(FUSION_COMPONENT) == "worker":
-            return "a TensorFusion worker holds GPUs on it"
-        # A claim beside a plain request is for something else, such as an NVLink domain.
-        if tenant.claims_devices and resource not in tenant.shape.requests:
-            return "a tenant holds devices on it through DRA"
-    return ""
+    return "time-slicing" if replicated or renamed else ""

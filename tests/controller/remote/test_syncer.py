@@ -9,13 +9,19 @@ from types import SimpleNamespace
 import looptime
 import pytest
 
-from gpupoold.api.names import Connection, DrainReason
+from gpupoold.api.names import Connection
 from gpupoold.api.records import Borrower, Shape
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.schema.convert import unstructure
 from gpupoold.controller.remote import syncer as remote_module
 from gpupoold.controller.remote.client import SyncFailed
-from gpupoold.controller.remote.syncer import Remote, RemoteOptions
+from gpupoold.controller.remote.syncer import RemoteOptions, Syncer
+from gpupoold.policy.actions import Event
+from gpupoold.policy.core import Core
 from gpupoold.policy.lending.allowlist import RemoteSettings
-from gpupoold.policy.report.sync_message import Capacity
+from gpupoold.policy.reasons import Why
+from gpupoold.policy.report.pool_status import pool_statuses
+from gpupoold.policy.settings import OperatorSettings
 from gpupoold.telemetry.metrics import Metrics
 
 EPOCH = 1_800_000_000
@@ -50,17 +56,20 @@ class World:
         return EPOCH + now() + self.skew
 
     def lead(self):
-        """A new process takes over, knowing only what status holds: whole seconds."""
-        stored = (None, None)
+        """A new process takes over, knowing only what a pool's status holds."""
+        status = {}
         if self._task:
             self._task.cancel()
-            old = self.remote
-            times = (old.last_sync, old.waiting_since)
-            stored = (*(t and int(t) for t in times), old.connection is DRAINING)
-        self.metrics = Metrics()
+            status = unstructure(pool_statuses(self.core.view(now(), self.wall()))["pool"])
+        self.core, self.metrics = Core("ours", OperatorSettings()), Metrics()
+        self.core.observe(None, GPUPool("pool", "ours", "pool", status=status), now())
         options = RemoteOptions(self, "here", ("acme/*",))
-        self.remote = Remote(options, RemoteSettings(), Capacity, self.metrics, self._changed)
-        self._task = asyncio.create_task(self.remote.run(*stored))
+        self.syncer = Syncer(options, RemoteSettings(), self.core, self.metrics)
+        self._task = asyncio.create_task(self.syncer.run(self._changed))
+
+    @property
+    def sync(self):
+        return self.core.leadership.sync
 
     async def lose_plane(self, how="down"):
         """Returns the time of the last good sync."""
@@ -72,15 +81,15 @@ class World:
     def fired(self):
         return [at for at, state in self.states if state is DRAINING]
 
-    def _changed(self):
-        if not self.states or self.states[-1][1] is not self.remote.connection:
-            self.states.append((now(), self.remote.connection))
+    def _changed(self, _):
+        if not self.states or self.states[-1][1] is not self.sync.connection:
+            self.states.append((now(), self.sync.connection))
 
 
 @pytest.fixture
 def world(monkeypatch):
     world = World()
-    clocks = SimpleNamespace(time=world.wall, thread_time=lambda: 0)
+    clocks = SimpleNamespace(time=world.wall, monotonic=now, thread_time=lambda: 0)
     monkeypatch.setattr(remote_module, "time", clocks)
 
     async def inline(work):  # a real thread would let real time in
@@ -106,13 +115,17 @@ async def test_the_watchdog_fires_ten_minutes_after_the_last_good_sync(world, ho
     await asyncio.sleep(3600)
     assert [state for _, state in world.states] == [DEGRADED, CONNECTED, DEGRADED, DRAINING]
     assert world.fired() == [pytest.approx(last + 600)]
-    assert world.remote.specs["chat"].replicas == 2
-    assert world.remote.cause
+    assert world.sync.assignment.specs["chat"].replicas == 2
+    assert world.sync.error
     assert b'gpupoold_connection{state="Draining"} 1' in world.metrics.render()
 
     world.reply = {"workloads": []}
     await asyncio.sleep(45)
-    assert (world.remote.connection, world.remote.cause, world.remote.specs) == (CONNECTED, "", {})
+    assert (world.sync.connection, world.sync.error, world.sync.assignment.specs) == (
+        CONNECTED,
+        "",
+        {},
+    )
 
 
 @on_virtual_time
@@ -143,7 +156,7 @@ async def test_a_cluster_that_has_never_synced_drains_ten_minutes_after_its_firs
     for _ in range(10):
         world.lead()
         await asyncio.sleep(70)
-    assert (world.remote.last_sync, world.remote.specs) == (None, None)
+    assert (world.sync.last_sync, world.sync.assignment) == (None, None)
     assert 600 <= world.fired()[0] <= 601
 
 
@@ -206,7 +219,7 @@ async def test_drains_are_reported_at_once_together_and_until_a_sync_has_carried
         gone = Borrower(
             name, "u", "pool", "u", "chat", "acme/chat", "r", 0, "n", "gpu", shape, 0, 30
         )
-        world.remote.drained(gone, DrainReason.TENANT_RECLAIM)
+        world.syncer.note(Event(gone, Why.PREEMPTED()))
     await asyncio.sleep(1)
     assert world.reports
     world.reports.clear()
@@ -217,7 +230,7 @@ async def test_drains_are_reported_at_once_together_and_until_a_sync_has_carried
         ("chat-1", "TenantReclaim"),
         ("chat-2", "TenantReclaim"),
     ]
-    assert second.pools == ()
+    assert second.pools[0].draining == ()
 
 
 @on_virtual_time
@@ -225,7 +238,8 @@ async def test_a_refused_workload_is_reported_back_and_blocks_no_other(world):
     world.reply = {"workloads": [{"name": "bad", "model": "other/x", "replicas": 3}, CHAT]}
     world.lead()
     await asyncio.sleep(1)
-    assert (world.remote.connection, list(world.remote.specs)) == (CONNECTED, ["chat"])
-    (answer,) = world.reports[-1][1].workloads
+    assert (world.sync.connection, list(world.sync.assignment.specs)) == (CONNECTED, ["chat"])
+    accepted, answer = world.reports[-1][1].workloads
+    assert (accepted.name, accepted.assigned, accepted.refused) == ("chat", 2, False)
     assert (answer.name, answer.assigned, answer.refused) == ("bad", 3, True)
     assert answer.reason == "model: other/x is not allowed by --allow-model"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpupoold.api.names import DrainReason, QoS
+from gpupoold.api.names import QoS
 from gpupoold.api.records import HostPort, Requirement, Taint, Toleration
 from gpupoold.api.records.demand import PodSet, TopologyRequest
 from gpupoold.policy.fit.filters import still_fits
@@ -262,7 +262,7 @@ def test_victims_for(records, members, expected):
 
 def test_room_that_a_drain_is_releasing_serves_one_tenant_only():
     ledger = ledger_of(*lent("a", "b"))
-    ledger.begin_drain(Drain(ledger.live["a"], DrainReason.SCALE_DOWN))
+    ledger.begin_drain(Drain(ledger.live["a"], None))
     room = find_room(ledger, demand(shape(8)))
     assert (list(room.placement), room.victims) == (["a"], ())
     ledger.reserve("first", room.placement, hard=True)

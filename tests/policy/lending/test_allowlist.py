@@ -7,14 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpupoold.api.records import Borrower, Shape
 from gpupoold.api.resources.workload import RESTRICTED_FIELDS, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid
 from gpupoold.api.schema.fields import members
-from gpupoold.api.sync import Malformed, decode_reply, decode_report
+from gpupoold.api.sync import Malformed, Report, decode_reply, decode_report
 from gpupoold.policy.lending.allowlist import Allowlist, RemoteSettings
+from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.lending.workloads import resolve
-from gpupoold.policy.report.sync_message import Capacity, compose
+from gpupoold.policy.report.sync_report import sync_report
+from tests.support.world import World
 
 CHAT = {"name": "chat", "model": "acme/chat"}
 STRICT = Allowlist(("acme/*",))
@@ -119,35 +120,6 @@ def test_a_bad_or_repeated_name_is_refused_alone():
     assert (list(judged.specs), list(judged.refused)) == (["chat"], ["twice", "a/../b"])
 
 
-def borrower(name, model="acme/chat", *, created=0, ready=True):
-    where = ("pool", "uid", "chat", model, "rev", 0, "node", "gpu", Shape({}))
-    return Borrower(name, "uid", *where, created=created, grace=30, ready=ready)
-
-
-RUNNING = [borrower("unready", ready=False), borrower("new", created=9), borrower("old", created=1)]
-
-
-@pytest.mark.parametrize(
-    ("change", "leaving"),
-    [
-        ({"image": "x", "replicas": 3}, []),
-        ({"model": "other/x", "replicas": 5}, []),
-        ({"replicas": "many"}, []),
-        ({"image": "x", "replicas": 2}, ["unready"]),
-        ({"image": "x", "replicas": 1}, ["new", "unready"]),
-        ({"replicas": 0}, []),  # accepted, so the planner's business
-    ],
-)
-def test_a_refused_change_leaves_what_runs_unless_it_asks_for_fewer(change, leaving):
-    assert [b.name for b in STRICT.surplus(STRICT.judge([CHAT | change]), RUNNING)] == leaving
-
-
-def test_a_model_taken_off_the_list_drains_without_waiting_for_the_plane():
-    banned = borrower("banned", "other/x")
-    assert STRICT.surplus(None, [*RUNNING, banned]) == [banned]
-    assert STRICT.surplus(STRICT.judge([CHAT | {"model": "other/x"}]), [banned]) == [banned]
-
-
 @pytest.mark.parametrize(
     "body",
     [
@@ -194,7 +166,9 @@ def digest(body):
         assert spec.model.startswith("acme/") and not (spec.image or spec.args or spec.env)
         with suppress(Invalid):
             resolve(name, spec, {})
-    report = compose("here", 30, Capacity(), judged, ())
+    world = World(a=8).pool()
+    world.core.observe_sync(SyncState(STRICT.models, judged))
+    report = Report("here", *sync_report(world.view(), ()))
     assert decode_report(msgspec.json.encode(report)) == report
     return judged
 
@@ -218,8 +192,3 @@ def test_a_reply_with_damaged_bytes_is_malformed_or_judged_whole(at, cut, noise)
 
 def test_a_reply_cut_anywhere_is_malformed():
     assert not any(digest(BODY[:length]) for length in range(len(BODY)))
-
-
-def test_a_workload_that_is_accepted_but_cannot_be_resolved_is_still_scaled_down():
-    judged = STRICT.judge([CHAT | {"profile": "missing", "replicas": 2}])
-    assert [b.name for b in STRICT.surplus(judged, RUNNING, {"chat"})] == ["unready"]

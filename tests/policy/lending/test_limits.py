@@ -1,25 +1,23 @@
 import math
 
-import attrs
 import pytest
 
-from gpupoold.api.names import LEND_LABEL, DrainReason
+from gpupoold.api.names import LEND_LABEL, Connection, DrainReason
 from gpupoold.api.records import Shape, Taint
-from gpupoold.policy.lending.availability import Hold
+from gpupoold.policy.lending.allowlist import Allowlist
+from gpupoold.policy.lending.desired import SyncState
+from gpupoold.policy.lending.limits import LONGEST_SLEEP
+from tests.support.workloads import resolved
 from tests.support.world import World
 
 UNTIL_ONE = {"mode": "scheduled", "windows": [{"days": ["mon"], "start": "09:00", "end": "13:00"}]}
 
 
-def pause(world):
-    world.pools["pool"] = attrs.evolve(world.pools["pool"], paused=True)
-
-
 @pytest.mark.parametrize(
     ("change", "reason", "count"),
     [
-        (lambda w: w.pools.clear(), DrainReason.POOL_REMOVED, 4),
-        (pause, DrainReason.INFERENCE_DISABLED, 4),
+        (lambda w: w.remove("pool"), DrainReason.POOL_REMOVED, 4),
+        (lambda w: w.change("pool", paused=True), DrainReason.INFERENCE_DISABLED, 4),
         (lambda w: w.pool(workloads={}), DrainReason.INFERENCE_DISABLED, 4),
         (lambda w: w.pool(capacity={"maxGPUs": 3}), DrainReason.OVER_CAPACITY, 1),
         (lambda w: w.pool(capacity={"maxUtilizationPct": 74}), DrainReason.OVER_CAPACITY, 2),
@@ -35,7 +33,7 @@ def pause(world):
         ),
         (lambda w: w.node("a", 4, taints=(Taint("nvidia.com/gpu", "NoSchedule", "y"),)), None, 0),
         (lambda w: w.workload("chat", 1), DrainReason.SCALE_DOWN, 3),
-        (lambda w: w.workloads.clear(), DrainReason.SCALE_DOWN, 4),
+        (lambda w: w.remove("chat"), DrainReason.SCALE_DOWN, 4),
         (lambda w: w.pool(preemption={"gracePeriod": "5s"}), DrainReason.SPEC_CHANGED, 1),
         (lambda w: w.pool(schedule=UNTIL_ONE), DrainReason.SPEC_CHANGED, 1),
     ],
@@ -69,12 +67,12 @@ def test_the_reserve_is_made_whole_after_a_tenant_takes_it():
 def test_a_tenant_that_a_relist_has_yet_to_find_gone_costs_no_drain():
     world = World(a=8).pool().workload("chat", 4)
     world.tenant("gone", 4, node="a")
-    world.shown = set(world.settle().ledger.live)
+    world.watches(relisted=set(world.settle().ledger.live))
     world.tenant("successor", 4, node="a")
     assert world.think() == []
     assert world.pool(capacity={"maxGPUs": 3}).think() == [DrainReason.OVER_CAPACITY]
     world.remove("gone")
-    world.shown = None
+    world.watches(relisted=None)
     assert world.think() == []
 
 
@@ -83,9 +81,9 @@ def test_nor_does_a_borrower_that_it_has_yet_to_find_gone(limit):
     world = World(a=4).pool().workload("chat", 4).settle()
     names = list(world.ledger.live)
     world.pool(capacity={"maxGPUs": 2}) if limit == "cap" else world.workload("chat", 2)
-    world.shown = set(names[:2])
+    world.watches(relisted=set(names[:2]))
     assert world.think() == []
-    world.shown.add(names[2])
+    world.watches(relisted=set(names[:3]))
     assert len(world.think()) == 1
 
 
@@ -113,17 +111,17 @@ def test_draining_starts_early_enough_for_the_close_and_the_pool_stays_shut():
 
 def test_a_borrower_leaves_before_a_deadline_that_no_longer_applies():
     world = World(a=4).pool(schedule=UNTIL_ONE).workload("chat", 4).settle()
-    world.pool().hold = Hold("StaleCache", "so none is replaced in the usual way")
+    world.pool().watches(stale="/api/v1/nodes")  # so that none is replaced in the usual way
     assert world.think(after=3520) == []
-    assert world.think(after=10) == [DrainReason.SPEC_CHANGED] * 4
+    assert world.think(after=LONGEST_SLEEP) == [DrainReason.SPEC_CHANGED] * 4
 
 
 def test_a_node_belongs_to_the_older_pool_unless_that_is_invalid():
     world = World(a=4).pool("old", capacity={"maxGPUs": 1}).pool("young").workload("chat", 4)
-    world.pools["young"] = attrs.evolve(world.pools["young"], created=1)
+    world.change("young", created=1)
     assert world.settle().lent() == 1
-    assert world.inventory.pools["young"].elsewhere == {"a": "old"}
-    world.pools["old"] = attrs.evolve(world.pools["old"], problem="spec.schedule.timezone")
+    assert world.view().pools["young"].elsewhere == {"a": "old"}
+    world.change("old", problem="spec.schedule.timezone")
     assert world.settle().lent() == 4
 
 
@@ -137,7 +135,7 @@ def test_failures_back_off_ever_longer_and_success_clears_them():
         world.end_drains()
         world.think(after=wait - 0.5)
         assert world.lent() == 0
-        assert "out of memory" in world.unplaced["chat"]
+        assert "out of memory" in world.statuses["chat"].unplaced
         world.think(after=0.5)
         assert world.lent() == 1
     assert world.settle().lent() == 2
@@ -160,9 +158,9 @@ def test_a_borrower_is_not_called_late_on_the_word_of_a_broken_watch():
     quick, slow = world.ledger.live
     for name in (quick, slow):
         world.update(name, bound=True)
-    world.watched_since = math.inf
+    world.watches(pods_since=math.inf)
     assert world.think(after=600) == []
-    world.watched_since = world.now
+    world.watches(pods_since=world.now)
     assert world.think(after=14) == []
     world.update(quick, ready=True)
     assert world.think(after=1) == [DrainReason.UNHEALTHY]
@@ -171,20 +169,20 @@ def test_a_borrower_is_not_called_late_on_the_word_of_a_broken_watch():
 
 def test_health_forgets_the_nodes_models_and_revisions_that_are_gone():
     world = World(a=2).pool().workload("chat", 2).settle()
-    health, chat = world.health, world.workloads["chat"]
+    health, chat = world.core.observed.health, world.view().desired.wanted["chat"].workload
     world.update(next(iter(world.ledger.live)), ready=False, failed=True)
     world.think()
     health.keep_only({"chat"}, [chat])
     assert health.failures(chat, "a")
-    assert health.proven == {"chat": {"a"}}
+    assert health.warm == {"chat": {"a"}}
 
     health.forget_node("a")
     assert not health.failures(chat, "a")
     assert health.failures(chat)
 
-    health.keep_only({"chat"}, [world.workload("chat", 2, model="next").workloads["chat"]])
+    health.keep_only({"chat"}, [resolved(model="next")])
     assert not health.failures(chat)
-    assert health.proven == {}
+    assert health.warm == {}
 
 
 def test_a_borrower_that_the_scheduler_refuses_backs_off_even_beside_a_stuck_tenant():
@@ -201,7 +199,43 @@ def test_a_borrower_that_the_scheduler_refuses_backs_off_even_beside_a_stuck_ten
 
 def test_borrowers_on_a_node_that_left_the_pool_count_against_its_cap_until_they_are_gone():
     world = World(a=2, b=4).pool(capacity={"maxGPUs": 2}).workload("chat", 2).settle()
-    world.ledger.node_changed(world.ledger.nodes["a"].node, None)
+    world.remove("a")
     assert world.think() == [DrainReason.NODE_UNAVAILABLE] * 2
     assert world.lent() == 0
     assert world.settle().lent("b") == 2
+
+
+def assign(world, allowed="acme/*", **entry):
+    """What a control plane's reply does. With no entry, none has come yet."""
+    entries = [{"name": "chat", "model": "acme/chat", **entry}]
+    assignment = Allowlist((allowed,)).judge(entries) if entry else None
+    world.core.observe_sync(SyncState((allowed,), assignment, Connection.CONNECTED))
+    return world
+
+
+@pytest.mark.parametrize(
+    ("change", "leaving"),
+    [
+        ({"image": "x", "replicas": 3}, []),
+        ({"model": "other/x", "replicas": 5}, []),
+        ({"replicas": "many"}, []),
+        ({"image": "x", "replicas": 2}, ["unready"]),
+        ({"image": "x", "replicas": 1}, ["new", "unready"]),
+        ({"profile": "missing", "replicas": 2}, ["unready"]),
+    ],
+)
+def test_a_refused_or_broken_change_leaves_what_runs_unless_it_asks_for_fewer(change, leaving):
+    world = World(a=3).pool()
+    for replicas in (1, 2, 3):
+        assign(world, replicas=replicas).settle(after=10)
+    roles = dict(zip(world.ledger.live, ("unready", "old", "new"), strict=True))
+    world.update(next(iter(roles)), ready=False)
+    assert assign(world, **change).think() == [DrainReason.SCALE_DOWN] * len(leaving)
+    assert [roles[name] for name in world.ledger.drains] == leaving
+
+
+@pytest.mark.parametrize("entry", [{}, {"replicas": 2}], ids=["before a reply", "after one"])
+def test_a_model_taken_off_the_list_drains_whatever_the_control_plane_says(entry):
+    world = assign(World(a=2).pool(), replicas=2).settle()
+    assert assign(world, **entry).think() == []
+    assert assign(world, "other/*", **entry).think() == [DrainReason.SCALE_DOWN] * 2

@@ -79,4 +79,4 @@ def test_an_unplaced_workload_is_told_why(pool, spec, why):
     for name, mib, taken in [("small", 15360, 1), ("medium", 23034, 1), ("large", 81559, 4)]:
         world.node(name, 4, **card(mib))
         world.tenant(name, taken, node=name)
-    assert why in world.workload("chat", 1, **spec).settle().unplaced["chat"]
+    assert why in world.workload("chat", 1, **spec).settle().statuses["chat"].unplaced

@@ -21,7 +21,7 @@ def test_idle_gpus_go_to_the_highest_qos_and_then_evenly_by_gpus_not_replicas():
     world.workload("wide", 9, gpus=2).workload("narrow", 9).workload("modest", 2).settle()
     assert shares(world) == {"low": 0, "high": 2, "wide": 6, "narrow": 6, "modest": 2}
     assert not world.drains
-    assert world.unplaced["low"] == "no GPU is free to lend"
+    assert world.statuses["low"].unplaced == "no GPU is free to lend"
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_room_that_is_freed_one_gpu_at_a_time_is_kept_for_the_workload_that_disp
     assert world.workload("high", 1, qos="high", gpus=4).think() == [DrainReason.DISPLACED] * 4
     for name in list(world.ledger.drains):
         assert shares(world) == {"low": 0, "high": 0}
-        world.ledger.drop_borrower(name)
+        world.end_drains(name)
         world.think()
     assert shares(world) == {"low": 0, "high": 4}
 
@@ -103,9 +103,9 @@ def test_displacement_comes_to_rest_whatever_the_order_of_events(nodes, cap, spe
             if (name := random.choice(events)) in starting:
                 world.update(name, bound=True, ready=True)
             else:
-                world.ledger.drop_borrower(name)
+                world.end_drains(name)
         else:
             pytest.fail("it flaps")
     for drain in world.drains:
-        taker = world.workloads[drain.detail.removeprefix("for workload ")]
+        taker = world.workloads[drain.cause.facts[0]].spec
         assert drain.borrower.priority <= taker.qos.priority

@@ -5,7 +5,6 @@ import pytest
 
 from gpupoold.api.names import DrainReason
 from gpupoold.policy.lending.rollout import Replicas, is_rolled_out
-from gpupoold.policy.lending.snapshot import Wanted
 from tests.support.world import World
 
 
@@ -96,7 +95,7 @@ def test_a_second_change_takes_the_place_of_the_first_ones_replica():
 
 def test_an_autoscaler_that_leaves_only_the_enabled_replicas_does_not_end_the_staging():
     world = deploy(running(), "v2", enabled=1)
-    wanted = Wanted(world.workloads["chat"], replicas=1, stable=world.stable["chat"])
+    wanted = attrs.evolve(world.view().desired.wanted["chat"], replicas=1)
     alone = Replicas(count=1, ready=1, updated=1, updated_ready=1)
     assert not is_rolled_out(wanted, alone)
     assert is_rolled_out(attrs.evolve(wanted, stable=None), alone)

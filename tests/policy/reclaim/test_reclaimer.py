@@ -6,7 +6,7 @@ import pytest
 from gpupoold.api.names import MANAGED_BY, DrainReason
 from gpupoold.api.records import PodTerm, Requirement, Shape, Waiting
 from gpupoold.policy.reclaim.states import State
-from gpupoold.policy.state.ledger import LEAVING_SECONDS, Drain
+from gpupoold.policy.state.ledger import LEAVING_SECONDS
 from tests.support.world import NEVER, World
 
 RECLAIM = DrainReason.TENANT_RECLAIM
@@ -40,20 +40,20 @@ def test_when_a_waiting_tenant_is_drained_for(waiting, gpus, at_once, later):
 def test_the_schedulers_victims_are_enough_whichever_is_seen_first():
     for victims_first in (True, False):
         world = full(a=2)
-        victim = Drain(next(iter(world.ledger.live.values())), RECLAIM)
+        victim = next(iter(world.ledger.live))
         if victims_first:
-            world.ledger.begin_drain(victim)
+            world.update(victim, preempted=True, deleting=True)
             world.think()
         world.tenant("job", 1, waiting=Waiting(nominated="a"))
         world.think()
-        world.ledger.begin_drain(victim)
+        world.update(victim, preempted=True, deleting=True)
         assert world.think(after=10) == []
         world.end_drains()
         world.think(after=100)
         assert world.lent() == 1
         world.bind("job", "a")
         world.think()
-        assert world.reclaim.waits == [110]
+        assert world.waits == [110]
 
 
 def test_room_that_is_being_released_is_counted_once():
@@ -173,9 +173,9 @@ def test_an_outage_is_not_held_against_a_tenant():
     world = full(a=1)
     world.tenant("job", 1)
     world.settle()
-    world.reclaim.watched_since = math.inf
+    world.watches(pods_since=math.inf)
     assert world.settle(after=600).settle(after=600).lent() == 0
-    world.reclaim.watched_since = world.now
+    world.watches(pods_since=world.now)
     assert world.settle(after=15).settle(after=44).lent() == 0
     assert world.settle(after=1).lent() == 1
 

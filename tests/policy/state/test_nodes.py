@@ -1,7 +1,7 @@
 import pytest
 
 from gpupoold.api.records import Node, Shape, Taint, Tenant
-from gpupoold.api.resources.pool import GPUPool, PoolSpec
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.state.nodes import PRODUCT, selects, skip_reason
 
 GPU = "nvidia.com/gpu"
@@ -32,7 +32,7 @@ def node(labels=(), allocatable=(), **more):
     ],
 )
 def test_a_selector_is_equality_but_for_whole_tokens_of_the_product(selector, labels, expected):
-    assert selects(GPUPool("p", spec=PoolSpec(node_selector=selector)), node(labels)) is expected
+    assert selects(selector, node(labels)) is expected
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_selector_is_equality_but_for_whole_tokens_of_the_product(selector, la
     ],
 )
 def test_a_node_is_skipped_with_its_reason(skipped, why):
-    assert why in skip_reason(GPUPool("p"), skipped, [])
+    assert why in str(skip_reason(GPUPool("p"), skipped, []))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def test_a_node_is_skipped_with_its_reason(skipped, why):
     ],
 )
 def test_a_node_that_only_looks_doubtful_is_lent(fine):
-    assert skip_reason(GPUPool("p"), fine, []) == ""
+    assert skip_reason(GPUPool("p"), fine, []) is None
 
 
 @pytest.mark.parametrize(
@@ -94,4 +94,4 @@ def test_a_node_that_only_looks_doubtful_is_lent(fine):
 )
 def test_a_tenant_that_holds_cards_unseen_closes_its_node(shape, claims, why):
     tenant = Tenant("uid", "secret-project", shape, "n", claims_devices=claims)
-    assert skip_reason(GPUPool("p"), node(), [tenant]) == why
+    assert str(skip_reason(GPUPool("p"), node(), [tenant]) or "") == why

@@ -1,0 +1,287 @@
+"""The one object that every driver talks to: the operator, its dry run, the commands and tests.
+
+A driver tells it what was observed, how writes ended and the time, and carries out the actions
+that come back. `now` is a monotonic clock and `wall` is Unix time. Starts, drains and reserved room
+are in the ledger before a call returns, so the next decision sees them whatever has been sent.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import attrs
+
+from gpupoold.api.names import DrainReason, QoS
+from gpupoold.api.records import Borrower
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.start import Start
+from gpupoold.borrower.record import as_borrower
+from gpupoold.policy.actions import Action, Create, Delete, Event, SetStatus, TenantBound
+from gpupoold.policy.drains import REST, Drains, Request
+from gpupoold.policy.lending.autoscale import Load
+from gpupoold.policy.lending.availability import (
+    Availability,
+    Secrets,
+    availability_of_pools,
+    lead_time,
+)
+from gpupoold.policy.lending.desired import Desired, SyncState
+from gpupoold.policy.lending.limits import LONGEST_SLEEP, enforce_limits
+from gpupoold.policy.lending.planner import Plan
+from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.observed import Observed, Record
+from gpupoold.policy.reasons import Cause, Why
+from gpupoold.policy.reclaim.reclaimer import Reclaimer
+from gpupoold.policy.report.pool_status import pool_statuses
+from gpupoold.policy.report.workload_status import workload_statuses
+from gpupoold.policy.settings import OperatorSettings
+from gpupoold.policy.state.ledger import Drain
+from gpupoold.policy.state.resources import CustomResource, same_but_for_status
+from gpupoold.policy.state.watches import Watches
+
+_CLOCK_CHECK = 5.0  # between plans under a schedule: the wall clock may jump, and no event says so
+_PLANNED_FOR = Borrower | CustomResource | QoS  # other records matter only through the inventory
+
+
+class Step(NamedTuple):
+    actions: list[Action]
+    wake: float  # when to make the same call again, unless something changes first
+
+
+@attrs.define
+class Leadership:
+    """What is forgotten when this process stops leading."""
+
+    reclaimer: Reclaimer
+    drains: Drains
+    desired: Desired
+    sync: SyncState | None = None
+    secrets: Secrets = attrs.Factory(dict)
+    availability: Mapping[str, Availability] = attrs.Factory(dict)
+    unplaced: Mapping[str, Cause] = attrs.Factory(dict)
+    planned: tuple[int, int] | None = None  # the versions that the last plan saw
+    plan_at: float = -math.inf  # when the next one is due in any case
+
+
+class Core:
+    def __init__(self, namespace: str, settings: OperatorSettings) -> None:
+        self.observed = Observed(namespace)
+        self.ledger = self.observed.ledger
+        self.leading = False
+        self._settings = settings
+        self._sizer = Sizer(settings.cards)
+        self._pools_version = -1
+        self.leadership = self._new_leadership()
+
+    def take_over(self, now: float) -> list[Action]:
+        self.leading = True
+        self.leadership.reclaimer.resume(now)
+        return self.leadership.drains.resume(now)
+
+    def stand_by(self) -> None:
+        self.leadership.reclaimer.close()
+        self.leading, self.leadership = False, self._new_leadership()
+
+    def _new_leadership(self) -> Leadership:
+        observed = self.observed
+        reclaimer = Reclaimer(self.ledger, observed.demands, self._settings.reclaim)
+        return Leadership(reclaimer, Drains(observed), Desired(observed))
+
+    # Observations.
+
+    def observe(self, old: Record | None, new: Record | None, now: float) -> list[Action]:
+        """Takes in a change to one object. None stands for an object that is not there."""
+        drain = self.observed.update(old, new, now)
+        if isinstance(old, _PLANNED_FOR) or isinstance(new, _PLANNED_FOR):
+            self._replan()
+        if not (drain and self.leading):
+            return []
+        return self.leadership.drains.pod_changed(drain, now, gone=not isinstance(new, Borrower))
+
+    def observe_watches(self, watches: Watches) -> None:
+        self.observed.watches = watches
+        self._replan()
+
+    def observe_sync(self, sync: SyncState) -> None:
+        """From the first call on, the workloads are the control plane's."""
+        self.leadership.sync = sync
+        self._replan()
+
+    def observe_secrets(self, secrets: Secrets) -> None:
+        self.leadership.secrets = secrets
+        self._replan()
+
+    def engines_to_measure(self) -> list[Borrower]:
+        wanted = self.leadership.desired.wanted
+        scaled = {name for name, each in wanted.items() if each.workload.spec.autoscaling}
+        return [
+            b for b in self.ledger.live.values() if b.workload in scaled and b.ready and b.address
+        ]
+
+    def observe_load(self, loads: Mapping[str, Load], now: float) -> list[Action]:
+        """Takes in the load on those engines, by workload."""
+        desired = self.leadership.desired
+        workloads = (each.workload for each in desired.wanted.values())
+        if changes := list[Action](desired.autoscaler.observe(workloads, loads, now)):
+            self._replan()
+        return changes
+
+    # Decisions.
+
+    def reclaim(self, now: float) -> Step:
+        """Decides for at most one waiting tenant, so that no call takes long."""
+        reclaimer = self.leadership.reclaimer
+        reclaimer.watched_since = self.observed.watches.pods_since
+        if actions := self.leadership.drains.begin(reclaimer.step(now), now):
+            self._replan()
+        while reclaimer.waits:
+            actions.append(TenantBound(reclaimer.waits.pop()))
+        while reclaimer.awaited:  # a tenant now counts on these drains, whatever began them
+            if drain := self.ledger.drains.get(reclaimer.awaited.pop()):
+                actions.append(Delete(drain, urgent=True))
+        return Step(actions, reclaimer.wake)
+
+    def catch_up(self, now: float, most: int | None = None) -> bool:
+        """Counts the GPUs of up to `most` changed nodes, and says whether that was all.
+
+        `lend` and `view` do this themselves. A driver may do it first, in pieces.
+        """
+        resources, inventory = self.observed.resources, self.observed.inventory
+        if self._pools_version != resources.version:
+            self._pools_version = resources.version
+            inventory.set_pools(resources.served(GPUPool).values())
+        return inventory.refresh(now, most)
+
+    def is_plan_due(self, now: float) -> bool:
+        """Most tenants' events change nothing about GPUs, and cost no plan."""
+        self.catch_up(now)
+        self.leadership.reclaimer.notice(now)
+        return now >= self.leadership.plan_at or self.leadership.planned != self._versions()
+
+    def lend(self, now: float, wall: float, suffixes: Iterator[str]) -> Step:
+        """Plans for the whole cluster, if that is due. `suffixes` make pods' names unique."""
+        actions = self._plan(now, wall, suffixes) if self.is_plan_due(now) else []
+        return Step(actions, self.next_plan)
+
+    @property
+    def next_plan(self) -> float:
+        return min(self.leadership.plan_at, self.observed.inventory.deadlines.next)
+
+    def view(self, now: float, wall: float) -> Snapshot:
+        observed, lead = self.observed, self.leadership
+        self.catch_up(now)
+        lead.desired.refresh(lead.sync, now)
+        lead.availability = availability_of_pools(
+            observed, lead.sync, lead.secrets, lead.availability, wall
+        )
+        return Snapshot(
+            *(now, wall, self.ledger, observed.inventory.pools, observed.health),
+            *(observed.resources, observed.watches, lead.sync, lead.desired, lead.availability),
+            *(self._sizer, lead.reclaimer.tenants.values(), lead.unplaced),
+        )
+
+    def _plan(self, now: float, wall: float, suffixes: Iterator[str]) -> list[Action]:
+        lead = self.leadership
+        if lead.planned is None:
+            self._resume_cooldowns(now)
+        snapshot = self.view(now, wall)
+        over_limits, deadline = enforce_limits(snapshot)
+        actions = self._drain(over_limits, now)
+        plan = Plan(snapshot, lead.reclaimer.protected(), suffixes)
+        for start in plan.starts:
+            self.ledger.put_borrower(as_borrower(start, wall))
+            actions.append(Create(start))
+        actions += self._drain([*plan.drains.values()], now)
+        lead.desired.stable |= plan.rolled_out
+        lead.unplaced, lead.planned = plan.unplaced, self._versions()
+        changes = (each.wake - wall for each in lead.availability.values() if each.next_change)
+        sleep = min([LONGEST_SLEEP, *(min(seconds, _CLOCK_CHECK) for seconds in changes)])
+        lead.plan_at = min(deadline, plan.wake, now + sleep)
+        if lead.sync and not lead.sync.tried:  # a restart is no failed sync, so status stands
+            return [*actions, SetStatus({})]
+        snapshot = attrs.evolve(snapshot, unplaced=plan.unplaced)
+        return [*actions, SetStatus({**pool_statuses(snapshot), **workload_statuses(snapshot)})]
+
+    def _drain(self, drains: list[Drain], now: float) -> list[Action]:
+        for drain in drains:
+            if drain.cause and drain.reason is DrainReason.UNHEALTHY:
+                self.observed.health.record_failure(drain.borrower, drain.cause, now)
+        actions = self.leadership.drains.begin(drains, now)
+        self.catch_up(now)
+        return actions
+
+    def _resume_cooldowns(self, now: float) -> None:
+        """Restarts what an earlier leader's status shows, since it does not show for how long."""
+        for pool in self.observed.inventory.pools.values():
+            stored = pool.record.status
+            # Nor does it show which GPUs were cooling, or which ones tenants have left since.
+            if stored.get("cooling") or pool.idle > stored.get("idle", pool.idle):
+                for node in pool.with_room.values():
+                    self.ledger.start_cooldown(node.info, {node.resource: node.gpus.free}, now)
+        for record in self.observed.resources.served(GPUPool).values():
+            for note in record.status.get("nodes", ()):
+                if note.get("reason") == "Resting":
+                    self.ledger.rest(note.get("name"), now + REST)
+
+    def _versions(self) -> tuple[int, int]:
+        return self.observed.inventory.version, self.leadership.reclaimer.version
+
+    def _replan(self) -> None:
+        self.leadership.plan_at = -math.inf
+
+    # Creates, and how they end.
+
+    def may_create(self, start: Start, wall: float) -> bool:
+        """Whether nothing since the plan has taken the start's room or put it past a limit."""
+        pool = self.observed.resources.pool(start.pool.uid)
+        availability = self.leadership.availability.get(start.pool.name)
+        lead = lead_time(start.pool.spec.preemption.grace_period, 0)
+        return (
+            start.name in self.ledger.live
+            and bool(pool and same_but_for_status(pool, start.pool))
+            and bool(availability and not availability.blocked)
+            and (start.closes_at is None or wall < start.closes_at - lead)
+            and not self.observed.watches.stale
+            and all(self.ledger.nodes[start.node].spare[r] >= 0 for r in start.size.shape.requests)
+        )
+
+    def created(self, start: Start, wall: float) -> list[Action]:
+        pod = as_borrower(start, wall)
+        return [Event(pod, Why.LENT(pod.gpus, pod.resource, pod.model))]
+
+    def create_refused(self, start: Start, error: str, now: float, wall: float) -> list[Action]:
+        pod, cause = as_borrower(start, wall), Why.CREATE_REFUSED(error)
+        self.observed.health.record_failure(pod, cause, now)
+        return [Event(pod, cause), *self.not_created(start.name)]
+
+    def not_created(self, name: str) -> list[Action]:
+        """Call this only when sure: until then, a start counts as lent."""
+        if not self.ledger.is_unseen(name):
+            return []
+        self.ledger.drop_borrower(name)
+        self._replan()
+        return self.leadership.drains.forget(name)
+
+    # Deletes, and how they end.
+
+    def delete_order(self, name: str) -> list[str]:
+        """A node's unbound borrowers go first, or they would beat the tenant to the freed room."""
+        if not (drain := self.ledger.drains.get(name)):
+            return []
+        neighbours = self.ledger.nodes[drain.borrower.node].draining.values()
+        return [*(each.name for each in neighbours if not each.bound), name]
+
+    def next_request(self, name: str) -> tuple[Request, Drain] | None:
+        """Answer with `deleted` or `checked`, and ask again. After a failure, just ask again."""
+        return self.leadership.drains.next_request(name)
+
+    def deleted(self, name: str, now: float) -> list[Action]:
+        return self.leadership.drains.deleted(name, now)
+
+    def checked(self, name: str, now: float, *, exists: bool) -> list[Action]:
+        self._replan()
+        return self.leadership.drains.checked(name, now, exists=exists)
+
+    def timer_fired(self, name: str, now: float) -> list[Action]:
+        return self.leadership.drains.timer_fired(name, now)

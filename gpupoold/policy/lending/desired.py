@@ -1,0 +1,91 @@
+"""The workloads that should run: the cluster's own, or a remote control plane's."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import attrs
+
+from gpupoold.api.names import Connection
+from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload, WorkloadSpec
+from gpupoold.api.schema.convert import Invalid, structure
+from gpupoold.api.start import Workload
+from gpupoold.policy.lending.allowlist import Assignment
+from gpupoold.policy.lending.autoscale import Autoscaler
+from gpupoold.policy.lending.workloads import resolve
+from gpupoold.policy.observed import Observed
+
+
+@attrs.frozen
+class SyncState:
+    """Where the sync with a remote control plane stands."""
+
+    allow_models: tuple[str, ...]
+    assignment: Assignment | None = None  # its last reply
+    connection: Connection = Connection.DEGRADED
+    tried: bool = False  # since this process began to lead
+    error: str = "no sync yet"  # empty if the last sync succeeded
+    last_sync: float | None = None  # Unix time
+    waiting_since: float | None = None  # stands in for last_sync until there is one
+
+
+@attrs.frozen
+class Wanted:
+    workload: Workload
+    replicas: int  # after autoscaling
+    stable: Workload | None = None  # an earlier revision, while a rollout is under way
+    recommended: int | None = None  # by its load
+
+
+class Desired:
+    def __init__(self, observed: Observed) -> None:
+        self.wanted: dict[str, Wanted] = {}
+        self.broken: dict[str, str] = {}  # what is wrong with each; their borrowers stay
+        self.known = True  # if not, every borrower stays
+        self.stable: dict[str, Workload] = {}  # each one's last revision that was rolled out whole
+        self.autoscaler = Autoscaler(observed.ledger)
+        self._observed = observed
+        self._resolved: dict[str, Workload] = {}
+        self._source: object = None
+
+    def refresh(self, sync: SyncState | None, now: float) -> None:
+        source = self._observed.resources.version, sync and sync.assignment
+        if source != self._source:
+            self._source = source
+            self._resolve(sync)
+        self.wanted = {}
+        for name, workload in self._resolved.items():
+            stable = self.stable.get(name, workload)
+            rolling = stable.revision != workload.revision
+            self.wanted[name] = Wanted(
+                workload,
+                self.autoscaler.replicas(workload, now),
+                attrs.evolve(stable, pool=workload.pool) if rolling else None,
+                self.autoscaler.recommended(workload),
+            )
+
+    def _resolve(self, sync: SyncState | None) -> None:
+        observed = self._observed
+        specs: Mapping[str, WorkloadSpec]
+        if sync:
+            assignment = sync.assignment or Assignment({}, {}, {})
+            specs, self.broken = assignment.specs, dict(assignment.refused)
+        else:
+            own = observed.resources.served(InferenceWorkload).values()
+            specs = {each.name: each.spec for each in own if not each.problem}
+            self.broken = {each.name: each.problem for each in own if each.problem}
+            for each in own:  # an earlier leader may have been in the middle of a rollout
+                if each.name not in self.stable and (stored := each.status.get("stableSpec")):
+                    with suppress(Invalid):
+                        spec = structure(stored, WorkloadSpec)
+                        self.stable[each.name] = resolve(each.name, spec, {})
+        self.known = not sync or sync.assignment is not None
+        self._resolved, profiles = {}, observed.resources.served(InferenceProfile)
+        for name, spec in specs.items():
+            try:
+                self._resolved[name] = resolve(name, spec, profiles)
+            except Invalid as error:
+                self.broken[name] = str(error)
+        present = {*self._resolved, *self.broken}
+        self.stable = {name: each for name, each in self.stable.items() if name in present}
+        specified = *self._resolved.values(), *self.stable.values()
+        observed.health.keep_only(present, [*specified, *observed.ledger.live.values()])

@@ -1,0 +1,143 @@
+"""Why a pool, a node or a workload is as it is: a summary, and the facts behind it."""
+
+from collections.abc import Hashable, Iterable
+
+import attrs
+
+from gpupoold.api.records import Borrower, Node
+from gpupoold.api.resources.workload import InferenceWorkload
+from gpupoold.api.schema.convert import unstructure
+from gpupoold.api.start import Size, Workload
+from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.report.advice import advise
+from gpupoold.policy.report.conditions import stored_message
+from gpupoold.policy.report.overview import Facts, node_facts, pool_facts
+from gpupoold.policy.state.inventory import PoolInventory, PoolNode
+from gpupoold.policy.state.nodes import selects
+from gpupoold.policy.state.resources import CustomResource
+
+_CONDITIONS = "conditions", "type", "status", "reason", "message"
+
+
+def explain_pool(pool: PoolInventory) -> Facts:
+    facts, record = pool_facts(pool), pool.record
+    return {
+        "summary": facts.pop("message"),
+        **facts,
+        "capacity": unstructure(pool.spec.capacity),
+        "conditions": _stored(record, *_CONDITIONS),
+        "nodesNotLentFrom": _stored(record, "nodes", "name", "gpus", "reason", "message"),
+        "waitingTenants": _stored(record, "tenants", "name", "message"),
+        "advice": [] if record.problem else [attrs.asdict(each) for each in advise(pool.spec)],
+    }
+
+
+def explain_node(snapshot: Snapshot, node: Node) -> Facts:
+    info, gpus = snapshot.ledger.nodes[node.name], snapshot.ledger.gpu_resources
+    pools = [_in_pool(pool, node) for pool in snapshot.pools.values()]
+    verdicts = [f"pool {each['name']}: {each['verdict']}" for each in pools if each["gpus"]]
+    return {
+        "summary": "; ".join(verdicts) or "it has no GPU in any pool, so nothing is lent",
+        "pools": pools,
+        "tenants": [
+            {"name": f"{tenant.shape.namespace}/{tenant.name}", "gpus": held}
+            for tenant in sorted(info.tenants.values(), key=lambda tenant: tenant.name)
+            if (held := sum(tenant.shape.requests.get(name, 0) for name in gpus))
+        ],
+        "borrowers": _borrowers([*info.live.values(), *info.draining.values()]),
+        "workloads": [
+            {"name": name, "pool": pool.name, "fit": _fit(snapshot, wanted.workload, pool, node)}
+            for name, wanted in sorted(snapshot.desired.wanted.items())
+            for pool in snapshot.pools.values()
+            if node.name in pool.nodes
+        ],
+    }
+
+
+def _in_pool(pool: PoolInventory, node: Node) -> Facts:
+    gpus = None
+    if counted := pool.nodes.get(node.name):
+        facts = node_facts(pool, counted)
+        gpus, verdict = facts["gpus"], facts["note"] or _use(pool, counted)
+    elif node.name in pool.elsewhere:
+        verdict = f"it belongs to the older pool {pool.elsewhere[node.name]}"
+    else:
+        verdict = _unselected(pool, node)
+    return {"name": pool.name, "gpus": gpus, "verdict": verdict}
+
+
+def _use(pool: PoolInventory, node: PoolNode) -> str:
+    gpus = node.gpus
+    use = f"of {node.allocatable} GPUs, tenants hold {gpus.tenant} and {gpus.lent} are lent"
+    return f"{use}; {gpus.free} are free: {pool_facts(pool)['message']}" if gpus.free else use
+
+
+def _unselected(pool: PoolInventory, node: Node) -> str:
+    for key, value in pool.spec.node_selector.items():
+        if not selects({key: value}, node):
+            has = f"{key}={node.labels[key]}" if key in node.labels else "no such label"
+            return f"spec.nodeSelector asks for {key}={value}, and it has {has}"
+    return f"it has no {pool.spec.resource_name}"
+
+
+def explain_workload(snapshot: Snapshot, name: str) -> Facts:
+    borrowers = _borrowers(each for each in snapshot.ledger.borrowers() if each.workload == name)
+    if not (resource := snapshot.resources.served(InferenceWorkload).get(name)):
+        summary = "it has no InferenceWorkload: a remote control plane sets it, or it was deleted"
+        return {"summary": summary, "borrowers": borrowers}
+    stored, wanted = resource.status, snapshot.desired.wanted.get(name)
+    causes = [stored_message(resource, "Ready") or "no status yet", stored.get("unplaced")]
+    summary = "; ".join(dict.fromkeys(filter(None, causes)))
+    return {
+        "summary": snapshot.desired.broken.get(name, summary),
+        "desiredReplicas": stored.get("desiredReplicas"),
+        "readyReplicas": stored.get("readyReplicas"),
+        "recommendedReplicas": stored.get("recommendedReplicas"),
+        "lastError": stored.get("lastError"),
+        "profile": resource.spec.profile,
+        "effectiveSpec": wanted and unstructure(wanted.workload.spec),
+        "conditions": _stored(resource, *_CONDITIONS),
+        "hardware": _hardware(snapshot, wanted.workload) if wanted else [],
+        "borrowers": borrowers,
+    }
+
+
+def _hardware(snapshot: Snapshot, workload: Workload) -> list[Facts]:
+    """A row for each kind of node in each pool."""
+    rows: dict[Hashable, Facts] = {}
+    for pool in snapshot.pools.values():
+        for name, node in sorted(pool.nodes.items()):
+            if (kind := (pool, node.hardware)) not in rows:
+                fit = _fit(snapshot, workload, pool, node.record)
+                rows[kind] = {"pool": pool.name, "like": name, "nodes": 0, "free": 0, "fit": fit}
+            rows[kind]["nodes"] += 1
+            rows[kind]["free"] += node_facts(pool, node)["gpus"]["free"]
+    return list(rows.values())
+
+
+def _fit(snapshot: Snapshot, workload: Workload, pool: PoolInventory, node: Node) -> str:
+    if workload.pool not in (None, pool.name):
+        return f"spec.pool ties it to pool {workload.pool}"
+    if isinstance(size := snapshot.sizer.size(workload, pool.record, node), Size):
+        return f"fits on {size.gpus} x {size.device.product or pool.spec.resource_name}"
+    return str(size.cause)
+
+
+def _borrowers(borrowers: Iterable[Borrower]) -> list[Facts]:
+    return [
+        {"name": b.name, "node": b.node, "gpus": b.gpus, "state": _state(b), "error": b.error}
+        for b in sorted(borrowers, key=lambda each: each.name)
+    ]
+
+
+def _state(borrower: Borrower) -> str:
+    if borrower.deleting:
+        return "Draining"
+    if borrower.failed:
+        return "Failed"
+    return "Ready" if borrower.ready else "Starting" if borrower.bound else "Pending"
+
+
+def _stored(resource: CustomResource, field: str, *columns: str) -> list[Facts]:
+    """A list in the status, whose keys the API server would otherwise put in its own order."""
+    return [{key: row[key] for key in columns} for row in resource.status.get(field, ())]

@@ -1,0 +1,45 @@
+"""A row of facts for each pool and node, for `status` and `explain`.
+
+Those commands count who holds which GPU themselves. What only the operator can remember, such as
+cooldowns, comes from the status that it wrote.
+"""
+
+from typing import Any
+
+from gpupoold.policy.report.conditions import stored_message
+from gpupoold.policy.state.inventory import PoolInventory, PoolNode
+
+Facts = dict[str, Any]
+
+_REMEMBERED = {"Kept": "kept", "Cooling": "cooling", "Resting": "skipped"}
+
+
+def pool_facts(pool: PoolInventory) -> Facts:
+    record, gpus = pool.record, pool.gpus
+    borrowers = (each for node in pool.nodes.values() for each in node.info.live.values())
+    return {
+        "name": pool.name,
+        "phase": record.status.get("phase", "Unknown"),
+        "gpus": pool.allocatable,
+        "idle": pool.idle,
+        "lent": gpus.lent + gpus.draining,
+        "limit": pool.limit,
+        "workloads": sum(each.pool_uid == record.uid for each in borrowers),
+        "connection": record.status.get("connection"),
+        "nextScheduleChange": record.status.get("nextScheduleChange"),
+        "message": stored_message(record, "Lending") or record.problem or "no status yet",
+    }
+
+
+def node_facts(pool: PoolInventory, node: PoolNode) -> Facts:
+    gpus, note = node.gpus._asdict(), str(node.skip or "")
+    gpus["free"] += gpus.pop("cooling")  # this process has not been watching for long enough
+    gpus["cooling"] = 0
+    for stored in () if node.skip else pool.record.status.get("nodes", ()):
+        if stored["name"] == node.name and (state := _REMEMBERED.get(stored["reason"])):
+            held = min(stored["gpus"], gpus["free"])
+            gpus["free"] -= held
+            gpus[state] += held
+            note = stored["message"]
+    served = sorted({each.workload for each in node.info.live.values() if each.pool == pool.name})
+    return {"name": node.name, "pool": pool.name, "gpus": gpus, "workloads": served, "note": note}

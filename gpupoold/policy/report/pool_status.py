@@ -1,0 +1,195 @@
+"""The status of each GPUPool."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator
+
+from gpupoold.api.names import Connection
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.status import Condition, NodeNote, PoolStatus, TenantNote
+from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.reasons import Why
+from gpupoold.policy.reclaim.states import State, WaitingTenant
+from gpupoold.policy.report.conditions import condition, wrong_namespace
+from gpupoold.policy.state.inventory import PoolInventory, PoolNode
+from gpupoold.settings.units import format_time
+
+_NODES, _TENANTS = 50, 20  # the most that a status lists
+_SAMPLED_ABOVE = 100  # nodes, past which kube-scheduler looks at only some when it preempts
+# These leave a pool Ready: its owner asked for them, or a watch will be back in moments.
+_EXPECTED = (Why.PAUSED, Why.DISABLED, Why.CLOSED, Why.CLOSED_UNTIL, Why.CLOSING, Why.STALE_CACHE)
+
+
+def pool_statuses(snapshot: Snapshot) -> dict[str, PoolStatus]:
+    """By UID."""
+    namespace = snapshot.resources.namespace
+    borrowers = Counter(each.pool_uid for each in snapshot.ledger.live.values() if each.uid)
+    waiting = [t for t in snapshot.waiting if t.placement or t.stage is State.BACKING_OFF]
+    return {
+        uid: PoolStatus(each.generation, "Inactive", conditions=(wrong_namespace(namespace),))
+        for uid, each in snapshot.resources.by_uid.items()
+        if isinstance(each, GPUPool) and each.namespace != namespace
+    } | {
+        pool.record.uid: _status(snapshot, pool, borrowers[pool.record.uid], waiting)
+        for pool in snapshot.pools.values()
+    }
+
+
+def _status(
+    snapshot: Snapshot, pool: PoolInventory, borrowers: int, waiting: list[WaitingTenant]
+) -> PoolStatus:
+    gpus, availability, sync = pool.gpus, snapshot.availability[pool.name], snapshot.sync
+    if pool.record.problem:
+        phase = "Invalid"
+    elif availability.drain:
+        phase = "Draining" if gpus.lent + gpus.draining else "Inactive"
+    else:
+        phase = "Active"
+    tenants = (
+        TenantNote(each.demand.name, describe_wait(each))
+        for each in waiting
+        if each.stage is State.BACKING_OFF or not pool.nodes.keys().isdisjoint(each.placement)
+    )
+    return PoolStatus(
+        observed_generation=pool.record.generation,
+        phase=phase,
+        gpus=pool.allocatable,
+        idle=pool.idle,
+        lent=gpus.lent + gpus.draining,
+        workloads=borrowers,
+        limit=pool.limit,
+        cooling=gpus.cooling,
+        kept=gpus.kept,
+        skipped=gpus.skipped,
+        next_schedule_change=_time(availability.next_change),
+        connection=(sync.connection if sync else Connection.CONNECTED).value,
+        last_sync_time=_time(sync.last_sync) if sync else None,
+        awaiting_sync_since=_time(sync.waiting_since) if sync else None,
+        nodes=tuple(_node_notes(pool)),
+        tenants=tuple(heapq.nsmallest(_TENANTS, tenants, lambda note: note.name)),
+        conditions=(
+            _ready(snapshot, pool),
+            condition("Lending", gpus.lent > 0, *_next_obstacle(snapshot, pool)),
+            _nodes_owned(pool),
+            _tenants_visible(snapshot),
+            _preemption_safe(snapshot),
+            *_sync_conditions(snapshot),
+        ),
+    )
+
+
+def _time(moment: float | None) -> str | None:
+    return format_time(moment) if moment else None
+
+
+def _ready(snapshot: Snapshot, pool: PoolInventory) -> Condition:
+    blocked = snapshot.availability[pool.name].blocked
+    if blocked and blocked.why not in _EXPECTED:
+        return condition("Ready", False, blocked.why.reason, blocked)
+    return condition("Ready", True, "Valid", "the pool is served")
+
+
+def _next_obstacle(snapshot: Snapshot, pool: PoolInventory) -> tuple[str, object]:
+    """The reason and the message for what keeps the next GPU from being lent."""
+    gpus = pool.gpus
+    lent = gpus.lent + gpus.draining
+    if blocked := snapshot.availability[pool.name].blocked:
+        return blocked.why.reason, blocked
+    if not pool.allocatable:
+        none = f"no node of the pool has any {pool.spec.resource_name}"
+        return "NoGPUs", _nodes_owned(pool).message if pool.elsewhere else none
+    if lent >= pool.idle:
+        if lent:
+            return "AllLent", "every idle GPU is lent"
+        return "NoneIdle", "tenants hold every GPU"
+    if lent >= pool.cap:
+        return "AtCapacity", f"spec.capacity allows {pool.cap} GPUs"
+    if not gpus.free:
+        parts = {
+            "KeptForTenant": (gpus.kept, "kept for waiting tenants"),
+            "Cooldown": (gpus.cooling, "in their cooldown"),
+            "NodesSkipped": (gpus.skipped, "on skipped nodes"),
+        }
+        message = ", ".join(f"{count} {what}" for count, what in parts.values() if count)
+        return max(parts, key=lambda reason: parts[reason][0]), f"of the other idle GPUs, {message}"
+    if (more := min(gpus.free, pool.lendable())) <= 0:
+        return "Reserve", f"spec.capacity.reserveGPUs keeps {pool.spec.capacity.reserve_gpus} idle"
+    for name, cause in sorted(snapshot.unplaced.items()):
+        if snapshot.desired.wanted[name].workload.pool in (None, pool.name):
+            return "WorkloadUnplaced", f"workload {name}: {cause}"
+    return "NoDemand", f"{more} more GPUs could be lent; no workload wants them"
+
+
+def _nodes_owned(pool: PoolInventory) -> Condition:
+    if not pool.elsewhere:
+        return condition("NodesOwned", True, "NoOverlap", "no older pool selects its nodes")
+    owners = ", ".join(sorted(set(pool.elsewhere.values())))
+    message = f"{len(pool.elsewhere)} of the selected nodes belong to the older pool {owners}"
+    return condition("NodesOwned", False, "Overlap", message)
+
+
+def _tenants_visible(snapshot: Snapshot) -> Condition:
+    if not (forbidden := ", ".join(snapshot.watches.forbidden)):
+        return condition("TenantsVisible", True, "Watching", "every known scheduler is watched")
+    message = f"grant list and watch on {forbidden}, or their jobs wait behind borrowers"
+    return condition("TenantsVisible", False, "Forbidden", message)
+
+
+def _preemption_safe(snapshot: Snapshot) -> Condition:
+    if len(snapshot.ledger.nodes) <= _SAMPLED_ABOVE or len(snapshot.ledger.priorities) < 2:
+        message = "kube-scheduler finds a borrower before it would evict a tenant"
+        return condition("PreemptionSafe", True, "NoSamplingRisk", message)
+    message = (
+        f"above {_SAMPLED_ABOVE} nodes kube-scheduler looks at only some when it preempts, and may"
+        " evict a tenant of lower priority although a borrower would do; set"
+        " minCandidateNodesPercentage: 100 in its DefaultPreemption arguments"
+    )
+    return condition("PreemptionSafe", False, "SchedulerSampling", message)
+
+
+def _sync_conditions(snapshot: Snapshot) -> Iterator[Condition]:
+    if not (sync := snapshot.sync):
+        return
+    message = sync.error or "the last sync succeeded"
+    yield condition("Synced", not sync.error, sync.connection.value, message)
+    refused = "; ".join(f"{name}: {why}" for name, why in sorted(snapshot.desired.broken.items()))
+    message = refused or "no workload of the control plane is refused"
+    yield condition("WorkloadsAccepted", not refused, "Refused" if refused else "Accepted", message)
+
+
+def _node_note(node: PoolNode) -> NodeNote:
+    name, gpus = node.name, node.gpus
+    if node.skip:
+        return NodeNote(name, "Skipped", str(node.skip), gpus.skipped)
+    if node.resting:
+        return NodeNote(name, "Resting", "a borrower had to be force-deleted here", gpus.skipped)
+    if gpus.kept:
+        return NodeNote(name, "Kept", "kept for a waiting tenant", gpus.kept)
+    return NodeNote(name, "Cooling", "a tenant has just left or asked for them", gpus.cooling)
+
+
+def _node_notes(pool: PoolInventory) -> Iterator[NodeNote]:
+    # Rests come first, since a new leader resumes them from here, and the many cooldowns last.
+    first = heapq.nsmallest(
+        _NODES, pool.withheld.values(), lambda node: (not node.resting, not node.skip, node.name)
+    )
+    yield from map(_node_note, first)
+    for name in heapq.nsmallest(_NODES - len(first), pool.elsewhere):
+        yield NodeNote(name, "OtherPool", f"it belongs to the older pool {pool.elsewhere[name]}", 0)
+
+
+def describe_wait(tenant: WaitingTenant) -> str:
+    nodes = sorted(tenant.placement)
+    where = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if nodes[3:] else "")
+    match tenant.stage:
+        case State.UNDECIDED:
+            return "its scheduler has the first word"
+        case State.UNSCHEDULABLE:
+            return "it would not fit with every borrower gone, so nothing is drained"
+        case State.BACKING_OFF:
+            return "it or a sibling did not bind after a drain, so nothing more is drained for now"
+        case State.GONE:
+            return f"it has stopped asking; its room on {where} is kept in case it is back"
+    if tenant.free_since is None:
+        return f"room is being cleared for it on {where}"
+    return f"room is free for it on {where}; it waits for its scheduler"

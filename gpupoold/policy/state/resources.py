@@ -1,0 +1,37 @@
+"""The pools, workloads and profiles that the cluster holds."""
+
+from typing import TypeVar
+
+import attrs
+
+from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
+
+CustomResource = GPUPool | InferenceWorkload | InferenceProfile
+R = TypeVar("R", bound=CustomResource)
+
+
+def same_but_for_status(one: CustomResource, other: CustomResource) -> bool:
+    return attrs.evolve(one, status=other.status) == other
+
+
+class CustomResources:
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace  # the only one that is served
+        self.by_uid: dict[str, CustomResource] = {}
+        self.version = 0  # grows with every change but one of status
+
+    def update(self, old: CustomResource | None, new: CustomResource | None) -> None:
+        if new:
+            self.by_uid[new.uid] = new
+        elif old:
+            del self.by_uid[old.uid]
+        self.version += not (old and new and same_but_for_status(old, new))
+
+    def served(self, kind: type[R]) -> dict[str, R]:
+        """By name. During a relist a recreated object is there twice, and the later one wins."""
+        own = (each for each in self.by_uid.values() if each.namespace == self.namespace)
+        return {each.name: each for each in own if isinstance(each, kind)}
+
+    def pool(self, uid: str) -> GPUPool | None:
+        return found if isinstance(found := self.by_uid.get(uid), GPUPool) else None
