@@ -31,7 +31,7 @@ from gpupoold.sandbox.binaries import find_binaries
 from gpupoold.sandbox.cluster import Cluster
 from gpupoold.sandbox.control_plane import ControlPlane
 from gpupoold.sandbox.daemon import ANY_PORT
-from gpupoold.sandbox.engine import Engine
+from gpupoold.sandbox.engine import SimulatedEngine
 from gpupoold.sandbox.engine_model import Prompt, predict
 from gpupoold.telemetry.logs import configure_logs
 from tests.support.cluster import is_draining, is_ready
@@ -66,7 +66,7 @@ def read_trace(path: Path, count: int, seconds: float) -> list[Request]:
     ]
 
 
-class ExitsAtOnce(Engine):
+class ExitsAtOnce(SimulatedEngine):
     """The best case for a tenant. vLLM itself would stay until its clients hung up."""
 
     def sigterm(self) -> None:
@@ -202,8 +202,8 @@ class LendingArm(Arm):
         """The operator does."""
 
 
-def engine_for(pod) -> Engine:
-    kind = ExitsAtOnce if pod.metadata.name.startswith("sigterm") else Engine
+def engine_for(pod) -> SimulatedEngine:
+    kind = ExitsAtOnce if pod.metadata.name.startswith("sigterm") else SimulatedEngine
     return kind(NAME, tokens_per_second=TOKENS_PER_SECOND, stream_interval=TOKENS_PER_EVENT)
 
 

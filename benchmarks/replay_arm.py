@@ -16,7 +16,8 @@ from gpupoold.kube.informer import Informer
 from gpupoold.objects.pods import Pod, read_pod
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.cluster import NAMESPACE, Cluster
-from gpupoold.sandbox.control_plane import ControlPlane, most_allocated
+from gpupoold.sandbox.control_plane import ControlPlane
+from tests.support.audit import audit_log
 
 # The trace's largest 8-GPU machine, the only kind that all of its pods fit on.
 NODE = (8, 128_000, 768 * 1024)
@@ -75,6 +76,21 @@ class _Recorder:
             await asyncio.sleep(left)
 
 
+def most_allocated(resource: str) -> dict[str, object]:
+    """A scheduler configuration that packs pods, as GPU clusters commonly do."""
+    strategy = {"type": "MostAllocated", "resources": [{"name": resource, "weight": 1}]}
+    return {
+        "profiles": [
+            {
+                "plugins": {"score": {"disabled": [{"name": "NodeResourcesBalancedAllocation"}]}},
+                "pluginConfig": [
+                    {"name": "NodeResourcesFit", "args": {"scoringStrategy": strategy}}
+                ],
+            }
+        ]
+    }
+
+
 async def play(binaries: Path, arm: Arm, jobs: list[Job], seconds: float) -> Outcome:
     recorder = _Recorder()
     async with (
@@ -112,7 +128,7 @@ async def play(binaries: Path, arm: Arm, jobs: list[Job], seconds: float) -> Out
         stopped = time.monotonic()
         for task in (*running, watching):
             task.cancel()
-        deletes = plane.audit.writes(verb="delete", resource="pods", code=200)
+        deletes = audit_log(plane).writes(verb="delete", resource="pods", code=200)
         for delete in reversed(deletes):
             recorder.lives[delete.name].drained_by = delete.user
         for daemon in cluster.daemons:

@@ -14,6 +14,7 @@ from benchmarks.faults.check import check, unmet
 from benchmarks.faults.clients import keep_asking, uncounted
 from benchmarks.faults.history import Calm, Verdict
 from benchmarks.faults.rig import Rig
+from tests.support.audit import audit_log
 
 log = structlog.get_logger(__name__)
 
@@ -103,7 +104,7 @@ async def reopen(rig: Rig) -> bool:
 
 async def judge(rig: Rig) -> Verdict:
     await rig.witness.catch_up()
-    rig.history.writes = rig.cluster.plane.audit.writes()
+    rig.history.writes = audit_log(rig.cluster.plane).writes()
     return check(rig.history)
 
 

@@ -11,7 +11,7 @@ from benchmarks.faults.check_requests import check_requests
 from benchmarks.faults.check_starts import check_starts
 from benchmarks.faults.history import Doubt, History, Verdict
 from benchmarks.faults.world import World
-from gpupoold.sandbox.audit import Write
+from tests.support.audit import Write
 
 _OWN = {
     ("events", ""),

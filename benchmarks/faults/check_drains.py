@@ -13,7 +13,7 @@ import attrs
 
 from benchmarks.faults.history import Calm, Change, History, Verdict
 from benchmarks.faults.world import BRAKE, Pod, World
-from gpupoold.sandbox.audit import Write
+from tests.support.audit import Write
 
 PAST_CAUSE = "a drain's cause had passed by the time that it landed"
 FALSE_CLOCK = "a clock that had jumped made a short loss of the hub look like a long one"

@@ -11,7 +11,7 @@ import attrs
 
 from benchmarks.faults.world import Pod, World
 from gpupoold.api.names import DrainReason
-from gpupoold.sandbox.audit import Write
+from tests.support.audit import Write
 
 _STALE_READ = 30.0  # no create follows its read by this much, even across a freeze
 

@@ -8,6 +8,7 @@ from datetime import UTC, datetime, timedelta
 
 from benchmarks.faults.witness import Witness
 from gpupoold.api import names
+from gpupoold.api.schema.convert import merge_patch
 from gpupoold.kube.client import ApiError
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.cluster import Cluster
@@ -82,7 +83,7 @@ class Owner:
                 },
             },
         }
-        self.pool = objects.merged(self.pool, patch)
+        self.pool = merge_patch(self.pool, patch)
         await self.patch(self.pool, **patch)
 
     async def provoke(self, chance: random.Random, *, drain: bool) -> None:

@@ -20,7 +20,7 @@ from gpupoold.api.names import DEFAULT_NAMESPACE
 from gpupoold.sandbox.cluster import Cluster
 from gpupoold.sandbox.control_plane import LOOPBACK, ControlPlane
 from gpupoold.sandbox.daemon import Daemon
-from gpupoold.sandbox.engine import Engine
+from gpupoold.sandbox.engine import SimulatedEngine
 from tests.support.chart import GATEWAY, OPERATOR, rbac_manifests
 from tests.support.proxy import Call, Proxy
 
@@ -189,7 +189,7 @@ def _note_calls(replica: Replica, witness: Witness, history: History) -> None:
     replica.proxy.inject(None, note)  # a rule that sees every call, and matches none
 
 
-class _Engine(Engine):
+class _Engine(SimulatedEngine):
     def __init__(self, pod: str, history: History) -> None:
         super().__init__(MODEL, tokens_per_second=20)
         self._pod = pod

@@ -14,6 +14,7 @@ from gpupoold.kube.client import path_of
 from gpupoold.policy.core import Core
 from gpupoold.policy.reclaim.search import find_room
 from gpupoold.policy.settings import OperatorSettings
+from tests.support.audit import audit_log
 
 NAMESPACE = names.DEFAULT_NAMESPACE
 _PATIENCE = 600
@@ -22,7 +23,7 @@ _PODS_LISTED = '"path": "/api/v1/pods", "records"'  # in the operator's log
 
 async def idle(rig, seconds):
     """Percent of a core, and writes other than to the lease."""
-    audit = rig.cluster.plane.audit
+    audit = audit_log(rig.cluster.plane)
 
     async def quiet():
         return not await rig.operator.metric("gpupoold_queue_depth")
@@ -48,7 +49,7 @@ async def _probe_while(rig, going):
 def _delays(rig, probes):
     """Milliseconds from the API server's receipt of each verdict to its receipt of our DELETE."""
     verdicts, deletes = {}, {}
-    for write in rig.cluster.plane.audit.writes(resource="pods"):
+    for write in audit_log(rig.cluster.plane).writes(resource="pods"):
         if write.user == "scheduler" and write.subresource == "status":
             verdicts.setdefault(write.name, write.received)
         elif write.user == "gpupoold" and write.verb == "delete":
@@ -65,7 +66,7 @@ def _delays(rig, probes):
 
 async def reclaim_under_churn(rig, rate, count):
     """The delays, and the pod events a second that the operator really saw."""
-    rig.cluster.plane.audit.forget()
+    audit_log(rig.cluster.plane).forget()
 
     async def events():
         return await rig.operator.metric("gpupoold_watch_events_total", resource="pods")
@@ -79,7 +80,7 @@ async def reclaim_under_churn(rig, rate, count):
 
 async def reclaim_during_relists(rig, count):
     """A new term of leadership lists afresh, so the lease is taken away until there are samples."""
-    rig.cluster.plane.audit.forget()
+    audit_log(rig.cluster.plane).forget()
     lease = path_of("coordination.k8s.io/v1", "leases", NAMESPACE, "gpupoold")
     stolen = {"spec": {"holderIdentity": "someone-else", "leaseDurationSeconds": 1}}
 

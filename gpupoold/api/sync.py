@@ -48,7 +48,7 @@ class BorrowerReport:
     node: Name
     gpus: Count
     ready: bool = False
-    reason: Name = ""  # of its drain
+    reason: Name = ""  # why it is draining
 
 
 @attrs.frozen
@@ -63,13 +63,13 @@ class PoolReport:
 
 @attrs.frozen
 class WorkloadReport:
-    """What a cluster makes of one entry of the last reply. It alone knows what fits where."""
+    """How one workload of the last reply fits in this cluster."""
 
     name: Name
     assigned: Count = 0  # the entry's replicas
     capacity: Count = 0  # replicas that would fit if no other workload ran
     room: Count = 0  # further replicas that fit beside everything that runs
-    gpus: Count = 1  # that a replica takes
+    gpus: Count = 1  # for each replica
     reason: Text = ""  # why some of the assigned are not placed
     refused: bool = False
 

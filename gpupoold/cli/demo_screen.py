@@ -63,14 +63,14 @@ class Screen:
     def __init__(self, svg: Path | None) -> None:
         self._svg = svg
         self._console = Console(highlight=False)
-        self.watched = self._console.is_interactive
+        self.interactive = self._console.is_interactive
         self._live = Live(console=self._console, auto_refresh=False)
         self._began = time.monotonic()
         self._scene: Scene | None = None
         self._story: list[RenderableType] = []
 
     def __enter__(self) -> Self:
-        if self.watched:
+        if self.interactive:
             self._live.start()
         return self
 
@@ -80,7 +80,7 @@ class Screen:
     def show(self, scene: Scene) -> None:
         if scene != self._scene:
             self._scene = scene
-            self._live.update(_picture(scene), refresh=self.watched)
+            self._live.update(_picture(scene), refresh=self.interactive)
 
     def say(self, headline: str, detail: str = "") -> None:
         nodes = self._scene.nodes.values() if self._scene else ()
@@ -93,7 +93,7 @@ class Screen:
         row = Table.grid(padding=(0, 2))
         row.add_row(*cells)
         self._story.append(row)
-        if self.watched:
+        if self.interactive:
             self._console.print(row)
         else:
             print(*cells, sep="  ", flush=True)
@@ -106,11 +106,11 @@ class Screen:
 
 
 def _picture(scene: Scene) -> RenderableType:
-    rack = Table.grid(padding=(1, 2), collapse_padding=True)
+    nodes = Table.grid(padding=(1, 2), collapse_padding=True)
     for name, node in scene.nodes.items():
-        rack.add_row(Text(name), Text(" ").join(use.tile for use in node.gpus), Text(node.caption))
+        nodes.add_row(Text(name), Text(" ").join(use.tile for use in node.gpus), Text(node.caption))
     legend = Text("   ").join(Text.assemble(use.tile, f" {use.name.lower()}") for use in Use)
     answer = Text.assemble(("stream ", "dim"), scene.answer[-66:]) if scene.answer else Text()
     answer.no_wrap = True
-    body = Group(rack, "", legend, "", answer)
+    body = Group(nodes, "", legend, "", answer)
     return Group("", Panel(body, title=Text(scene.pool), title_align="left", padding=(1, 2, 0, 2)))

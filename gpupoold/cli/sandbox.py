@@ -10,7 +10,14 @@ import click
 from gpupoold.cli.daemon import run_until_stopped
 from gpupoold.cli.options import FOLDER
 from gpupoold.sandbox.binaries import VARIABLE, find_binaries
-from gpupoold.sandbox.showcase import MODEL, NEWCOMER, NODES, WORKLOAD, Showcase, showcase
+from gpupoold.sandbox.demo_cluster import (
+    MODEL,
+    NODES,
+    SECOND_TENANT,
+    WORKLOAD,
+    DemoCluster,
+    running,
+)
 from gpupoold.telemetry.logs import configure_logs
 
 bin_dir = click.option(
@@ -33,21 +40,21 @@ def command(bin_dir: Path | None) -> None:
 async def _run(bin_dir: Path | None) -> None:
     binaries = await find_binaries(bin_dir)
     click.echo("Starting a Kubernetes control plane, the operator and the gateway...", err=True)
-    async with showcase(binaries) as show:
-        await show.cluster.create(WORKLOAD)
-        while not (await show.cluster.status(WORKLOAD)).get("readyReplicas"):
-            show.check()
+    async with running(binaries) as demo:
+        await demo.cluster.create(WORKLOAD)
+        while not (await demo.cluster.status(WORKLOAD)).get("readyReplicas"):
+            demo.check()
             await asyncio.sleep(0.1)
-        click.echo(_invitation(show))
+        click.echo(_instructions(demo))
         while True:
-            show.check()
+            demo.check()
             await asyncio.sleep(1)
 
 
-def _invitation(show: Showcase) -> str:
-    plane = show.cluster.plane
+def _instructions(demo: DemoCluster) -> str:
+    plane = demo.cluster.plane
     tenant = plane.folder / "tenant.json"
-    tenant.write_text(json.dumps(NEWCOMER, indent=2))
+    tenant.write_text(json.dumps(SECOND_TENANT, indent=2))
     question = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "stream": True}
     return f"""
 The sandbox has {len(NODES)} simulated GPU nodes, and is lending. In another terminal:
@@ -58,14 +65,14 @@ The sandbox has {len(NODES)} simulated GPU nodes, and is lending. In another ter
 
 Ask the simulated model:
 
-  curl -N {show.chat_url} -H 'Content-Type: application/json' -d {_quoted(json.dumps(question))}
+  curl -N {demo.chat_url} -H 'Content-Type: application/json' -d {_quoted(json.dumps(question))}
 
 Take a node back, and see why its borrowers left:
 
   kubectl create -f {_quoted(tenant)}
   kubectl events --for gpupool/night-shift
 
-Metrics: {show.operator.urls["probes"]}/metrics
+Metrics: {demo.operator.urls["probes"]}/metrics
 Logs: {plane.folder}
 Ctrl-C ends the sandbox and removes its files."""
 

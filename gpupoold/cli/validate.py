@@ -2,11 +2,11 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import attrs
 import click
 
+from gpupoold.api import Json
 from gpupoold.api.names import DEFAULT_NAMESPACE
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
@@ -14,29 +14,11 @@ from gpupoold.api.schema.convert import Invalid, Problem
 from gpupoold.cli import options
 from gpupoold.cli.layout import print_warnings
 from gpupoold.cli.week import open_hours, week_grid
-from gpupoold.objects.files import Record, declarations, manifest_files
+from gpupoold.objects.files import Declaration, declarations, manifest_files
 from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.advice import advise
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import name_of, read_documents
-
-
-@attrs.define
-class _Verdict:
-    """On one object, or with no kind on its file as a whole."""
-
-    file: str
-    kind: str = ""
-    name: str = ""
-    record: Record | None = None
-    scales: str = ""
-    errors: list[Problem] = attrs.Factory(list)
-    warnings: list[Problem] = attrs.Factory(list)
-
-    @property
-    def result(self) -> str:
-        return "invalid" if self.errors else "valid" if self.record else "skipped"
-
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
@@ -59,88 +41,86 @@ def command(files: tuple[Path, ...], filename: tuple[Path, ...], output: str) ->
     if not files and not filename:
         raise click.UsageError("name a FILE, or - for standard input")
     paths = files + filename
-    verdicts = [verdict for path in manifest_files(paths) for verdict in _judge_file(path)]
-    _judge_together(verdicts)
-    if all(verdict.result == "skipped" for verdict in verdicts):
+    objects = [each for path in manifest_files(paths) for each in _check_file(path)]
+    _check_together(objects)
+    if all(each.result == "skipped" for each in objects):
         nothing = Problem("", "no GPUPool, InferenceWorkload or InferenceProfile found")
-        verdicts.append(_Verdict(", ".join(map(name_of, paths)), errors=[nothing]))
-    valid = not any(verdict.errors for verdict in verdicts)
+        objects.append(Declaration(file=", ".join(map(name_of, paths)), errors=[nothing]))
+    valid = not any(each.errors for each in objects)
     if output == "json":
-        click.echo(json.dumps({"valid": valid, "objects": [*map(_as_json, verdicts)]}, indent=2))
+        click.echo(json.dumps({"valid": valid, "objects": [*map(_as_json, objects)]}, indent=2))
     else:
-        for verdict in verdicts:
-            _print(verdict)
+        for each in objects:
+            _print(each)
     if not valid:
         raise SystemExit(1)
 
 
-def _judge_file(path: Path) -> list[_Verdict]:
-    whole = _Verdict(name_of(path))
+def _check_file(path: Path) -> list[Declaration]:
+    whole = Declaration(file=name_of(path))
     try:
         documents = read_documents(path, lambda text: whole.warnings.append(Problem("", text)))
     except UserError as error:
         whole.errors.append(Problem("", str(error).removeprefix(f"{whole.file}: ")))
         return [whole]
-    verdicts = [
-        _Verdict(whole.file, each.kind, each.name, each.record, each.scales, list(each.problems))
-        for each in declarations(documents, DEFAULT_NAMESPACE)
-    ]
-    return [whole, *verdicts] if whole.warnings else verdicts
+    found = declarations(documents, DEFAULT_NAMESPACE)
+    objects = [attrs.evolve(each, file=whole.file) for each in found]
+    return [whole, *objects] if whole.warnings else objects
 
 
-def _judge_together(verdicts: list[_Verdict]) -> None:
+def _check_together(objects: list[Declaration]) -> None:
     """Adds what the operator would say of objects that the API server accepts."""
-    records = [verdict.record for verdict in verdicts]
-    profiles = [record for record in records if isinstance(record, InferenceProfile)]
+    profiles = [each.record for each in objects if isinstance(each.record, InferenceProfile)]
+    scaled = {each.scales for each in objects}
     files: dict[str, str] = {}
-    for verdict, record in zip(verdicts, records, strict=True):
-        if not record:
+    for each in objects:
+        if not (record := each.record):
             continue
         if earlier := files.get(record.uid):
-            verdict.warnings.append(Problem("metadata.name", f"replaces the one in {earlier}"))
-        files[record.uid] = verdict.file
+            each.warnings.append(Problem("metadata.name", f"replaces the one in {earlier}"))
+        files[record.uid] = each.file
         if isinstance(record, GPUPool):
-            verdict.warnings += advise(record.spec)
+            each.warnings += advise(record.spec)
         elif isinstance(record, InferenceWorkload):
-            if record.spec.replicas is None and any(v.scales == record.name for v in verdicts):
+            if record.spec.replicas is None and record.name in scaled:
                 unreadable = "must be set here, or its autoscaler cannot read the scale subresource"
-                verdict.warnings.append(Problem("spec.replicas", unreadable))
-            near = {each.name: each for each in profiles if each.namespace == record.namespace}
+                each.warnings.append(Problem("spec.replicas", unreadable))
+            near = {p.name: p for p in profiles if p.namespace == record.namespace}
             if record.spec.profile and record.spec.profile not in near:
                 unchecked = "is not among these files, so the merged settings are not checked"
-                verdict.warnings.append(Problem("spec.profile", unchecked))
+                each.warnings.append(Problem("spec.profile", unchecked))
                 continue
             try:
                 resolve(record.name, record.spec, near)
             except Invalid as error:
-                verdict.errors += error.problems
+                each.errors += error.problems
 
 
-def _as_json(verdict: _Verdict) -> dict[str, Any]:
+def _as_json(each: Declaration) -> Json:
     data = {
-        "file": verdict.file,
-        "kind": verdict.kind,
-        "name": verdict.name,
-        "result": verdict.result,
-        "errors": [attrs.asdict(problem) for problem in verdict.errors],
-        "warnings": [attrs.asdict(problem) for problem in verdict.warnings],
+        "file": each.file,
+        "kind": each.kind,
+        "name": each.name,
+        "result": each.result,
+        "errors": [attrs.asdict(problem) for problem in each.errors],
+        "warnings": [attrs.asdict(problem) for problem in each.warnings],
     }
-    if isinstance(verdict.record, GPUPool):
-        schedule = verdict.record.spec.schedule
+    if isinstance(each.record, GPUPool):
+        schedule = each.record.spec.schedule
         return data | {"timezone": schedule.timezone, "openHours": open_hours(schedule)}
     return data
 
 
-def _print(verdict: _Verdict) -> None:
-    subject = ": ".join(filter(None, (verdict.file, f"{verdict.kind} {verdict.name}".strip())))
-    if verdict.result == "valid":
+def _print(each: Declaration) -> None:
+    subject = ": ".join(filter(None, (each.file, f"{each.kind} {each.name}".strip())))
+    if each.result == "valid":
         click.echo(f"{subject} is valid")
-    elif verdict.kind and not verdict.errors:
+    elif each.kind and not each.errors:
         click.echo(f"{subject} is not gpupoold's; skipped")
-    if isinstance(verdict.record, GPUPool):
-        schedule = verdict.record.spec.schedule
+    if isinstance(each.record, GPUPool):
+        schedule = each.record.spec.schedule
         if schedule.mode == "scheduled" or schedule.blackouts:
             click.echo("".join(f"  {line}\n" for line in week_grid(schedule)), nl=False)
-    for problem in verdict.errors:
+    for problem in each.errors:
         click.echo(f"{click.style('error:', fg='red')} {subject}: {problem}", err=True)
-    print_warnings([f"{subject}: {problem}" for problem in verdict.warnings])
+    print_warnings([f"{subject}: {problem}" for problem in each.warnings])

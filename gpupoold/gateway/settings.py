@@ -36,23 +36,23 @@ _SecureUrl = Annotated[_Text, Field(rules=(Rule("must be an https URL", is_secur
 
 @attrs.frozen
 class Fallback:
-    url: Annotated[_Url, Field("The base URL as an OpenAI client takes it, with its /v1.")]
-    key_file: Annotated[_Text | None, Field("Holds the API key. Read again on change.")] = None
-    model: Annotated[_Text | None, Field("The model's name there, if it differs.")] = None
+    url: Annotated[_Url, "The base URL as an OpenAI client takes it, with its /v1."]
+    key_file: Annotated[_Text | None, "Holds the API key. Read again on change."] = None
+    model: Annotated[_Text | None, "The model's name there, if it differs."] = None
     # It is off by default, since a server that ignored the extension would start the answer over.
-    continues: Annotated[bool, Field("It honours continue_final_message.")] = False
+    continues: Annotated[bool, "It honours continue_final_message."] = False
 
 
 @attrs.frozen
 class Model:
-    fallbacks: Annotated[tuple[Fallback, ...], Field("Tried in order.", max_size=16)] = ()
+    fallbacks: Annotated[tuple[Fallback, ...], "Tried in order.", Field(max_size=16)] = ()
 
 
 @attrs.frozen
 class Oidc:
-    issuer: Annotated[_SecureUrl, Field("Exactly as in the tokens' iss.")]
-    audience: Annotated[_Text, Field("Must be among the tokens' aud.")]
-    jwks_url: Annotated[_SecureUrl | None, Field("Default: from the issuer's discovery.")] = None
+    issuer: Annotated[_SecureUrl, "Exactly as in the tokens' iss."]
+    audience: Annotated[_Text, "Must be among the tokens' aud."]
+    jwks_url: Annotated[_SecureUrl | None, "Default: from the issuer's discovery."] = None
 
 
 @attrs.frozen

@@ -1,1 +1,4 @@
-"""Everything that speaks to the Kubernetes API, or in its shapes."""
+"""A small Kubernetes client, informer, work queue and leader election, after client-go's.
+
+Nothing here knows about GPUs. Start at `client`.
+"""

@@ -27,7 +27,7 @@ _TOKEN_REFRESH = 60.0
 
 
 class ApiError(Exception):
-    """A refusal, or with status 0 no answer at all: the request may then have been carried out."""
+    """Status 0 means that no answer came, so the request may have been carried out."""
 
     def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
         super().__init__(message)
@@ -36,7 +36,7 @@ class ApiError(Exception):
 
 
 class Fenced(ApiError):
-    """A write that was never sent, because it had stopped being right or ours to make."""
+    """A write that was never sent, because its `allowed` check failed."""
 
     def __init__(self) -> None:
         super().__init__(423, "withdrawn before it was sent")
@@ -45,8 +45,8 @@ class Fenced(ApiError):
 _allowed = ContextVar[Callable[[], bool]]("allowed")
 
 
-async def _ask_again(*_: object) -> None:
-    """Runs just before the headers leave: connecting to a sick server can outlast a lease."""
+async def _check_allowed(*_: object) -> None:
+    """Runs just before the headers leave: a slow connect can outlast a lease."""
     if not _allowed.get()():
         raise Fenced
 
@@ -58,7 +58,7 @@ def path_of(api_version: str, plural: str, namespace: str = "", name: str = "") 
 
 
 class Client:
-    """Callers own retries, and `retry_after`.
+    """Callers do their own retries, and honour `retry_after`.
 
     A request is repeated once after a 401. aiohttp also repeats a GET, PUT or DELETE once if its
     connection breaks, so a 404 or a 409 may be the work of the first try.
@@ -70,11 +70,11 @@ class Client:
         self._token = configuration.api_key.get("BearerToken", "")
         self._refreshing = asyncio.Lock()
         self._refreshed = -math.inf
-        # No limit on connections: a drain must never wait for one. Callers bound their own work.
-        # Writes have their own, which the lease keeps open and no list or watch takes away.
+        # Connections are unlimited, so an urgent write never waits for one. Writes have a pool of
+        # their own, which lease renewals keep open and no list or watch takes from.
         self._reads, self._writes = (RESTClientObject(configuration, maxsize=0) for _ in range(2))
         hooks = aiohttp.TraceConfig()
-        hooks.on_request_headers_sent.append(_ask_again)
+        hooks.on_request_headers_sent.append(_check_allowed)
         hooks.freeze()
         self._writes.pool_manager.trace_configs.append(hooks)
 
@@ -102,7 +102,7 @@ class Client:
         return await self.call("POST", path, body)
 
     async def patch(self, path: str, body: Json | list[Json]) -> Json:
-        """A merge patch for a map, a JSON patch for a list."""
+        """Sends a map as a merge patch, and a list as a JSON patch."""
         return await self.call("PATCH", path, body)
 
     async def delete(self, path: str, options: Json | None = None) -> Json:
@@ -118,8 +118,8 @@ class Client:
         timeout: float = TIMEOUT,
         allowed: Callable[[], bool] = lambda: True,
     ) -> Json:
-        """`allowed` is asked at the last moment before sending; no raises `Fenced`."""
-        # The server is told the time-out too, so that it gives up on what we have given up on.
+        """Raises `Fenced` if `allowed` returns false at the last moment before sending."""
+        # The server gets the time-out too, so that it gives up when we do.
         query = {"timeout": f"{timeout}s", **(query or {})}
         limit = aiohttp.ClientTimeout(total=timeout)
         async with self.open(method, path, query, limit, body, allowed) as response:
@@ -139,7 +139,7 @@ class Client:
         body: Json | list[Json] | None = None,
         allowed: Callable[[], bool] = lambda: True,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A successful response with its body unread. Every failure, later too, is an ApiError."""
+        """Yields a successful response, unread. Any failure, also in reading, is an ApiError."""
 
         async def send() -> aiohttp.ClientResponse:
             if not allowed():
@@ -186,7 +186,7 @@ class Client:
                     raise UserError("the kubeconfig's context now names another server")
                 token = configuration.api_key.get("BearerToken", "")
                 if self._token and not token.removeprefix("Bearer").strip():
-                    raise UserError("it is empty")  # as its file is while it is being written
+                    raise UserError("it is empty")  # its file may be half written
                 self._token = token
             except (UserError, TimeoutError) as error:
                 log.warning("cannot refresh the token", cause=str(error) or "timed out")

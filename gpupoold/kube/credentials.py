@@ -1,4 +1,4 @@
-"""Where the cluster is, who we are to it, and which namespace is ours."""
+"""Loads the API server's address, our credentials and our namespace."""
 
 import os
 from pathlib import Path
@@ -48,6 +48,6 @@ class Credentials:
 
 
 def _current_context(files: str) -> str | None:
-    """Of several files kubectl takes the first that names one, and the library the last."""
+    """Takes it from the first file that has one, as kubectl does. The library takes the last."""
     read = config.kube_config.KubeConfigMerger(files).config_files.values()
     return next(filter(None, (each.get("current-context") for each in read)), None)

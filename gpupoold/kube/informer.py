@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Container
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -14,19 +14,21 @@ import msgspec
 import structlog
 
 from gpupoold.kube.client import ApiError, Client, Query
-from gpupoold.kube.wire import Failure, Lines, Meta, Object, Page, WatchEvent
+from gpupoold.kube.wire import Lines, Meta, Object, Page, Status, WatchEvent
 
 log = structlog.get_logger(__name__)
 
-_PAGE = 500
-_SLICE = 0.0005  # seconds of decoding between chances for a reclaim to run
-# The server ends each watch after this long, so one that outlasts it has gone silent. Watches are
-# cheap to resume, and this bounds how long a dead connection can hide a waiting tenant.
+_PAGE_SIZE = 500
+_TIME_SLICE = 0.0005  # seconds of decoding before other tasks get to run
+# The server ends each watch after this long, so a watch that outlasts it has a dead connection.
+# Resuming is cheap, and this bounds how long a change can go unnoticed.
 _WATCH_SECONDS = 10
-_SILENCE = 3
+_WATCH_MARGIN = 3
 _MAX_BACKOFF = 2.0
 _ABSENT_RETRY = 5.0
-_PAGE_TRIES = 10  # before a list is begun again
+_PAGE_TRIES = 10  # before the whole list starts again
+
+_decode_event = msgspec.json.Decoder(WatchEvent).decode
 
 
 class _HasMeta(Protocol):
@@ -35,6 +37,7 @@ class _HasMeta(Protocol):
 
 W = TypeVar("W", bound=_HasMeta)
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 class Informer(Generic[R]):
@@ -59,21 +62,21 @@ class Informer(Generic[R]):
         self.path = path
         self.records: dict[str, R] = {}  # by UID
         self.synced = asyncio.Event()  # the first list is complete
+        # During a list, the UIDs that are known to exist. The other records may be stale.
         self.partial_list: set[str] | None = None
         self.error: ApiError | None = None  # the last failure, until the next success
         self.last_contact = time.monotonic()  # when the watch last showed that it is alive
-        self.watching_since = math.inf  # without a failure
+        self.watching_since = math.inf  # when the watch last began to work
         self.counts = Counter[str]()  # of "events", "lists" and "failures"
         self._client = client
         self._object: msgspec.json.Decoder[Any] = msgspec.json.Decoder(wire)
-        self._event = msgspec.json.Decoder(WatchEvent[msgspec.Raw])
         self._record: Callable[[Any], R | None] = record
         self._on_change = on_change
         self._on_health = on_health
         self._query = query or {}
         self._optional = optional
         self._listed = False
-        self._version = ""  # that the watch has reached
+        self._version = ""  # the resourceVersion that the watch has reached
         self._current: set[str] | None = None  # while listing: UIDs that are up to date
         self._unreadable: set[str] = set()
         self._relist = asyncio.Event()
@@ -112,7 +115,7 @@ class Informer(Generic[R]):
                     self.synced.set()
                     pause = _ABSENT_RETRY
                 self._listed = False
-                self._failed(error)
+                self._mark_failed(error)
             await asyncio.sleep(pause)
 
     async def _list_and_watch(self) -> None:
@@ -121,21 +124,21 @@ class Informer(Generic[R]):
         current, self._version = set[str](), page.metadata.resource_version
         async with asyncio.TaskGroup() as tasks:
             while True:
-                # Every page shows the moment of the first, so the watch can start now, and tenants
-                # are heard during a long list. What it reports is newer than any page, and wins.
+                # All pages are of the first page's version, so the watch can start now and report
+                # changes during a long list. Its events are newer than any page, so they win.
                 watch = tasks.create_task(self._watch())
-                await self._take_in(page, current)
+                await self._apply_list(page, current)
                 del page, current
                 await self._relist.wait()
                 self._relist.clear()
-                # A first page takes 100 ms or more, so the old watch stays until it has come.
+                # The old watch runs on until the first page arrives, which takes 100 ms or more.
                 current = self._current = set()
-                page = await self._first_page_again()
+                page = await self._retry_first_page()
                 watch.cancel()
                 if not (current and _precedes(page.metadata.resource_version, self._version)):
                     current, self._version = set(), page.metadata.resource_version
 
-    async def _first_page_again(self) -> Page:
+    async def _retry_first_page(self) -> Page:
         backoff = _Backoff()
         while True:
             began = time.monotonic()
@@ -147,16 +150,14 @@ class Informer(Generic[R]):
                 self.counts["failures"] += 1
                 await asyncio.sleep(backoff.after(began, error))
 
-    async def _take_in(self, page: Page, current: set[str]) -> None:
-        """The list that begins with this page, but for the UIDs that the watch has made current."""
+    async def _apply_list(self, page: Page, current: set[str]) -> None:
+        """Stores this page and the rest. UIDs in `current` are up to date, and are skipped."""
         self.counts["lists"] += 1
         self._current = self.partial_list = current
         self._on_health()
         while True:
             changes = await self._changes_in(page, current)
-            if not page.metadata.next:
-                changes |= dict.fromkeys(await self._missing(current, changes))
-            # All at once, or a tenant would be judged beside older records of its page.
+            # There is no await in this loop, so that no other task sees half of a page.
             for uid, record in changes.items():
                 if uid not in current:
                     self._store(uid, record)
@@ -171,26 +172,21 @@ class Informer(Generic[R]):
         self._on_health()
 
     async def _changes_in(self, page: Page, current: set[str]) -> dict[str, R | None]:
-        changes, pacer = {}, _Pacer()
-        for item in page.items or ():
+        changes = {}
+        async for item in _cooperatively(page.items or ()):
             uid, _, record = self._decode(item)
             if record == self.records.get(uid):
                 current.add(uid)
             else:
                 changes[uid] = record
-            await pacer.breathe()
+        if not page.metadata.next:  # what no page has listed is gone
+            async for uid in _cooperatively(list(self.records)):
+                if uid not in current:
+                    changes.setdefault(uid, None)
         return changes
 
-    async def _missing(self, current: set[str], changed: Container[str]) -> list[str]:
-        missing, pacer = [], _Pacer()
-        for uid in list(self.records):
-            if uid not in current and uid not in changed:
-                missing.append(uid)
-            await pacer.breathe()
-        return missing
-
     async def _page(self, token: str) -> Page:
-        query = {**self._query, "limit": _PAGE, **({"continue": token} if token else {})}
+        query = {**self._query, "limit": _PAGE_SIZE, **({"continue": token} if token else {})}
         timeout = aiohttp.ClientTimeout(total=60, connect=5, sock_read=20)
         tries = 0
         while True:
@@ -200,17 +196,17 @@ class Informer(Generic[R]):
             except (ValueError, RecursionError) as error:
                 raise ApiError(0, f"unreadable list: {error}") from None
             except ApiError as error:
-                # A server that is struggling is not asked again for the pages already read.
+                # Only this page is retried, to spare a struggling server the whole list.
                 tries += error.status != 429
-                passing = error.status in (0, 429) or error.status >= 500
-                if not (token and passing and tries < _PAGE_TRIES):
+                transient = error.status in (0, 429) or error.status >= 500
+                if not (token and transient and tries < _PAGE_TRIES):
                     raise
                 self.counts["failures"] += 1
                 await asyncio.sleep(error.retry_after or _MAX_BACKOFF / 2)
 
     async def _watch(self) -> None:
         backoff = _Backoff()
-        timeout = aiohttp.ClientTimeout(connect=5, sock_read=_WATCH_SECONDS + _SILENCE)
+        timeout = aiohttp.ClientTimeout(connect=5, sock_read=_WATCH_SECONDS + _WATCH_MARGIN)
         watch = {"watch": "1", "allowWatchBookmarks": "true", "timeoutSeconds": _WATCH_SECONDS}
         resumed = False
         while True:
@@ -219,13 +215,13 @@ class Informer(Generic[R]):
             try:
                 async with self._client.open("GET", self.path, query, timeout) as response:
                     if resumed and self.watching_since == math.inf:
-                        confirming = asyncio.create_task(self._confirm(self._version))
+                        checking = asyncio.create_task(self._check_version(self._version))
                         try:
                             await self._follow(response)
                         finally:
-                            confirming.cancel()
+                            checking.cancel()
                     else:
-                        self._alive()
+                        self._mark_alive()
                         await self._follow(response)
                 if time.monotonic() - began < 1:
                     raise ApiError(0, "the watch was closed at once")
@@ -234,33 +230,31 @@ class Informer(Generic[R]):
                 if error.status in (403, 404, 410, 504):
                     raise error from None
                 resumed = True
-                self._failed(error)
+                self._mark_failed(error)
                 await asyncio.sleep(backoff.after(began, error))
 
     async def _follow(self, response: aiohttp.ClientResponse) -> None:
         lines = Lines()
         async for chunk in response.content.iter_any():
-            pacer = _Pacer()
-            for line in lines.feed(chunk):
-                self._version = self._apply(line) or self._version
-                await pacer.breathe()
+            async for line in _cooperatively(lines.feed(chunk)):
+                self._version = self._apply_event(line) or self._version
             self.last_contact = time.monotonic()
 
-    async def _confirm(self, version: str) -> None:
-        """After etcd is restored, a watch from a version that it has not reached stays silent."""
+    async def _check_version(self, version: str) -> None:
+        """Relists if etcd was restored: a watch from a version in its future stays silent."""
         while True:
             with suppress(ApiError, msgspec.ValidationError):
                 page = msgspec.convert(await self._client.get(self.path, {"limit": 1}), Object)
                 if _precedes(page.metadata.resource_version, version):
                     self.relist()
-                self._alive()
+                self._mark_alive()
                 return
             await asyncio.sleep(_MAX_BACKOFF / 2)
 
-    def _apply(self, line: bytes) -> str:
-        event = self._event.decode(line)
+    def _apply_event(self, line: bytes) -> str:
+        event = _decode_event(line)
         if event.type == "ERROR":
-            failure = msgspec.json.decode(event.object, type=Failure)
+            failure = msgspec.json.decode(event.object, type=Status)
             raise ApiError(failure.code, failure.message)
         if event.type == "BOOKMARK":
             return msgspec.json.decode(event.object, type=Object).metadata.resource_version
@@ -269,7 +263,7 @@ class Informer(Generic[R]):
         if event.type == "DELETED":
             self._unreadable.discard(uid)
             if record is not None and uid in self.records:
-                self._store(uid, record)  # its last state may be the only word of why it went
+                self._store(uid, record)  # only its last state may say why it was deleted
             record = None
         self._store(uid, record)
         return version
@@ -298,13 +292,13 @@ class Informer(Generic[R]):
             self.records[uid] = new
         self._on_change(old, new)
 
-    def _alive(self) -> None:
+    def _mark_alive(self) -> None:
         self.last_contact = time.monotonic()
         if self.watching_since == math.inf:
             self.watching_since, self.error = self.last_contact, None
             self._on_health()
 
-    def _failed(self, error: ApiError) -> None:
+    def _mark_failed(self, error: ApiError) -> None:
         changed = not self.error or self.error.status != error.status
         if not (self._optional and error.status == 404):
             self.counts["failures"] += 1
@@ -319,14 +313,14 @@ def _precedes(version: str, other: str) -> bool:
     return version.isdecimal() and other.isdecimal() and int(version) < int(other)
 
 
-class _Pacer:
-    def __init__(self) -> None:
-        self._until = time.monotonic() + _SLICE
-
-    async def breathe(self) -> None:
-        if time.monotonic() > self._until:
+async def _cooperatively(items: Iterable[T]) -> AsyncIterator[T]:
+    """Iterates, and lets other tasks run after each time slice."""
+    until = time.monotonic() + _TIME_SLICE
+    for item in items:
+        yield item
+        if time.monotonic() > until:
             await asyncio.sleep(0)
-            self._until = time.monotonic() + _SLICE
+            until = time.monotonic() + _TIME_SLICE
 
 
 class _Backoff:

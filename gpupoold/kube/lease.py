@@ -5,7 +5,7 @@ With the default duration of 15 s, counted from when the leader's last good rene
      2 s  the leader renews, and goes on trying
      9 s  `held` turns false, which leaves the writes already sent 4 s to land
     13 s  the earliest that a standby takes over; it counts from when it saw that renewal
-    14 s  the latest, since it looks every second
+    14 s  the latest, since it polls every second
 """
 
 import asyncio
@@ -25,10 +25,10 @@ NAME = "gpupoold"
 _API = "coordination.k8s.io/v1"
 
 # Shares of the lease's duration.
-_LOOK = 1 / 15
+_POLL = 1 / 15
 _RENEW = 2 / 15
-_REQUEST = 4 / 15  # so that one hung request does not cost the term
-_TERM = 9 / 15
+_REQUEST = 4 / 15  # so that one hung request does not lose the lease
+_HOLD = 9 / 15
 _TAKE_OVER = 13 / 15
 
 
@@ -45,7 +45,7 @@ class Lease:
         self._duration = duration
         self._held_until = -math.inf
         self._seen: Json = {}
-        self._written: Json | None = None  # the Lease, if our last claim is known to have landed
+        self._written: Json | None = None  # the Lease, if our last write is known to have succeeded
         self._free_at = -math.inf
         self._failure = ""
 
@@ -56,7 +56,7 @@ class Lease:
     async def try_acquire(self) -> bool:
         """Takes or renews the lease if it may. A failure is logged, not raised."""
         try:
-            await self._claim()
+            await self._acquire_or_renew()
             self._failure = ""
         except ApiError as error:
             if error.status != HTTPStatus.CONFLICT and str(error) != self._failure:
@@ -66,7 +66,7 @@ class Lease:
 
     async def acquire(self) -> None:
         while not await self.try_acquire():  # noqa: ASYNC110 - the server is what is polled
-            await asyncio.sleep(self._duration * _LOOK)
+            await asyncio.sleep(self._duration * _POLL)
 
     async def keep(self) -> None:
         """Renews the lease, and returns as soon as it is no longer held."""
@@ -78,7 +78,7 @@ class Lease:
                         await self.try_acquire()
 
     async def release(self) -> None:
-        """Lets a standby take over at once, so stop writing first."""
+        """Lets a standby take over at once. Stop all writes before calling it."""
         self._held_until = -math.inf
         for _ in range(2):  # a renewal that was cancelled may still land, and conflict
             try:
@@ -91,7 +91,7 @@ class Lease:
                     log.warning("cannot release the lease, so it will run out", cause=str(error))
                     return
 
-    async def _claim(self) -> None:
+    async def _acquire_or_renew(self) -> None:
         # A renewal needs no read, since it conflicts if anyone has written meanwhile.
         written, self._written = self._written, None
         if written:
@@ -119,7 +119,7 @@ class Lease:
         sent = time.monotonic()
         self._written = await self._write(lease, self._ours(spec))
         self._seen = self._written["spec"]
-        self._held_until = sent + self._duration * _TERM
+        self._held_until = sent + self._duration * _HOLD
 
     def _ours(self, spec: Json) -> Json:
         now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")  # only ever compared for change

@@ -28,7 +28,7 @@ class WorkQueue:
         self._ready = asyncio.Queue[str]()
         self._needed: set[str] = set()
         self._busy: set[str] = set()  # being worked on, or pausing after it
-        self._alarms: dict[str, asyncio.TimerHandle] = {}
+        self._timers: dict[str, asyncio.TimerHandle] = {}
         self._delays: dict[str, float] = {}
 
     def __len__(self) -> int:
@@ -45,15 +45,15 @@ class WorkQueue:
                 self._ready.put_nowait(key)
 
     def add_after(self, key: str, delay: float) -> None:
-        """A planned wake-up. It replaces the key's last one."""
-        if alarm := self._alarms.pop(key, None):
-            alarm.cancel()
+        """Replaces any earlier `add_after` of the key."""
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
         if delay <= 0:
             self.add(key)
         elif delay < math.inf:
             # The event loop's timers count whole milliseconds, and must not fire early.
             loop = asyncio.get_running_loop()
-            self._alarms[key] = loop.call_later(delay + 0.001, self.add_after, key, 0)
+            self._timers[key] = loop.call_later(delay + 0.001, self.add_after, key, 0)
 
     async def run(self, work: Callable[[str], Awaitable[float | None]], workers: int = 1) -> None:
         """`work` may return a pause: seconds before that key is worked on again."""
@@ -62,8 +62,8 @@ class WorkQueue:
                 for _ in range(workers):
                     tasks.create_task(self._serve(work))
         finally:
-            for alarm in self._alarms.values():
-                alarm.cancel()
+            for timer in self._timers.values():
+                timer.cancel()
 
     async def _serve(self, work: Callable[[str], Awaitable[float | None]]) -> NoReturn:
         while True:

@@ -1,15 +1,12 @@
 """The envelopes of lists and watches, and the metadata that every object has."""
 
 from datetime import datetime
-from typing import Generic, TypeVar
 
 import msgspec
 
-T = TypeVar("T")
-
 
 class Wire(msgspec.Struct, rename="camel", gc=False):
-    """Base of the structs that name the few fields of an API object that are worth decoding."""
+    """A subclass names the few fields of an API object that are decoded."""
 
 
 class Owner(Wire):
@@ -65,18 +62,18 @@ class Page(Wire):
     items: list[msgspec.Raw] | None = None
 
 
-class WatchEvent(Wire, Generic[T]):
+class WatchEvent(Wire):
     type: str
-    object: T
+    object: msgspec.Raw
 
 
-class Failure(Wire):
+class Status(Wire):
     code: int = 0
     message: str = ""
 
 
 class Lines:
-    """Cuts a stream into lines. One that the stream's end cuts short is never returned."""
+    """Splits a stream into lines. An unfinished last line is never returned."""
 
     MAX_BYTES = 32 << 20  # far above etcd's limit on an object, even when JSON escapes it
 

@@ -1,4 +1,4 @@
-"""Events on a pool."""
+"""Builds the Events that are recorded on a pool."""
 
 import secrets
 import time
@@ -13,7 +13,7 @@ def pool_event(
 ) -> Json:
     now = format_time(time.time())
     return {
-        # Named here, so that a second try at an event that did arrive conflicts with the first.
+        # The name is chosen here, so that a retry cannot record the event twice.
         "metadata": {"name": f"{pool}.{secrets.token_hex(8)}", "namespace": namespace},
         "involvedObject": {
             "apiVersion": names.POOL_API,

@@ -6,6 +6,7 @@ from typing import Any
 
 import attrs
 
+from gpupoold.api import Json
 from gpupoold.api.resources.crds import KINDS, POOL, PROFILE, WORKLOAD, Kind
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
@@ -24,18 +25,24 @@ _READERS: dict[str, Any] = {
     WORKLOAD.name: read_workload,
     PROFILE.name: read_profile,
 }
-_NAMESAKES = ("tensor-fusion.ai/",)  # groups with a kind that is named like one of ours
+_LOOKALIKE_GROUPS = ("tensor-fusion.ai/",)  # they have a kind with the name of one of ours
 
 
-@attrs.frozen
+@attrs.define
 class Declaration:
-    """One object of a file. With neither a record nor problems, it is not one of gpupoold's."""
+    """One object of a file. With neither a record nor errors, it is not one of gpupoold's."""
 
-    kind: str
-    name: str
+    kind: str = ""
+    name: str = ""
     record: Record | None = None
-    problems: tuple[Problem, ...] = ()
+    errors: list[Problem] = attrs.Factory(list)
+    warnings: list[Problem] = attrs.Factory(list)
     scales: str = ""  # the workload that an HPA or a KEDA ScaledObject is aimed at
+    file: str = ""
+
+    @property
+    def result(self) -> str:
+        return "invalid" if self.errors else "valid" if self.record else "skipped"
 
 
 @attrs.frozen
@@ -53,9 +60,9 @@ def read_declared(paths: Iterable[Path], namespace: str) -> Declared:
     records: dict[str, Record] = {}
     for path in manifest_files(paths):
         for each in declarations(read_documents(path), namespace):
-            if each.problems:
+            if each.errors:
                 subject = f"{each.kind} {each.name}".strip()
-                raise UserError(f"{name_of(path)}: {subject}: {Invalid(list(each.problems))}")
+                raise UserError(f"{name_of(path)}: {subject}: {Invalid(each.errors)}")
             if each.record:
                 records[each.record.uid] = each.record
     if not records:
@@ -81,16 +88,16 @@ def declarations(documents: list[Any], namespace: str) -> Iterator[Declaration]:
     for number, document in enumerate(documents, 1):
         if not isinstance(document, dict):
             problem = Problem("", f"must be a Kubernetes object, not {shown(document)}")
-            yield Declaration("document", str(number), problems=(problem,))
+            yield Declaration("document", str(number), errors=[problem])
         elif str(document.get("kind")).endswith("List") and isinstance(document.get("items"), list):
             yield from declarations(document["items"], namespace)
         else:
             yield _declaration(document, number, namespace)
 
 
-def _declaration(document: dict[str, Any], number: int, namespace: str) -> Declaration:
+def _declaration(document: Json, number: int, namespace: str) -> Declaration:
     metadata = document.get("metadata")
-    name = _word(metadata.get("name")) if isinstance(metadata, dict) else ""
+    name = _printable(metadata.get("name")) if isinstance(metadata, dict) else ""
     problems: list[Problem] = []
 
     def read(data: Any, cls: Any, where: str = "") -> Any:
@@ -102,8 +109,10 @@ def _declaration(document: dict[str, Any], number: int, namespace: str) -> Decla
     kind = _kind(document)
     if not isinstance(kind, Kind):
         if not document.get("kind"):
-            return Declaration("document", str(number), problems=kind)
-        return Declaration(_word(document["kind"]), name, problems=kind, scales=_scaled(document))
+            return Declaration("document", str(number), errors=kind)
+        return Declaration(
+            _printable(document["kind"]), name, errors=kind, scales=_scaled(document)
+        )
     envelope: Envelope | None = read(document, Envelope)
     if envelope:
         read(envelope.metadata.name, kind.name_type, "metadata.name")
@@ -114,7 +123,7 @@ def _declaration(document: dict[str, Any], number: int, namespace: str) -> Decla
     if "status" in document and not kind.status:
         problems.append(Problem("status", "unknown field"))
     if problems or not envelope:
-        return Declaration(kind.name, name, problems=tuple(problems))
+        return Declaration(kind.name, name, errors=problems)
     namespace = envelope.metadata.namespace or namespace
     meta = Meta(
         name=name,
@@ -125,31 +134,31 @@ def _declaration(document: dict[str, Any], number: int, namespace: str) -> Decla
     return Declaration(kind.name, name, _READERS[kind.name](CustomObject(meta, envelope.spec)))
 
 
-def _kind(document: dict[str, Any]) -> Kind | tuple[Problem, ...]:
-    """One of ours, or else what is wrong: nothing, if it is someone else's."""
+def _kind(document: Json) -> Kind | list[Problem]:
+    """Returns one of our kinds, or else the problems. Another project's kind has none."""
     if missing := [key for key in ("apiVersion", "kind") if not document.get(key)]:
-        return tuple(Problem(key, "is required") for key in missing)
+        return [Problem(key, "is required") for key in missing]
     version, name = str(document["apiVersion"]), document["kind"]
     for kind in KINDS:
         if kind.name == name and kind.api_version == version:
             return kind
-        if kind.name == name and not version.startswith(_NAMESAKES):
-            return (Problem("apiVersion", f"must be {kind.api_version}, not {shown(version)}"),)
+        if kind.name == name and not version.startswith(_LOOKALIKE_GROUPS):
+            return [Problem("apiVersion", f"must be {kind.api_version}, not {shown(version)}")]
     group = version.partition("/")[0]
     if served := [kind.name for kind in KINDS if kind.api_version.startswith(f"{group}/")]:
-        return (Problem("kind", f"must be {' or '.join(served)}, not {shown(name)}"),)
-    return ()
+        return [Problem("kind", f"must be {' or '.join(served)}, not {shown(name)}")]
+    return []
 
 
-def _scaled(document: dict[str, Any]) -> str:
+def _scaled(document: Json) -> str:
     match document:
         case {"spec": {"scaleTargetRef": {"kind": WORKLOAD.name, "name": str(name)}}}:
             return name
     return ""
 
 
-def _word(value: Any) -> str:
-    """For a line of output, whatever the file held."""
+def _printable(value: Any) -> str:
+    """Makes any value safe to print on one line."""
     if isinstance(value, str) and value.isprintable() and len(value) <= 253:
         return value
     return "" if value is None else shown(value)

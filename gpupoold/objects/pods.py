@@ -9,23 +9,23 @@ from gpupoold.api import names
 from gpupoold.api.records import Borrower, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
 from gpupoold.objects.schedulers.annotations import read_marks
-from gpupoold.objects.shapes import Allotment, PodSpec, apply_resize, read_shape
+from gpupoold.objects.shapes import ContainerResourceStatus, PodSpec, apply_resize, read_shape
 from gpupoold.settings.address import Address
 
 _STILL_STARTING = ("", "ContainerCreating", "PodInitializing")
-_HOPELESS = ("CrashLoopBackOff", "InvalidImageName", "ErrImageNeverPull")
+_FATAL_REASONS = ("CrashLoopBackOff", "InvalidImageName", "ErrImageNeverPull")
 _MAX_ERROR = 300
 
 
-class _Cause(Wire):
+class _StateDetail(Wire):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
 
 
 class _State(Wire):
-    waiting: _Cause | None = None
-    terminated: _Cause | None = None
+    waiting: _StateDetail | None = None
+    terminated: _StateDetail | None = None
 
 
 class _ContainerStatus(Wire):
@@ -54,7 +54,7 @@ class Pod(Wire):
 
 _conditions = msgspec.json.Decoder(list[Condition] | None)
 _containers = msgspec.json.Decoder(list[_ContainerStatus] | None)
-_allotments = msgspec.json.Decoder(list[Allotment] | None)
+_resource_statuses = msgspec.json.Decoder(list[ContainerResourceStatus] | None)
 
 
 def read_pod(pod: Pod, namespace: str) -> Borrower | Tenant | None:
@@ -70,7 +70,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         conditions.get(kind, Condition()) for kind in ("Ready", "PodScheduled", "DisruptionTarget")
     )
     unschedulable = not pod.spec.node_name and scheduled.reason == "Unschedulable"
-    failed, error = _trouble(status)
+    failed, error = _failure(status)
     ports = [p.container_port for c in pod.spec.containers for p in c.ports if p.name == "http"]
     grace, asked = pod.spec.termination_grace_period_seconds, meta.annotations.get(names.GRACE, "")
     return Borrower(
@@ -101,7 +101,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
 
 
 def _owning_pool(meta: Meta, namespace: str) -> Owner | None:
-    """The first promise rests on this test: any pod that fails it is a tenant."""
+    """A pod with no owning pool is a tenant, which gpupoold must never touch."""
     ours = (
         meta.namespace == namespace
         and meta.labels.get(names.MANAGED_BY) == names.MANAGER
@@ -109,9 +109,8 @@ def _owning_pool(meta: Meta, namespace: str) -> Owner | None:
         and names.WORKLOAD_LABEL in meta.labels
     )
     owner = meta.controller if ours else None
-    return (
-        owner if owner and (owner.api_version, owner.kind) == (names.POOL_API, "GPUPool") else None
-    )
+    is_pool = owner and (owner.api_version, owner.kind) == (names.POOL_API, "GPUPool")
+    return owner if is_pool else None
 
 
 def _unix_time(text: str) -> float | None:
@@ -121,14 +120,16 @@ def _unix_time(text: str) -> float | None:
         return None
 
 
-def _trouble(status: _Status) -> tuple[bool, str]:
+def _failure(status: _Status) -> tuple[bool, str]:
     failed = status.phase in ("Failed", "Succeeded")
     error = ": ".join(filter(None, (status.reason, status.message)))
     for raw in (status.init_container_statuses, status.container_statuses):
         for container in _containers.decode(raw) or ():
             state, last = container.state or _State(), container.last_state or _State()
             ended, waiting = state.terminated or last.terminated, state.waiting
-            failed |= container.restart_count >= 2 or bool(waiting and waiting.reason in _HOPELESS)
+            failed |= container.restart_count >= 2 or bool(
+                waiting and waiting.reason in _FATAL_REASONS
+            )
             if ended and ended.exit_code:
                 last_line = ended.message.strip().rpartition("\n")[2]
                 error = error or f"exit code {ended.exit_code}: {last_line or ended.reason}"
@@ -159,11 +160,13 @@ def _read_tenant(pod: Pod) -> Tenant | None:
 
 
 def _count_resize(pod: Pod) -> str:
-    """Returns the kubelet's reason for not granting it, if it has not."""
+    """Applies a resize to the pod's spec. Returns the kubelet's reason, if it is pending."""
     conditions = _conditions.decode(pod.status.conditions) or ()
     reason = next((each.reason for each in conditions if each.type == "PodResizePending"), "")
     for raw in (pod.status.container_statuses, pod.status.init_container_statuses):
-        apply_resize(pod.spec, _allotments.decode(raw) or (), infeasible=reason == "Infeasible")
+        apply_resize(
+            pod.spec, _resource_statuses.decode(raw) or (), infeasible=reason == "Infeasible"
+        )
     return reason
 
 

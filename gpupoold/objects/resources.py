@@ -27,7 +27,7 @@ def read_pool(wire: CustomObject) -> GPUPool:
         POOL,
         wire,
         created=meta.created,
-        # A brake must not fail for being spelled `True` or `yes`.
+        # A pause must work even if it is spelled `True` or `yes`.
         paused=meta.annotations.get(PAUSED, "").strip().lower() not in ("", "false"),
         deleting=meta.deletion_timestamp is not None,
     )
@@ -61,11 +61,11 @@ def _read(record: type[R], kind: Kind, wire: CustomObject, **more: Any) -> R:
 
 
 def _salvage(data: Any, cls: type) -> Any:
-    """The sound parts of a spec: a pool with a wrong time zone still has its nodes to drain."""
-    sound = {}
+    """Keeps the valid fields, since an invalid pool must still know its nodes to drain them."""
+    valid = {}
     for member in members(cls):
         if isinstance(data, dict) and member.name in data:
             with suppress(Invalid):
                 value = structure(data[member.name], member.type, ignore_unknown=True)
-                sound[member.attribute] = value
-    return cls(**sound)
+                valid[member.attribute] = value
+    return cls(**valid)

@@ -43,9 +43,7 @@ class _Container(Wire):
     restart_policy: str = ""
 
 
-class Allotment(Wire):
-    """What a container's status says that it holds."""
-
+class ContainerResourceStatus(Wire):
     name: str = ""
     resources: _Resources | None = None
     allocated_resources: Quantities = {}
@@ -131,37 +129,39 @@ def read_shape(spec: PodSpec, namespace: str, labels: Labels) -> Shape:
     requests = _requests(spec)
     affinity = spec.affinity or _NO_AFFINITY
     ports = _host_ports(spec)
-    apart = _pod_terms(affinity.pod_anti_affinity, namespace)
+    anti_affinity = _pod_terms(affinity.pod_anti_affinity, namespace)
     if not spec.node_name:
         return Shape(
             requests,
             namespace,
             labels,
             ports,
-            apart,
+            anti_affinity,
             _pod_terms(affinity.pod_affinity, namespace),
             equalities(spec.node_selector),
             _node_terms(affinity.node_affinity),
             spec.tolerations,
         )
     # Replicas share one record, which is most of what keeps a large cluster small in memory.
-    key = (namespace, ports, apart, *requests.items(), *labels.items())
+    key = (namespace, ports, anti_affinity, *requests.items(), *labels.items())
     if (shape := _bound_shapes.get(hash(key))) is None or not (
         shape.labels == labels
         and shape.requests == requests
         and (shape.namespace, shape.host_ports, shape.anti_affinity) == key[:3]
     ):
-        shape = _bound_shapes[hash(key)] = Shape(requests, namespace, labels, ports, apart)
+        shape = _bound_shapes[hash(key)] = Shape(requests, namespace, labels, ports, anti_affinity)
     return shape
 
 
-def apply_resize(spec: PodSpec, allotments: Iterable[Allotment], *, infeasible: bool) -> None:
-    """In mid-resize the scheduler counts the larger of old and new, or the old if it must stay."""
+def apply_resize(
+    spec: PodSpec, statuses: Iterable[ContainerResourceStatus], *, infeasible: bool
+) -> None:
+    """The scheduler counts the larger of old and new, or the old if the new is infeasible."""
     containers = {each.name: each for each in (*spec.containers, *spec.init_containers)}
-    for allotment in allotments:
-        if allotment.resources and (container := containers.get(allotment.name)):
+    for status in statuses:
+        if status.resources and (container := containers.get(status.name)):
             wanted = container.resources = container.resources or _Resources()
-            counted = [allotment.resources.requests, allotment.allocated_resources]
+            counted = [status.resources.requests, status.allocated_resources]
             counted += [] if infeasible else [wanted.limits | wanted.requests]
             for name in RESIZABLE:
                 amounts = (str(each.get(name, 0)) for each in counted)
@@ -178,12 +178,12 @@ def _requests(spec: PodSpec) -> Resources:
     peak: dict[str, int] = {}
     for container in spec.init_containers:
         if container.restart_policy == "Always":  # a sidecar stays
-            _add(held, _asked(container.resources))
+            _add(held, _requested(container.resources))
         else:
-            for name, amount in _asked(container.resources).items():
+            for name, amount in _requested(container.resources).items():
                 peak[name] = max(peak.get(name, 0), held.get(name, 0) + amount)
     for container in spec.containers:
-        _add(held, _asked(container.resources))
+        _add(held, _requested(container.resources))
     for name, amount in peak.items():
         held[name] = max(held.get(name, 0), amount)
     if spec.resources:
@@ -194,7 +194,7 @@ def _requests(spec: PodSpec) -> Resources:
     return held
 
 
-def _asked(resources: _Resources | None) -> Resources:
+def _requested(resources: _Resources | None) -> Resources:
     return read_resources(resources.limits | resources.requests) if resources else {}
 
 
@@ -247,10 +247,10 @@ def _pod_terms(affinity: _PodAffinity | None, own: str) -> tuple[PodTerm, ...]:
 
 
 def _namespaces(term: _PodTerm, own: str) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
-    """Those that it looks in, and those that it spares."""
+    """Returns the namespaces that a term covers (None for all), and those that it excludes."""
     if term.namespace_selector is None:
         return term.namespaces or (own,), ()
-    # Namespaces are not watched, so of a selector only what it says of their names counts.
+    # Namespaces are not watched, so only the selector's conditions on their names can be applied.
     named = [each for each in _selector(term.namespace_selector) if each.key == _NAMESPACE_NAME]
     among = [set(each.values) for each in named if each.operator == "In"]
     spared = {name for each in named if each.operator == "NotIn" for name in each.values}

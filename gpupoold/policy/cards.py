@@ -102,15 +102,11 @@ CARDS = (
 )
 
 
-def labels_read(resource: str) -> tuple[str, ...]:
-    """Every label that `identify` looks at."""
-    own = (f"{resource}.product", f"{resource}.memory")
-    return (*own, *_PRODUCTS.values(), *_CAPABILITY, _AMD_VRAM, _GKE_SLICE, *_CLOUD_LABELS)
-
-
 def hardware(node: Node, resource: str) -> Hashable:
-    """Equal for nodes on which every workload gets the same size."""
-    return resource, node.allocatable.get(resource, 0), *map(node.labels.get, labels_read(resource))
+    """A key of all that sizing reads from a node, so that equal nodes are sized once."""
+    own = f"{resource}.product", f"{resource}.memory"
+    labels = *own, *_PRODUCTS.values(), *_CAPABILITY, _AMD_VRAM, _GKE_SLICE, *_CLOUD_LABELS
+    return resource, node.allocatable.get(resource, 0), *map(node.labels.get, labels)
 
 
 def product_of(labels: Labels, cards: Sequence[Card] = CARDS) -> str:
@@ -123,7 +119,7 @@ def product_of(labels: Labels, cards: Sequence[Card] = CARDS) -> str:
 
 
 def is_model(product: str, model: str) -> bool:
-    """Whole words only, so that `B200` is not `NVIDIA-GB200`, nor `L4` an `NVIDIA-L40S`."""
+    """Compares whole words, so `B200` is not `NVIDIA-GB200`, nor `L4` an `NVIDIA-L40S`."""
     wanted = _words(model)
     return bool(wanted) and wanted <= _words(product)
 
@@ -159,7 +155,7 @@ def _reported_vram(labels: Labels, resource: str) -> int | None:
 
 
 def _named_card(product: str, cards: Iterable[Card]) -> Card | None:
-    """The most exact row that the name fits. Of equals the first, so that settings win."""
+    """Picks the most exact row that the name fits. Settings come first, so they win a tie."""
     fitting = (card for card in cards if is_model(product, card.product))
     return max(fitting, key=lambda card: len(_words(card.product)), default=None)
 

@@ -19,7 +19,7 @@ _PACKAGES = (
     "kubernetes-helm",
     "etcd >=3.4.16",
 )
-_ELSE = f"name a folder that holds {', '.join(_NEEDED)} with --bin-dir or {VARIABLE}"
+_ADVICE = f"name a folder that holds {', '.join(_NEEDED)} with --bin-dir or {VARIABLE}"
 
 
 async def find_binaries(folder: Path | None = None) -> Path:
@@ -42,7 +42,7 @@ async def find_binaries(folder: Path | None = None) -> Path:
 
 def _checked(folder: Path) -> Path:
     if missing := [name for name in _NEEDED if not os.access(folder / name, os.X_OK)]:
-        raise UserError(f"{folder} has no {', '.join(missing)}; {_ELSE}")
+        raise UserError(f"{folder} has no {', '.join(missing)}; {_ADVICE}")
     return folder.absolute()
 
 
@@ -68,7 +68,7 @@ async def _fetch(prefix: Path, downloads: Path) -> None:
         import rattler
     except ImportError:
         raise UserError(
-            f"the sandbox fetches Kubernetes with py-rattler: pip install py-rattler, or {_ELSE}"
+            f"the sandbox fetches Kubernetes with py-rattler: pip install py-rattler, or {_ADVICE}"
         ) from None
     print(f"Fetching Kubernetes {KUBERNETES} from conda-forge into {prefix}", file=sys.stderr)
     try:
@@ -81,4 +81,4 @@ async def _fetch(prefix: Path, downloads: Path) -> None:
         await rattler.install(records, prefix, cache_dir=downloads, show_progress=True)
     except Exception as error:  # rattler's errors have no common base
         cause = " ".join(str(error).split())[:300]
-        raise UserError(f"cannot fetch Kubernetes: {cause}; try again, or {_ELSE}") from None
+        raise UserError(f"cannot fetch Kubernetes: {cause}; try again, or {_ADVICE}") from None

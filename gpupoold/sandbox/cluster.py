@@ -30,7 +30,7 @@ _CLUSTER_WIDE = (
     "ValidatingAdmissionPolicy",
     "ValidatingAdmissionPolicyBinding",
 )
-_PATIENCE = 60.0  # the API server shares this machine, which may be busy
+_TIMEOUT = 60.0  # the API server shares this machine, which may be busy
 
 
 def base_manifests() -> list[Json]:
@@ -56,7 +56,7 @@ class Cluster:
         self.client = client
         self.kubelets = kubelets
         self.daemons: list[Daemon] = []
-        self._call = partial(client.call, timeout=_PATIENCE)
+        self._call = partial(client.call, timeout=_TIMEOUT)
         self._simulation = asyncio.create_task(kubelets.run())
 
     @classmethod
@@ -85,7 +85,7 @@ class Cluster:
             self._simulation.result()
 
     async def install(self) -> None:
-        """gpupoold's namespace, CRDs and PriorityClasses."""
+        """Creates gpupoold's namespace, CRDs and PriorityClasses."""
         await self.create(*base_manifests())
 
     async def create(self, *manifests: Json) -> Json:
@@ -116,10 +116,6 @@ class Cluster:
     async def status(self, manifest: Json) -> Json:
         return dict((await self.get(manifest) or {}).get("status", {}))
 
-    async def events(self, reason: str = "", *, kind: str = "GPUPool") -> list[Json]:
-        selector = f"involvedObject.kind={kind}" + (f",reason={reason}" if reason else "")
-        return await self.items("v1", "Event", fieldSelector=selector)
-
     async def patch(self, manifest: Json, **patch: Any) -> Json:
         """A merge patch, as in `patch(pool, spec={...})`. A `status` is patched on its own."""
         return await self._call("PATCH", path_to(manifest) + "/status" * ("status" in patch), patch)
@@ -136,7 +132,6 @@ class Cluster:
         return [{**head, **item} for item in page["items"]]
 
     async def token(self, account: str, namespace: str = NAMESPACE) -> str:
-        """A new token of a service account."""
         path = path_of("v1", "serviceaccounts", namespace, account)
         granted = await self._call("POST", f"{path}/token", {"spec": {"expirationSeconds": 86400}})
         return str(granted["status"]["token"])
@@ -154,13 +149,12 @@ class Cluster:
 
     async def _create(self, manifest: Json) -> Json:
         strict = {"fieldValidation": "Strict"}
-        path = collection_of(manifest)
-        return await self._call("POST", path, manifest, query=strict)
+        return await self._call("POST", collection_of(manifest), manifest, query=strict)
 
     async def _served(self, definition: Json) -> None:
         version = next(each["name"] for each in definition["versions"] if each["served"])
         path = path_of(f"{definition['group']}/{version}", definition["names"]["plural"])
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             while True:
                 with suppress(ApiError):
                     await self.client.get(path)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from enum import StrEnum
 
-from gpupoold.sandbox.engine import Engine
+from gpupoold.sandbox.engine import SimulatedEngine
 
 KILLED = 137
 _SIGNAL = 0.1  # from the decision to signal a process until it has reacted
@@ -31,16 +31,16 @@ class Behaviour(StrEnum):
 class Container:
     """One run of a pod's process. `speed` divides the kubelet's delays, but no grace period."""
 
-    def __init__(self, speed: float, engine: Engine | None = None) -> None:
+    def __init__(self, speed: float, engine: SimulatedEngine | None = None) -> None:
         self.engine = engine
         self.exit_code: int | None = None
-        self.last_words = ""
+        self.message = ""
         self._speed = speed
         self._dead = asyncio.Event()
 
-    def exit(self, code: int, last_words: str = "") -> None:
+    def exit(self, code: int, message: str = "") -> None:
         if self.exit_code is None:
-            self.exit_code, self.last_words = code, last_words
+            self.exit_code, self.message = code, message
             self._dead.set()
 
     async def run(self) -> None:
@@ -59,18 +59,21 @@ class Container:
     async def stop(
         self, grace: float, behaviour: Behaviour, pre_stop: Callable[[], Awaitable[None]]
     ) -> None:
-        """The hook, SIGTERM and then SIGKILL. Returns when the process is dead."""
+        """Runs the hook, then sends SIGTERM and SIGKILL. Returns when the process is dead."""
         clock = asyncio.get_running_loop().time
         deadline = clock() + grace
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
-                await (_for_ever() if behaviour is Behaviour.PRESTOP_OVERRUNS else pre_stop())
+                await (asyncio.Future() if behaviour is Behaviour.PRESTOP_OVERRUNS else pre_stop())
         left = max(deadline - clock(), _LEAST_GRACE)
         await asyncio.sleep(_SIGNAL / self._speed)
         if behaviour is Behaviour.NEVER_EXITS:
             await self._dead.wait()
         elif behaviour not in (Behaviour.IGNORES_SIGTERM, Behaviour.PRESTOP_OVERRUNS):
-            self._sigterm()
+            if self.engine:
+                self.engine.sigterm()
+            else:
+                self.exit(0)
         with suppress(TimeoutError):
             async with asyncio.timeout(left):
                 await self._dead.wait()
@@ -79,13 +82,3 @@ class Container:
     async def tear_down(self) -> None:
         delay = _TEARDOWN_AFTER_KILL if self.exit_code == KILLED else _TEARDOWN
         await asyncio.sleep(delay / self._speed)
-
-    def _sigterm(self) -> None:
-        if self.engine:
-            self.engine.sigterm()
-        else:
-            self.exit(0)
-
-
-async def _for_ever() -> None:
-    await asyncio.Event().wait()

@@ -13,47 +13,42 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from gpupoold.api.names import DEFAULT_NAMESPACE
-from gpupoold.sandbox.audit import POLICY, AuditLog
 from gpupoold.sandbox.processes import ProcessGroup, Program
 
 LOOPBACK = "127.0.0.1"
-# Each may do anything. They differ so that the audit log tells who wrote.
+# All of these may do anything. They differ so that the audit log shows who wrote.
 _USERS = ("admin", "scheduler", "kubelet", "gpupoold")
-_PATIENCE = 180
-# Each waits for work of the controller manager, which does not run here: a default service
-# account, taking the not-ready taint off, taking a finalizer off.
+_START_TIMEOUT = 180
+# These admission plugins would wait for the controller manager, which does not run here.
 _NEEDS_CONTROLLERS = "ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection"
-
-
-def most_allocated(resource: str) -> dict[str, Any]:
-    """A scheduler configuration that packs pods, as GPU clusters commonly do."""
-    strategy = {"type": "MostAllocated", "resources": [{"name": resource, "weight": 1}]}
-    return {
-        "profiles": [
-            {
-                "plugins": {"score": {"disabled": [{"name": "NodeResourcesBalancedAllocation"}]}},
-                "pluginConfig": [
-                    {"name": "NodeResourcesFit", "args": {"scoringStrategy": strategy}}
-                ],
-            }
-        ]
-    }
+_AUDIT_POLICY = {
+    "apiVersion": "audit.k8s.io/v1",
+    "kind": "Policy",
+    "omitStages": ["RequestReceived"],
+    "omitManagedFields": True,
+    "rules": [
+        {"level": "None", "verbs": ["get", "list", "watch"]},
+        {"level": "None", "users": ["system:apiserver", "kubelet"]},
+        {"level": "Metadata", "users": ["admin"]},
+        {"level": "RequestResponse"},
+    ],
+}
 
 
 class Server(Program):
     """A part of the control plane. It keeps its port and its data when started again."""
 
     def __init__(
-        self, processes: ProcessGroup, program: Path, flags: Mapping[str, object], health: str
+        self, group: ProcessGroup, program: Path, flags: Mapping[str, object], health: str
     ) -> None:
         arguments = [f"--{flag}={value}" for flag, value in flags.items()]
-        super().__init__(processes, program.name, [str(program), *arguments])
+        super().__init__(group, program.name, [str(program), *arguments])
         self._health = health
 
     async def ready(self) -> None:
         async with aiohttp.ClientSession() as session:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(_START_TIMEOUT):
                     while self.running:
                         with suppress(aiohttp.ClientError):
                             async with session.get(self._health, ssl=False) as response:
@@ -65,7 +60,7 @@ class Server(Program):
 
 
 class ControlPlane:
-    """Belongs to no event loop, so that one can serve many tests.
+    """It belongs to no event loop, so one control plane can serve many tests.
 
     `scheduler` is merged into the KubeSchedulerConfiguration, `apiserver_flags` into the flags.
     """
@@ -80,17 +75,14 @@ class ControlPlane:
         apiserver_flags: Mapping[str, object] = {},
     ) -> None:
         self.binaries = binaries
-        self.processes = processes = ProcessGroup()
-        self.folder = folder = processes.folder
+        self.processes = group = ProcessGroup()
+        self.folder = folder = group.folder
         self.tokens = {user: secrets.token_hex(16) for user in _USERS}
         self.ca_file = folder / "apiserver.crt"  # the API server writes it, with its own CA
-        self.service_account_key = self._write("service-accounts.key", _private_key())
-        self.audit = AuditLog(folder / "audit.log")
-        port, scheduler_port = (
-            port or processes.reserve_port(host),
-            processes.reserve_port(LOOPBACK),
-        )
-        etcd, peer = (f"http://{LOOPBACK}:{processes.reserve_port(LOOPBACK)}" for _ in range(2))
+        account_key = self._write("service-accounts.key", _private_key())
+        self.audit_file = folder / "audit.log"
+        port, scheduler_port = (port or group.reserve_port(host), group.reserve_port(LOOPBACK))
+        etcd, peer = (f"http://{LOOPBACK}:{group.reserve_port(LOOPBACK)}" for _ in range(2))
         self.url = f"https://{host}:{port}"
         self.kubeconfig = self.kubeconfig_for("admin")
         self._scheduler_config = scheduler
@@ -121,11 +113,11 @@ class ControlPlane:
             "authorization-mode": "RBAC",
             "token-auth-file": self._write("tokens.csv", users),
             "service-account-issuer": "https://kubernetes.default.svc",
-            "service-account-key-file": self.service_account_key,
-            "service-account-signing-key-file": self.service_account_key,
+            "service-account-key-file": account_key,
+            "service-account-signing-key-file": account_key,
             "disable-admission-plugins": _NEEDS_CONTROLLERS,
-            "audit-policy-file": self._write("audit-policy.json", json.dumps(POLICY)),
-            "audit-log-path": self.audit.path,
+            "audit-policy-file": self._write("audit-policy.json", json.dumps(_AUDIT_POLICY)),
+            "audit-log-path": self.audit_file,
             "audit-log-maxsize": 1 << 20,  # MB: never rotated
             **apiserver_flags,
         }
@@ -136,14 +128,10 @@ class ControlPlane:
             "tls-cert-file": self.ca_file,
             "tls-private-key-file": folder / "apiserver.key",
         }
-        self.etcd = Server(processes, binaries / "etcd", etcd_flags, f"{etcd}/health")
-        self.apiserver = Server(processes, binaries / "kube-apiserver", flags, f"{self.url}/readyz")
-        self.scheduler = Server(
-            processes,
-            binaries / "kube-scheduler",
-            scheduler_flags,
-            f"https://{LOOPBACK}:{scheduler_port}/readyz",
-        )
+        self.etcd = Server(group, binaries / "etcd", etcd_flags, f"{etcd}/health")
+        self.apiserver = Server(group, binaries / "kube-apiserver", flags, f"{self.url}/readyz")
+        readyz = f"https://{LOOPBACK}:{scheduler_port}/readyz"
+        self.scheduler = Server(group, binaries / "kube-scheduler", scheduler_flags, readyz)
         self.servers = (self.etcd, self.apiserver, self.scheduler)
 
     async def __aenter__(self) -> Self:
@@ -162,12 +150,12 @@ class ControlPlane:
         self.processes.close()
 
     async def restart_scheduler(self, config: Mapping[str, Any] | None = None) -> None:
-        """With another configuration, or else with the first."""
+        """Without `config`, it goes back to the first configuration."""
         self._write_scheduler_config(self._scheduler_config if config is None else config)
         await self.scheduler.restart()
 
     def kubeconfig_for(self, user: str, token: str = "", *, server: str = "") -> Path:
-        """Writes the user's kubeconfig. One who is not in `tokens` must bring a token."""
+        """Writes the user's kubeconfig. A user who is not in `tokens` needs `token`."""
         cluster = {"server": server or self.url, "certificate-authority": str(self.ca_file)}
         context = {"cluster": "sandbox", "user": user, "namespace": DEFAULT_NAMESPACE}
         config = {

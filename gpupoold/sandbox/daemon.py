@@ -17,13 +17,9 @@ ANY_PORT = "127.0.0.1:0"
 
 class Daemon(Program):
     def __init__(
-        self,
-        processes: ProcessGroup,
-        name: str,
-        arguments: Sequence[str],
-        env: Mapping[str, str] = {},
+        self, group: ProcessGroup, name: str, arguments: Sequence[str], env: Mapping[str, str] = {}
     ) -> None:
-        super().__init__(processes, name, [sys.executable, "-m", "gpupoold", *arguments], env)
+        super().__init__(group, name, [sys.executable, "-m", "gpupoold", *arguments], env)
         self._earlier_lines = 0
 
     def spawn(self) -> None:
@@ -40,7 +36,7 @@ class Daemon(Program):
 
     @property
     def urls(self) -> dict[str, str]:
-        """Of the servers of this run, by the names that they log."""
+        """The URL of each server of the present run, by the name that it logs."""
         lines = self.lines()[self._earlier_lines :]
         return {
             line["server"]: f"http://{line['address']}"

@@ -10,13 +10,14 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpupoold.sandbox.engine_model import Json, Token, count_tokens
+from gpupoold.api import Json
+from gpupoold.sandbox.engine_model import Token, count_tokens
 from gpupoold.sandbox.engine_reply import Reply
 
 _EMBEDDING_SIZE = 8
 
 
-class Engine:
+class SimulatedEngine:
     """Serves `model` in this event loop. Each request runs at the full rate, whatever the load.
 
     A chat's answer ends by itself after `answer_tokens`, unless the request sets `ignore_eos`.
@@ -45,7 +46,7 @@ class Engine:
         self._silent = False
         self._exited = asyncio.Event()
         self._listener: asyncio.Server | None = None
-        app = web.Application(client_max_size=2**26, middlewares=[self._refusing])
+        app = web.Application(client_max_size=2**26, middlewares=[self._check_request])
         app.router.add_get("/health", self._health)
         app.router.add_get("/metrics", self._metrics)
         app.router.add_get("/v1/models", self._models)
@@ -59,7 +60,7 @@ class Engine:
         return self._requests.total()
 
     async def start(self, host: str, port: int) -> int:
-        """Returns the port, which tells it when 0 was asked for."""
+        """Returns the port that it listens on."""
         await self._runner.setup()
         assert self._runner.server
         loop = asyncio.get_running_loop()
@@ -99,7 +100,7 @@ class Engine:
 
     def _exit_if_done(self) -> None:
         if self._terminating and not self.in_flight:
-            # Soon and not now, so that the last reply is written first.
+            # The last reply must be written first.
             asyncio.get_running_loop().call_soon(self._exit)
 
     def _exit(self) -> None:
@@ -117,7 +118,7 @@ class Engine:
             self._requests[state] -= 1
 
     @web.middleware
-    async def _refusing(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _check_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.method != "POST":
             return await handler(request)
         if self._terminating:

@@ -7,11 +7,10 @@ everything after it.
 import itertools
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import attrs
 
-Json = dict[str, Any]
+from gpupoold.api import Json
 
 _WORDS = (
     "the a an idle busy spare warm quiet owner tenant card node pool night morning lends returns "
@@ -56,7 +55,7 @@ class Prompt:
 
     @classmethod
     def of_chat(cls, body: Json) -> "Prompt":
-        """Renders as the many templates do that trim each message."""
+        """Trims each message, as many chat templates do."""
         continued = bool(body.get("continue_final_message"))
         if continued and body.get("add_generation_prompt", True):
             raise ValueError("continue_final_message and add_generation_prompt are both true")

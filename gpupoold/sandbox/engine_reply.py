@@ -6,7 +6,8 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator
 
-from gpupoold.sandbox.engine_model import Json, Prompt, Token, compose, count_tokens, merged, sample
+from gpupoold.api import Json
+from gpupoold.sandbox.engine_model import Prompt, Token, compose, count_tokens, merged, sample
 
 MAX_MODEL_LEN = 32768
 

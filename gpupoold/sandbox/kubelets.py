@@ -12,20 +12,18 @@ from gpupoold.api.names import MODEL
 from gpupoold.engines.vllm import VLLM
 from gpupoold.kube.client import Client, path_of
 from gpupoold.kube.informer import Informer
-from gpupoold.sandbox.container import Behaviour
-from gpupoold.sandbox.engine import Engine
-from gpupoold.sandbox.pod import SimulatedPod
-from gpupoold.sandbox.pod_spec import BoundPod
+from gpupoold.sandbox.engine import SimulatedEngine
+from gpupoold.sandbox.pod import BoundPod, SimulatedPod
 from gpupoold.sandbox.processes import ProcessGroup
 from gpupoold.settings.errors import UserError
 
 
-def default_engine(pod: BoundPod) -> Engine:
-    return Engine(pod.metadata.annotations[MODEL])
+def default_engine(pod: BoundPod) -> SimulatedEngine:
+    return SimulatedEngine(pod.metadata.annotations[MODEL])
 
 
 class Kubelets:
-    """The settings may be changed at any time, and hold for the pods that start from then on."""
+    """Pods run no engine until `engines` is set."""
 
     def __init__(
         self, client: Client, processes: ProcessGroup, speed: float = 1, label_selector: str = ""
@@ -33,9 +31,7 @@ class Kubelets:
         self.client = client
         self.processes = processes
         self.speed = speed
-        self.load_seconds = 0.0  # how long a borrower runs before it is ready
-        self.behaviour = Behaviour.NORMAL  # of pods that do not ask for one
-        self.engines: Callable[[BoundPod], Engine] | None = None
+        self.engines: Callable[[BoundPod], SimulatedEngine] | None = None
         self.writing = asyncio.Semaphore(32)
         self.pods: dict[str, SimulatedPod] = {}  # by UID, until both process and object are gone
         self._label_selector = label_selector
@@ -68,12 +64,12 @@ class Kubelets:
 
 @contextmanager
 def _own_addresses() -> Iterator[Iterator[str]]:
-    """A /16 of loopback, held against other sandboxes by a UDP socket on its first address."""
+    """Reserves a /16 of loopback from other sandboxes, by a UDP socket on its first address."""
     for block in random.SystemRandom().sample(range(1, 255), 254):
         hosts = map(str, ipaddress.ip_network(f"127.{block}.0.0/16").hosts())
-        with socket.socket(type=socket.SOCK_DGRAM) as claim:
+        with socket.socket(type=socket.SOCK_DGRAM) as holder:
             try:
-                claim.bind((next(hosts), VLLM.port))
+                holder.bind((next(hosts), VLLM.port))
             except OSError:
                 continue
             yield itertools.cycle(hosts)

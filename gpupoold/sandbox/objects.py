@@ -1,11 +1,10 @@
-"""Terse builders of the objects that a sandbox is filled with."""
+"""Builds manifests for the sandbox."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from gpupoold.api import names
-
-Json = dict[str, Any]
+from gpupoold.api import Json, names
+from gpupoold.api.schema.convert import merge_patch
 
 H100 = "NVIDIA-H100-80GB-HBM3"
 BEHAVIOUR = "SANDBOX_BEHAVIOUR"  # the variable that tells a simulated container how to behave
@@ -23,31 +22,18 @@ _CARDS = {
 }
 
 
-def merged(base: Mapping[str, Any], patch: Mapping[str, Any]) -> Json:
-    """A JSON merge patch: maps are merged, None removes, anything else replaces."""
-    result = dict(base)
-    for key, value in patch.items():
-        if value is None:
-            result.pop(key, None)
-        elif isinstance(value, Mapping):
-            result[key] = merged(result.get(key, {}), value)
-        else:
-            result[key] = value
-    return result
+def _manifest(api_version: str, kind: str, metadata: Json, **fields: Any) -> Json:
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, **fields}
 
 
 def namespace(name: str) -> Json:
-    return {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
+    return _manifest("v1", "Namespace", {"name": name})
 
 
 def priority_class(name: str, value: int, *, preempts: bool = True) -> Json:
-    return {
-        "apiVersion": "scheduling.k8s.io/v1",
-        "kind": "PriorityClass",
-        "metadata": {"name": name},
-        "value": value,
-        "preemptionPolicy": "PreemptLowerPriority" if preempts else "Never",
-    }
+    policy = "PreemptLowerPriority" if preempts else "Never"
+    api = "scheduling.k8s.io/v1"
+    return _manifest(api, "PriorityClass", {"name": name}, value=value, preemptionPolicy=policy)
 
 
 NEVER_PREEMPTS = priority_class("never-preempts", 0, preempts=False)
@@ -76,17 +62,10 @@ def node(
     if gpus and resource.startswith("nvidia.com/"):
         own |= _gpu_labels(product, gpus)
     room |= allocatable
-    return {
-        "apiVersion": "v1",
-        "kind": "Node",
-        "metadata": {"name": name, "labels": merged(own, labels), "annotations": dict(annotations)},
-        "spec": spec,
-        "status": {
-            "capacity": room,
-            "allocatable": dict(room),
-            "conditions": [{"type": "Ready", "status": "True", "reason": "KubeletReady"}],
-        },
-    }
+    meta = {"name": name, "labels": merge_patch(own, labels), "annotations": dict(annotations)}
+    ready = {"type": "Ready", "status": "True", "reason": "KubeletReady"}
+    status = {"capacity": room, "allocatable": dict(room), "conditions": [ready]}
+    return _manifest("v1", "Node", meta, spec=spec, status=status)
 
 
 def _gpu_labels(product: str, count: int) -> dict[str, str]:
@@ -127,9 +106,7 @@ def tenant(
         **({} if preempts else {"priorityClassName": NEVER_PREEMPTS["metadata"]["name"]}),
     }
     meta = {"name": name, "namespace": namespace, "labels": labels, "annotations": annotations}
-    return merged(
-        {"apiVersion": "v1", "kind": "Pod", "spec": defaults}, {"metadata": meta, "spec": spec}
-    )
+    return _manifest("v1", "Pod", merge_patch({}, meta), spec=merge_patch(defaults, spec))
 
 
 def pool(name: str = "pool", *, namespace: str = names.DEFAULT_NAMESPACE, **spec: Any) -> Json:
@@ -139,12 +116,8 @@ def pool(name: str = "pool", *, namespace: str = names.DEFAULT_NAMESPACE, **spec
         "preemption": {"cooldown": "0s"},
         "workloads": {"inference": True},
     }
-    return {
-        "apiVersion": names.POOL_API,
-        "kind": "GPUPool",
-        "metadata": {"name": name, "namespace": namespace},
-        "spec": merged(defaults, spec),
-    }
+    meta = {"name": name, "namespace": namespace}
+    return _manifest(names.POOL_API, "GPUPool", meta, spec=merge_patch(defaults, spec))
 
 
 def workload(
@@ -159,9 +132,6 @@ def workload(
     defaults: Json = {"model": f"sandbox/{name}", "replicas": replicas}
     if behaviour:
         defaults["env"] = [{"name": BEHAVIOUR, "value": behaviour}]
-    return {
-        "apiVersion": names.WORKLOAD_API,
-        "kind": "InferenceWorkload",
-        "metadata": {"name": name, "namespace": namespace},
-        "spec": merged(defaults, spec),
-    }
+    meta = {"name": name, "namespace": namespace}
+    spec = merge_patch(defaults, spec)
+    return _manifest(names.WORKLOAD_API, "InferenceWorkload", meta, spec=spec)

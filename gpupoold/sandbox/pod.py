@@ -7,53 +7,62 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from gpupoold.api.names import MODEL
-from gpupoold.kube.client import ApiError, Client, Json, path_of
+from gpupoold.kube.client import ApiError, Json, path_of
+from gpupoold.kube.wire import Meta, Wire
 from gpupoold.sandbox.container import Behaviour, Container
-from gpupoold.sandbox.engine import Engine
+from gpupoold.sandbox.engine import SimulatedEngine
 from gpupoold.sandbox.objects import BEHAVIOUR
-from gpupoold.sandbox.pod_spec import BoundPod
-from gpupoold.sandbox.processes import ProcessGroup, exit_code
+from gpupoold.sandbox.processes import exit_code
 from gpupoold.settings.units import format_time
+
+if TYPE_CHECKING:
+    from gpupoold.sandbox.kubelets import Kubelets
 
 _START = 1.0  # from binding until the process runs
 _BACK_OFF = 10.0  # before a container that has exited is started again
 _OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory"
 
 
-class Host(Protocol):
-    """What a pod needs of its kubelet."""
+class _Spec(Wire):
+    containers: list[Json]
+    restart_policy: str = "Always"
+    termination_grace_period_seconds: int = 30
+    active_deadline_seconds: int | None = None
 
-    client: Client
-    processes: ProcessGroup
-    speed: float
-    load_seconds: float
-    behaviour: Behaviour
-    engines: Callable[[BoundPod], Engine] | None
-    writing: asyncio.Semaphore
+
+class _Status(Wire):
+    phase: str = ""
+    conditions: list[Json] = []
+
+
+class BoundPod(Wire):
+    metadata: Meta
+    spec: _Spec
+    status: _Status
 
 
 class SimulatedPod:
-    """Only its first container is acted out. `behaviour` may be changed while it runs."""
+    """Only its first container is simulated. `behaviour` may be changed while it runs."""
 
-    def __init__(self, host: Host, pod: BoundPod, ip: str) -> None:
-        self.name, self.namespace = pod.metadata.name, pod.metadata.namespace
+    def __init__(self, kubelets: "Kubelets", pod: BoundPod, ip: str) -> None:
+        self.name = pod.metadata.name
         self.ip = ip
         self.container: Container | None = None
-        self._host = host
+        self._kubelets = kubelets
         self._pod = pod
         self._spec = pod.spec.containers[0]
-        self._path = path_of("v1", "pods", self.namespace, self.name)
-        asked = self._spec.environment(ip).get(BEHAVIOUR)
-        self.behaviour = next((each for each in Behaviour if each == asked), host.behaviour)
+        self._path = path_of("v1", "pods", pod.metadata.namespace, self.name)
+        asked = _environment(self._spec, ip).get(BEHAVIOUR)
+        self.behaviour = next((each for each in Behaviour if each == asked), Behaviour.NORMAL)
         self._started = time.time()
         self._restarts = 0
         self._last_state: Json = {}
-        self._grace: int | None = None  # set once it must end, and then final
+        self._grace: int | None = None  # the first grace period is final
         self._expired = False
         self._deleted = asyncio.Event()
         self._changed = asyncio.Event()
@@ -61,17 +70,17 @@ class SimulatedPod:
 
     @property
     def alive(self) -> bool:
-        """Whether the process holds its GPUs, which it can after the object has gone."""
+        """Whether the process runs. It can outlive its object."""
         return self.container is not None and self.container.exit_code is None
 
     @property
-    def engine(self) -> Engine | None:
+    def engine(self) -> SimulatedEngine | None:
         return self.container.engine if self.container else None
 
-    def exit(self, code: int = 0, last_words: str = "") -> None:
-        """The process ends by itself, and its restart policy applies."""
+    def exit(self, code: int = 0, message: str = "") -> None:
+        """Ends the process as if by itself, so that the restart policy applies."""
         assert self.container, f"{self.name} has not started"
-        self.container.exit(code, last_words)
+        self.container.exit(code, message)
 
     async def set_ready(self, ready: bool) -> None:
         await self._report("Running", {"running": {"startedAt": format_time(self._started)}}, ready)
@@ -90,13 +99,13 @@ class SimulatedPod:
             return
         if self._pod.status.phase not in ("Succeeded", "Failed"):
             async with asyncio.TaskGroup() as tasks:
-                await self._live(tasks)
+                await self._run_until_stopped(tasks)
             await self._report_end()
         await self._deleted.wait()
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self._pod.metadata.uid}}
-        await self._write(lambda: self._host.client.delete(self._path, options))
+        await self._write(lambda: self._kubelets.client.delete(self._path, options))
 
-    async def _live(self, tasks: asyncio.TaskGroup) -> None:
+    async def _run_until_stopped(self, tasks: asyncio.TaskGroup) -> None:
         restarting = tasks.create_task(self._keep_running(tasks))
         restarting.add_done_callback(lambda _: self._changed.set())
         while self._grace is None and not restarting.done():
@@ -115,16 +124,12 @@ class SimulatedPod:
             await self.container.tear_down()
 
     async def _keep_running(self, tasks: asyncio.TaskGroup) -> None:
-        await asyncio.sleep(_START / self._host.speed)
+        await asyncio.sleep(_START / self._kubelets.speed)
         while True:
             container = await self._start_container()
             process = tasks.create_task(container.run())
-            serves = MODEL in self._pod.metadata.annotations
             if self.behaviour is Behaviour.CRASHES:
                 container.exit(1, _OUT_OF_MEMORY)
-            elif serves and self._host.load_seconds:
-                await self.set_ready(False)
-                await asyncio.wait([process], timeout=self._host.load_seconds / self._host.speed)
             if self.alive:
                 await self.set_ready(self.behaviour is not Behaviour.NEVER_READY)
             await asyncio.wait([process])  # unlike awaiting it, leaves it running if we end
@@ -133,32 +138,34 @@ class SimulatedPod:
                 return
             self._last_state = _terminated(container)
             await self._report("Running", {"waiting": {"reason": "CrashLoopBackOff"}})
-            await asyncio.sleep(_BACK_OFF / self._host.speed)
+            await asyncio.sleep(_BACK_OFF / self._kubelets.speed)
             self._restarts += 1
 
     async def _start_container(self) -> Container:
-        port, engines = self._spec.http_port, self._host.engines
-        engine = None
-        if engines and port and MODEL in self._pod.metadata.annotations:
+        ports = {each.get("name"): each["containerPort"] for each in self._spec.get("ports", ())}
+        engines, engine = self._kubelets.engines, None
+        if engines and "http" in ports and MODEL in self._pod.metadata.annotations:
             engine = engines(self._pod)
             try:
-                await engine.start(self.ip, port)
+                await engine.start(self.ip, ports["http"])
             except asyncio.CancelledError:
                 await engine.kill()
                 raise
-        self.container = Container(self._host.speed, engine)
+        self.container = Container(self._kubelets.speed, engine)
         return self.container
 
     async def _pre_stop(self) -> None:
-        hook = self._spec.lifecycle.pre_stop if self._spec.lifecycle else None
-        if hook and hook.sleep:
-            await asyncio.sleep(hook.sleep.seconds)
-        elif hook and hook.exec and self.engine:  # no other pod's command is run on this machine
-            processes = self._host.processes
+        hook = self._spec.get("lifecycle", {}).get("preStop", {})
+        if "sleep" in hook:
+            await asyncio.sleep(hook["sleep"]["seconds"])
+        elif "exec" in hook and self.engine:  # no other pod's command is run on this machine
+            processes = self._kubelets.processes
             path = os.pathsep.join((str(Path(sys.executable).parent), os.defpath))
-            env = {**self._spec.environment(self.ip), "PATH": path}
+            env = {**_environment(self._spec, self.ip), "PATH": path}
             with suppress(OSError):  # a hook that fails does not hold up SIGTERM
-                child = processes.spawn(hook.exec.command, processes.folder / "hooks.log", env)
+                child = processes.spawn(
+                    hook["exec"]["command"], processes.folder / "hooks.log", env
+                )
                 try:
                     await exit_code(child)
                 finally:
@@ -177,8 +184,8 @@ class SimulatedPod:
     async def _report(self, phase: str, state: Json, ready: bool = False, **more: str) -> None:
         containers = [
             {
-                "name": container.name,
-                "image": container.image,
+                "name": container["name"],
+                "image": container["image"],
                 "imageID": "",
                 "state": state,
                 "lastState": self._last_state,
@@ -204,7 +211,7 @@ class SimulatedPod:
 
     async def _patch_status(self, status: Json, own: list[Json]) -> None:
         """The scheduler writes conditions too, and a merge patch replaces the whole list."""
-        client, pod = self._host.client, self._pod
+        client, pod = self._kubelets.client, self._pod
         kinds = {condition["type"] for condition in own}
         while pod.metadata.uid == self._pod.metadata.uid:
             others = [each for each in pod.status.conditions if each["type"] not in kinds]
@@ -221,10 +228,10 @@ class SimulatedPod:
             pod = msgspec.convert(await client.get(self._path), BoundPod)
 
     async def _write(self, request: Callable[[], Awaitable[object]]) -> None:
-        """Tries until the API server is back, or the pod has gone."""
+        """Retries until the API server is back, or the pod has gone."""
         while True:
             try:
-                async with self._host.writing:
+                async with self._kubelets.writing:
                     await request()
                 return
             except ApiError as error:
@@ -235,7 +242,18 @@ class SimulatedPod:
             await asyncio.sleep(0.2)
 
 
+def _environment(container: Json, ip: str) -> dict[str, str]:
+    """Gives literal values and the pod's address. Secrets are not read."""
+    values = {}
+    for variable in container.get("env", ()):
+        if "valueFrom" not in variable:
+            values[variable["name"]] = variable.get("value", "").replace("$$", "$")
+        elif variable["valueFrom"].get("fieldRef", {}).get("fieldPath") == "status.podIP":
+            values[variable["name"]] = ip
+    return values
+
+
 def _terminated(container: Container) -> Json:
     reason = "Error" if container.exit_code else "Completed"
-    cause = {"exitCode": container.exit_code, "reason": reason, "message": container.last_words}
+    cause = {"exitCode": container.exit_code, "reason": reason, "message": container.message}
     return {"terminated": cause}

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from gpupoold.settings.errors import UserError
 
-# Its input is a pipe that only we hold, so it reads the end of it however we die. The kernel
-# sends HUP to a group that is orphaned while a member is stopped.
+# This shell reads a pipe that only we hold, so it wakes to clean up however we die. It ignores HUP,
+# which the kernel sends to a group that is orphaned while a member is stopped.
 _REAPER = 'trap "" HUP INT TERM; read _; rm -rf -- "$0" || rm -rf -- "$0"; kill -KILL 0'
 
 
 class ProcessGroup:
-    """One process group, led by a shell that ends it. Ctrl-C does not reach it."""
+    """It is led by a shell that ends it. Ctrl-C does not reach it."""
 
     def __init__(self) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="gpupoold-sandbox-"))
@@ -68,16 +68,12 @@ class Program(ABC):
     """A command that can be started, signalled and started again. Its output goes to `log`."""
 
     def __init__(
-        self,
-        processes: ProcessGroup,
-        name: str,
-        command: Sequence[str],
-        env: Mapping[str, str] = {},
+        self, group: ProcessGroup, name: str, command: Sequence[str], env: Mapping[str, str] = {}
     ) -> None:
         self.name = name
         self.command = list(command)
-        self.log = processes.folder / f"{name}.log"
-        self._processes = processes
+        self.log = group.folder / f"{name}.log"
+        self._group = group
         # These programs read flags from the environment, and the user's are not meant for them.
         inherited = {
             key: value
@@ -106,11 +102,11 @@ class Program(ABC):
 
     def spawn(self) -> None:
         assert not self.running, f"{self.name} is already running"
-        self._child = self._processes.spawn(self.command, self.log, self._env)
+        self._child = self._group.spawn(self.command, self.log, self._env)
 
     @abstractmethod
     async def ready(self) -> None:
-        """Returns once it serves. Each kind of program says what that means."""
+        """Returns once it serves."""
 
     async def start(self) -> None:
         self.spawn()

@@ -54,6 +54,12 @@ def validate(*arguments, stdin=""):
     return CliRunner().invoke(main, ["validate", *arguments], stdin, catch_exceptions=False)
 
 
+def test_each_contradiction_in_a_workload_is_an_error_of_its_own():
+    workload = WORKLOAD.replace("profile: big", "args: [--port=1], env: [{name: POD_IP}]")
+    (found,) = json.loads(validate("-o", "json", "-", stdin=workload).stdout)["objects"]
+    assert [error["field"] for error in found["errors"]] == ["spec.args", "spec.env"]
+
+
 def test_a_valid_pool_is_shown_as_a_week_with_a_warning_for_mondays_early_hours():
     Path("pool.yaml").write_text(POOL)
     result = validate("pool.yaml")

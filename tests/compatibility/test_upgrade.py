@@ -15,6 +15,7 @@ from tests.compatibility.installation import (
 )
 from tests.gateway.rig import CHAT, MODEL, PLAIN, Leashed, Reading, client_of, uncut
 from tests.support import eventually, tenant
+from tests.support.audit import audit_log
 
 STAGED = WORKLOADS["staged"]
 USAGE = {"stream_options": {"include_usage": True}}
@@ -89,7 +90,7 @@ async def test_an_upgrade_drains_no_borrower_and_loses_no_stream(
     engines = {name: cluster.kubelets[name].engine for name in chat}
 
     def deleted():
-        deletes = cluster.plane.audit.writes(verb="delete", resource="pods")
+        deletes = audit_log(cluster.plane).writes(verb="delete", resource="pods")
         return {write.name for write in deletes} & old_borrowers.keys()
 
     async with client_of(old_gateway.urls["gateway"] + "/v1", TOKEN) as client:

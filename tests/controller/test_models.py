@@ -7,7 +7,7 @@ from collections import Counter
 import aiohttp
 
 from gpupoold.api import names
-from gpupoold.sandbox.engine import Engine
+from gpupoold.sandbox.engine import SimulatedEngine
 from gpupoold.sandbox.objects import BEHAVIOUR
 from tests.support import NAMESPACE, eventually, namespace, node, pool, tenant, workload
 from tests.support.cluster import is_draining, is_ready
@@ -210,7 +210,7 @@ async def test_a_rollout_halts_at_its_first_failure_and_resumes_with_a_good_spec
 
 
 async def test_replicas_follow_the_load_and_the_scale_subresource(cluster, operator):
-    cluster.kubelets.engines = lambda pod: Engine(
+    cluster.kubelets.engines = lambda pod: SimulatedEngine(
         pod.metadata.annotations[names.MODEL], tokens_per_second=0.01
     )
     scaled = workload("scaled", 5, autoscaling={"targetRequests": 2})

@@ -10,7 +10,7 @@ from benchmarks.faults import check_drains, check_requests, check_starts
 from benchmarks.faults.check import check
 from benchmarks.faults.history import Calm, Doubt, Ending, Fault, History, Read, Request
 from benchmarks.faults.world import Pod, Pool, World
-from gpupoold.sandbox.audit import Write
+from tests.support.audit import Write
 
 GRACE = 8
 

@@ -15,7 +15,7 @@ from gpupoold.api.schema.convert import structure
 from gpupoold.gateway.service import Gateway
 from gpupoold.gateway.settings import Settings
 from gpupoold.net.serving import serving
-from gpupoold.sandbox.engine import Engine
+from gpupoold.sandbox.engine import SimulatedEngine
 from gpupoold.settings.address import Address
 from tests.support import eventually
 
@@ -29,7 +29,7 @@ ANY_PORT = Address("127.0.0.1", 0)
 PATIENT = {"stallTimeout": "10m", "replicaWait": "2m", "shutdownTimeout": "0s"}
 
 
-class Leashed(Engine):
+class Leashed(SimulatedEngine):
     """Takes only as many steps as it is allowed. A prefill is one, and so is each token."""
 
     def __init__(self, model=MODEL, steps=math.inf, **options):

@@ -70,15 +70,15 @@ def feed(resource, made, line):
         each for each in Informers(None, core).required if each.path.endswith(f"/{resource}")
     )
     sound = json.dumps(event(made)).encode()
-    assert informer._apply(sound) == "7"
+    assert informer._apply_event(sound) == "7"
     record = informer.records["u"]
     try:
-        informer._apply(line)
+        informer._apply_event(line)
     except (ApiError, msgspec.DecodeError, UnicodeError):
         assert informer.records == {"u": record}
     core.catch_up(0)
     core.observed.tidy(0)
-    informer._apply(sound)
+    informer._apply_event(sound)
     assert informer.records["u"] == record
 
 

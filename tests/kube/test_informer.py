@@ -85,7 +85,7 @@ class Rig:
 
 @pytest.fixture
 async def rig(cluster, monkeypatch):
-    monkeypatch.setattr(module, "_PAGE", 2)
+    monkeypatch.setattr(module, "_PAGE_SIZE", 2)
     monkeypatch.setattr(module, "_ABSENT_RETRY", 0.1)
     monkeypatch.setattr(module, "_MAX_BACKOFF", 0.2)
     async with AsyncExitStack() as stack:
@@ -188,8 +188,8 @@ async def test_a_server_restored_to_an_earlier_version_is_listed_again(cluster, 
 
 
 async def test_nobody_sees_a_page_half_taken_in(cluster, rig, monkeypatch):
-    monkeypatch.setattr(module, "_PAGE", 10)
-    monkeypatch.setattr(module, "_SLICE", -1)  # it gives way after every object
+    monkeypatch.setattr(module, "_PAGE_SIZE", 10)
+    monkeypatch.setattr(module, "_TIME_SLICE", -1)  # it gives way after every object
     await cluster.create(*map(painted, "abc"))
     informer, seen = rig.start(), set()
     await rig.fresh()
@@ -245,7 +245,7 @@ async def test_a_broken_watch_resumes_with_nothing_lost_and_no_new_list(cluster,
 
 async def test_a_silent_connection_is_given_up(cluster, rig, monkeypatch):
     monkeypatch.setattr(module, "_WATCH_SECONDS", 1)
-    monkeypatch.setattr(module, "_SILENCE", 0.5)
+    monkeypatch.setattr(module, "_WATCH_MARGIN", 0.5)
     silence = rig.proxy.inject(go_silent, is_watch)
     informer = rig.start()
     await eventually(lambda: silence.hits)

@@ -2,9 +2,10 @@
 
 import pytest
 
+from benchmarks.replay_arm import most_allocated
 from gpupoold.kube.client import ApiError, Client
 from gpupoold.sandbox.cluster import path_to
-from gpupoold.sandbox.control_plane import ControlPlane, most_allocated
+from gpupoold.sandbox.control_plane import ControlPlane
 from gpupoold.settings.errors import UserError
 from tests.support import NAMESPACE, eventually, lifecycle, node, pool, priority_class, tenant
 from tests.support.chart import OPERATOR, OPERATOR_USER

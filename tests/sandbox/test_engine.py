@@ -6,7 +6,7 @@ import itertools
 import aiohttp
 import pytest
 
-from gpupoold.sandbox.engine import Engine
+from gpupoold.sandbox.engine import SimulatedEngine
 from gpupoold.sandbox.engine_model import Token, merged, predict, sample
 from tests.support import eventually
 
@@ -35,7 +35,7 @@ def test_text_that_could_begin_a_stop_string_is_withheld():
 async def test_after_sigterm_it_takes_no_request_and_exits_when_its_client_hangs_up(
     shutdown_timeout,
 ):
-    engine = Engine("m", shutdown_timeout=shutdown_timeout)
+    engine = SimulatedEngine("m", shutdown_timeout=shutdown_timeout)
     url = f"http://127.0.0.1:{await engine.start('127.0.0.1', 0)}"
     exited = asyncio.create_task(engine.exited())
     async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(force_close=True)) as http:

@@ -12,6 +12,7 @@ from gpupoold.api import names
 from gpupoold.sandbox.cluster import Cluster
 from gpupoold.sandbox.daemon import ANY_PORT
 from tests.support import NAMESPACE, eventually
+from tests.support.audit import audit_log
 from tests.support.chart import GATEWAY, OPERATOR, OPERATOR_USER
 
 
@@ -54,6 +55,10 @@ class Testbed(Cluster):
             if (start := daemon.output.find("Traceback")) >= 0:
                 traceback = daemon.output[start : start + 8000].replace("\\n", "\n")
                 pytest.fail(f"{daemon.name} logged: {traceback}", pytrace=False)
+
+    async def events(self, reason):
+        selector = f"involvedObject.kind=GPUPool,reason={reason}"
+        return await self.items("v1", "Event", fieldSelector=selector)
 
     async def operator(self, *flags, overlay=None, elect=False, kubeconfig=None, **options):
         """Starts `gpupoold run` with the chart's rights. `elect` turns leader election on."""
@@ -145,7 +150,7 @@ class Testbed(Cluster):
         await eventually(lambda: self.get(manifest), None)
 
     def operator_writes(self, **fields):
-        return self.plane.audit.writes(user=OPERATOR_USER, **fields)
+        return audit_log(self.plane).writes(user=OPERATOR_USER, **fields)
 
     def drains(self):
         """The operator's own granted deletes, in order. The scheduler's victims are not here."""

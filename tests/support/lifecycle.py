@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from gpupoold.kube.client import ApiError, path_of
 from gpupoold.sandbox.cluster import base_manifests, path_to
 from gpupoold.sandbox.control_plane import ControlPlane
+from tests.support.audit import audit_log
 from tests.support.chart import rbac_manifests
 from tests.support.cluster import Testbed
 from tests.support.waiting import ALARMS
@@ -23,7 +24,7 @@ async def new_plane(binaries, **options):
     plane = await ControlPlane(binaries, **options).__aenter__()
     async with Testbed.on(plane) as cluster:
         await cluster.create(*_baseline(plane))
-    plane.audit.forget()
+    audit_log(plane).forget()
     return plane
 
 
@@ -45,7 +46,7 @@ async def testbed(plane):
         await _revive(plane, pids)
         async with Testbed.on(plane, label_selector="no-such-label") as janitor:
             await _wipe(janitor)
-        plane.audit.forget()
+        audit_log(plane).forget()
 
 
 def _print_tail(daemon):
@@ -65,7 +66,9 @@ async def _revive(plane, pids):
 
 async def _wipe(cluster):
     """The audit log tells what there is to undo. Namespaces stay: nothing here can end one."""
-    writes = [w for w in cluster.plane.audit.writes() if w.granted and w.subresource != "token"]
+    writes = [
+        w for w in audit_log(cluster.plane).writes() if w.granted and w.subresource != "token"
+    ]
     doomed = set()
     for write in writes:
         if write.code == 201 and not write.subresource and write.resource != "namespaces":

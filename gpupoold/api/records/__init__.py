@@ -90,7 +90,7 @@ class Node:
 
 @attrs.frozen
 class Waiting:
-    """What an unbound tenant and its scheduler say about the wait."""
+    """How an unbound tenant is being scheduled."""
 
     scheduler: str = "default-scheduler"
     preempts: bool = True
@@ -138,7 +138,7 @@ class Borrower:
     address: str = ""  # HOST:PORT of the engine, once the pod has an IP
     ready: bool = False
     failed: bool = False  # it has ended, or keeps crashing
-    error: str = ""  # the last that the kubelet or the engine said was wrong
+    error: str = ""  # the kubelet's or the engine's last error
     unschedulable: bool = False
     preempted: bool = False  # the scheduler marked it as a victim
     deleting: bool = False

@@ -6,13 +6,14 @@ import typing
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from types import GenericAlias
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import attrs
 import cattrs
 from cattrs.cols import list_structure_factory
 from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
 
+from gpupoold.api import Json
 from gpupoold.api.schema import checks
 from gpupoold.api.schema.checks import Wrong
 from gpupoold.api.schema.fields import members, unwrap
@@ -52,6 +53,19 @@ def unstructure(value: Any) -> Any:
     return _writer().unstructure(value)
 
 
+def merge_patch(base: Mapping[str, Any], patch: Mapping[str, Any]) -> Json:
+    """Maps are merged, None removes, and anything else replaces."""
+    result = dict(base)
+    for key, value in patch.items():
+        if value is None:
+            result.pop(key, None)
+        elif isinstance(value, Mapping):
+            result[key] = merge_patch(result.get(key, {}), value)
+        else:
+            result[key] = value
+    return result
+
+
 def read_settings(overlay: Overlay, section: str, cls: type[T]) -> T:
     try:
         return structure(overlay.section(section), cls, where=section)
@@ -75,39 +89,25 @@ def _reader(ignore_unknown: bool) -> cattrs.Converter:
         converter.register_structure_hook(kind, checks.of_kind)
     converter.register_structure_hook(enum.StrEnum, checks.one_of)
     converter.register_structure_hook_func(
-        _is_literal,
-        lambda value, type_: checks.one_of(value, typing.get_args(type_)),
+        _origin_in(Literal), lambda value, type_: checks.one_of(value, typing.get_args(type_))
     )
-    converter.register_structure_hook_factory(
-        attrs.has, lambda cls: _class_reader(cls, converter, ignore_unknown)
-    )
+    register = converter.register_structure_hook_factory
+    register(attrs.has, lambda cls: _class_reader(cls, converter, ignore_unknown))
     # cattrs would take any iterable for a list, and so read a string as its letters.
-    converter.register_structure_hook_factory(
-        _is_collection, lambda type_: _collection_reader(type_, converter)
-    )
-    converter.register_structure_hook_factory(
-        _is_annotated, lambda type_: _field_reader(type_, converter)
-    )
+    register(_origin_in(tuple, list, dict, Mapping), _collection_reader)
+    register(_origin_in(Annotated), _field_reader)
     return converter
 
 
-def _is_literal(type_: Any) -> bool:
-    return typing.get_origin(type_) is Literal
+def _origin_in(*origins: Any) -> Callable[[Any], bool]:
+    return lambda type_: typing.get_origin(type_) in origins
 
 
-def _is_annotated(type_: Any) -> bool:
-    return typing.get_origin(type_) is typing.Annotated
-
-
-def _is_collection(type_: Any) -> bool:
-    return typing.get_origin(type_) in (tuple, list, dict, Mapping)
-
-
-def _set_members(value: Any) -> dict[str, Any]:
+def _set_members(value: Any) -> Json:
     return {key: item for key, item in checks.of_kind(value, dict).items() if item is not None}
 
 
-def _renames(cls: type) -> dict[str, Any]:
+def _renames(cls: type) -> Json:
     return {member.attribute: cattrs.override(rename=member.name) for member in members(cls)}
 
 
@@ -163,7 +163,7 @@ def _field_reader(annotation: Any, converter: cattrs.Converter) -> Hook:
             built = checks.in_unit(value, field)
         else:
             if isinstance(value, str if base is str else list | dict):
-                checks.check_form(value, field)  # first, so that too much is refused unread
+                checks.check_form(value, field)  # first, to refuse a huge value without reading it
             built = converter.structure(value, base)
             if base in (int, float):
                 checks.check_range(value, field)
@@ -220,5 +220,5 @@ def _writer() -> cattrs.Converter:
 
     converter.register_unstructure_hook(enum.StrEnum, str)
     converter.register_unstructure_hook_factory(attrs.has, class_writer)
-    converter.register_unstructure_hook_factory(_is_annotated, field_writer)
+    converter.register_unstructure_hook_factory(_origin_in(Annotated), field_writer)
     return converter

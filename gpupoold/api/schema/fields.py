@@ -147,7 +147,7 @@ def at_most(function: str, low: str, high: str) -> str:
 
 
 def format_bytes(amount: int) -> str:
-    """Exactly, in the largest binary unit that divides it."""
+    """Uses the largest binary unit that divides it."""
     for power, suffix in ((4, "Ti"), (3, "Gi"), (2, "Mi"), (1, "Ki")):
         if amount and amount % 1024**power == 0:
             return f"{amount // 1024**power}{suffix}"

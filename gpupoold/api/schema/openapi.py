@@ -7,15 +7,14 @@ from typing import Any, Literal
 
 import attrs
 
+from gpupoold.api import Json
 from gpupoold.api.schema.fields import Field, Rule, at_most, members, unwrap
-
-Schema = dict[str, Any]
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
-def schema_of(annotation: Any) -> Schema:
+def schema_of(annotation: Any) -> Json:
     base, field = unwrap(annotation)
     shape = _shape(base, field)
     size = _SIZES.get(shape.get("type", "string"))
@@ -36,7 +35,7 @@ def schema_of(annotation: Any) -> Schema:
     return {key: value for key, value in schema.items() if value is not None}
 
 
-def _shape(base: Any, field: Field) -> Schema:
+def _shape(base: Any, field: Field) -> Json:
     origin, arguments = typing.get_origin(base), typing.get_args(base)
     if field.unit and field.unit.or_integer:
         either = [{"type": "integer"}, {"type": "string"}]
@@ -64,7 +63,7 @@ def _shape(base: Any, field: Field) -> Schema:
     raise TypeError(f"{base} has no schema")
 
 
-def _unit_bounds(field: Field) -> Iterator[Schema]:
+def _unit_bounds(field: Field) -> Iterator[Json]:
     if field.unit and isinstance(field.minimum, str):
         rule = at_most(field.unit.cel, repr(field.minimum), "self")
         yield {"rule": rule, "message": f"must be at least {field.minimum}"}
@@ -73,6 +72,6 @@ def _unit_bounds(field: Field) -> Iterator[Schema]:
         yield {"rule": rule, "message": f"must be at most {field.maximum}"}
 
 
-def _validation(rule: Rule) -> Schema:
+def _validation(rule: Rule) -> Json:
     blame = {"fieldPath": f".{rule.field}"} if rule.field else {}
     return {"rule": rule.cel, "message": rule.message, **blame}

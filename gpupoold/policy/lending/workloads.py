@@ -14,7 +14,7 @@ from gpupoold.api.resources.workload import (
     Resources,
     WorkloadSpec,
 )
-from gpupoold.api.schema.convert import Invalid, Problem, structure, unstructure
+from gpupoold.api.schema.convert import Invalid, Problem, merge_patch, structure, unstructure
 from gpupoold.api.start import Workload
 from gpupoold.engines import Engine
 from gpupoold.engines.vllm import VLLM
@@ -68,7 +68,7 @@ def _with_profile(spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]) 
         )
     if spec.allocations:
         shared = attrs.evolve(shared, gpus=None)
-    merged = _merge(unstructure(shared), unstructure(attrs.evolve(spec, profile=None)))
+    merged = merge_patch(unstructure(shared), unstructure(attrs.evolve(spec, profile=None)))
     try:
         return structure(merged, WorkloadSpec, where="spec")  # two valid halves can disagree
     except Invalid as error:
@@ -83,13 +83,6 @@ def _invalid(field: str, message: str) -> Invalid:
 
 def _has_vram(spec: WorkloadSpec) -> bool:
     return bool(spec.resources and spec.resources.vram)
-
-
-def _merge(under: Any, over: Any) -> Any:
-    """Maps are merged, and anything else is replaced."""
-    if not (isinstance(under, dict) and isinstance(over, dict)):
-        return over
-    return under | {key: _merge(under.get(key), value) for key, value in over.items()}
 
 
 def _contradictions(spec: WorkloadSpec) -> Iterator[tuple[str, str]]:

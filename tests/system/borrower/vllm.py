@@ -5,11 +5,11 @@ import argparse
 import asyncio
 import signal
 
-from gpupoold.sandbox.engine import Engine
+from gpupoold.sandbox.engine import SimulatedEngine
 
 
 async def serve(flags):
-    engine = Engine(flags.served_model_name, shutdown_timeout=flags.shutdown_timeout)
+    engine = SimulatedEngine(flags.served_model_name, shutdown_timeout=flags.shutdown_timeout)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, engine.sigterm)
     await engine.start("0.0.0.0", flags.port)
     await engine.exited()

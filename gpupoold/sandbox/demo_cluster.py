@@ -16,8 +16,8 @@ from gpupoold.sandbox.daemon import ANY_PORT, Daemon
 from gpupoold.sandbox.kubelets import default_engine
 from gpupoold.settings.errors import UserError
 
-GPUS_A_NODE = 8
-GPUS_A_REPLICA = 2
+GPUS_PER_NODE = 8
+GPUS_PER_REPLICA = 2
 NODES = ("gpu-1", "gpu-2", "gpu-3")
 COOLDOWN = 3
 POOL = objects.pool(
@@ -25,14 +25,14 @@ POOL = objects.pool(
     nodeSelector={"kubernetes.io/os": None, "nvidia.com/gpu.product": "H100"},
     preemption={"cooldown": f"{COOLDOWN}s"},
 )
-WORKLOAD = objects.workload("chat", replicas=12, gpus=GPUS_A_REPLICA)
+WORKLOAD = objects.workload("chat", replicas=12, gpus=GPUS_PER_REPLICA)
 MODEL = WORKLOAD["spec"]["model"]
-RESIDENT = objects.tenant("pretrain", 6, nodeSelector={"kubernetes.io/hostname": NODES[0]})
-NEWCOMER = objects.tenant("finetune", GPUS_A_NODE)
+FIRST_TENANT = objects.tenant("pretrain", 6, nodeSelector={"kubernetes.io/hostname": NODES[0]})
+SECOND_TENANT = objects.tenant("finetune", GPUS_PER_NODE)
 
 
 @attrs.frozen
-class Showcase:
+class DemoCluster:
     cluster: Cluster
     operator: Daemon
     gateway: Daemon
@@ -50,8 +50,8 @@ class Showcase:
 
 
 @asynccontextmanager
-async def showcase(binaries: Path) -> AsyncIterator[Showcase]:
-    """Has its nodes, its resident tenant and its pool, but no workload yet."""
+async def running(binaries: Path) -> AsyncIterator[DemoCluster]:
+    """Starts it with its nodes, its first tenant and its pool, but no workload yet."""
     _check_engine_port()
     async with ControlPlane(binaries) as plane, Cluster.on(plane) as cluster:
         cluster.kubelets.engines = default_engine
@@ -59,16 +59,16 @@ async def showcase(binaries: Path) -> AsyncIterator[Showcase]:
         identity = "--kubeconfig", plane.kubeconfig_for("gpupoold")
         operator = cluster.daemon("run", *identity, "--no-leader-elect")
         gateway = cluster.daemon("gateway", *identity, "--listen", ANY_PORT)
-        nodes = (objects.node(name, GPUS_A_NODE) for name in NODES)
+        nodes = (objects.node(name, GPUS_PER_NODE) for name in NODES)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(operator.start())
             tasks.create_task(gateway.start())
-            tasks.create_task(cluster.create(*nodes, RESIDENT, POOL))
-        yield Showcase(cluster, operator, gateway)
+            tasks.create_task(cluster.create(*nodes, FIRST_TENANT, POOL))
+        yield DemoCluster(cluster, operator, gateway)
 
 
 def _check_engine_port() -> None:
-    """Only a server that listens on every address can be in the way of one so unusual."""
+    """Binding this unused address fails only if a server has the port on every address."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

@@ -1,24 +1,12 @@
-"""The API server's own record of who wrote what."""
+"""Reads the API server's own record of who wrote what."""
 
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import attrs
 import msgspec
-
-POLICY = {
-    "apiVersion": "audit.k8s.io/v1",
-    "kind": "Policy",
-    "omitStages": ["RequestReceived"],
-    "omitManagedFields": True,
-    "rules": [
-        {"level": "None", "verbs": ["get", "list", "watch"]},
-        {"level": "None", "users": ["system:apiserver", "kubelet"]},
-        {"level": "Metadata", "users": ["admin"]},
-        {"level": "RequestResponse"},
-    ],
-}
 
 
 @attrs.frozen
@@ -64,6 +52,11 @@ class AuditLog:
             log.seek(self._start)
             data = log.read()
         return data[: data.rfind(b"\n") + 1]
+
+
+@cache
+def audit_log(plane):
+    return AuditLog(plane.audit_file)
 
 
 def _read(line: bytes) -> Write:
