@@ -8,7 +8,7 @@ import msgspec
 from gpupoold.api import names
 from gpupoold.api.records import Borrower, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
-from gpupoold.objects.schedulers.annotations import read_marks
+from gpupoold.objects.schedulers.integrations import read_annotations
 from gpupoold.objects.shapes import ContainerResourceStatus, PodSpec, apply_resize, read_shape
 from gpupoold.settings.address import Address
 
@@ -151,7 +151,7 @@ def _read_tenant(pod: Pod) -> Tenant | None:
         sys.intern(spec.node_name),
         terminating,
         None if spec.node_name else _waiting(pod),
-        read_marks(meta, bound=bool(spec.node_name)),
+        read_annotations(meta, bound=bool(spec.node_name)),
         bool(spec.resource_claims),
         spec.priority,
         _gang(spec),

@@ -122,6 +122,11 @@ class Why(Enum):
     TOO_FEW_CARDS = "needs {} cards on one node; the node with the most has {}"
 
     # Why a tenant's pod does not fit on a node.
+    INSUFFICIENT = "too little {}"
+    NODE_AFFINITY = "ruled out by its node selector or affinity"
+    UNTOLERATED_TAINT = "it does not tolerate the taint {}"
+    POD_AFFINITY = "ruled out by {}"
+    PORT_TAKEN = "a host port that it needs is taken"
 
     def __init__(self, sentence: str, drain: Drain | None = None, reason: str = "") -> None:
         self.sentence, self.drain, self.reason = sentence, drain, reason

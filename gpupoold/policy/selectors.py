@@ -1,36 +1,14 @@
 """Selectors and tolerations, as kube-scheduler reads them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from gpupoold.api.records import (
-    HostPort,
-    Labels,
-    Node,
-    PodTerm,
-    Requirement,
-    Selector,
-    Shape,
-    Taint,
-    Toleration,
-)
+from gpupoold.api.records import Node, PodTerm, Requirement, Selector, Shape, Taint, Toleration
 from gpupoold.policy.cards import is_model
 
 IS_MODEL = "IsModel"  # an operator of our own, for a card that is named in other words
 
 _CORDONED = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 _NOT_READY = Taint("node.kubernetes.io/not-ready", "NoSchedule")
-
-
-def admits(node: Node, shape: Shape) -> bool:
-    """Whether the node's labels and taints let the pod on."""
-    return (
-        _holds(shape.node_selector, node.labels, node.name)
-        and (
-            not shape.node_affinity
-            or any(_holds(term, node.labels, node.name) for term in shape.node_affinity)
-        )
-        and untolerated(node, shape.tolerations) is None
-    )
 
 
 def untolerated(node: Node, tolerations: Iterable[Toleration]) -> Taint | None:
@@ -47,15 +25,7 @@ def picks(term: PodTerm, pod: Shape) -> bool:
         term.selector is not None
         and (term.namespaces is None or pod.namespace in term.namespaces)
         and pod.namespace not in term.spared
-        and _holds(term.selector, pod.labels)
-    )
-
-
-def ports_clash(ours: Iterable[HostPort], theirs: Iterable[HostPort]) -> bool:
-    return any(
-        (a.port, a.protocol) == (b.port, b.protocol) and (a.ip == b.ip or not a.ip or not b.ip)
-        for a in ours
-        for b in theirs
+        and matches(term.selector, pod.labels)
     )
 
 
@@ -67,11 +37,12 @@ def _covers(toleration: Toleration, taint: Taint) -> bool:
     )
 
 
-def _holds(selector: Selector, labels: Labels, name: str | None = None) -> bool:
-    return all(
-        _meets(each, name if name and each.key == "metadata.name" else labels.get(each.key))
-        for each in selector
-    )
+def matches(selector: Selector, labels: Mapping[str, str], name: str | None = None) -> bool:
+    for each in selector:
+        value = name if name and each.key == "metadata.name" else labels.get(each.key)
+        if not _meets(each, value):
+            return False
+    return True
 
 
 def _meets(requirement: Requirement, value: str | None) -> bool:

@@ -11,7 +11,7 @@ import yaml
 from gpupoold.api.names import MANAGED_BY, MANAGER
 from gpupoold.api.resources.crds import cluster_manifests
 from gpupoold.cli.main import main
-from gpupoold.objects.schedulers.informers import SOURCES
+from gpupoold.objects.schedulers.integrations import SOURCES
 from gpupoold.sandbox.cluster import collection_of
 from tests.support import NAMESPACE, eventually, namespace, node, pool, workload
 from tests.support.chart import CHART, GATEWAY, OPERATOR

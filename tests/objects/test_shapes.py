@@ -3,7 +3,8 @@ import pytest
 
 from gpupoold.api.records import HostPort, Node, Shape
 from gpupoold.objects.shapes import PodSpec, read_shape
-from gpupoold.policy.selectors import admits, picks
+from gpupoold.policy.selectors import picks
+from tests.support.ledgers import admits
 
 GPU = "nvidia.com/gpu"
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"

@@ -5,7 +5,7 @@ import json
 import msgspec
 
 from gpupoold.objects.pods import Pod, read_pod
-from gpupoold.objects.schedulers.informers import SOURCES
+from gpupoold.objects.schedulers.integrations import SOURCES
 from gpupoold.policy.demand.tracker import Demands
 from tests.support.scheduler_objects import GPU
 
@@ -58,6 +58,6 @@ class Feed:
 
 
 def _describe(demand):
-    members = sorted(f"{m.count}x{m.shape.requests.get(GPU, 0)}" for m in demand.pod_sets)
+    pod_sets = sorted(f"{m.count}x{m.shape.requests.get(GPU, 0)}" for m in demand.pod_sets)
     when = f"on {demand.nominated}" if demand.nominated else "now" if demand.urgent else "soon"
-    return f"{'+'.join(members)} {when}"
+    return f"{'+'.join(pod_sets)} {when}"

@@ -1,10 +1,13 @@
 """Small clusters as ledgers, for the tests of fit and victims."""
 
+import attrs
+
 from gpupoold.api.names import QoS
 from gpupoold.api.records import Borrower, Node, PodTerm, Requirement, Shape, Tenant
 from gpupoold.api.records.demand import Demand, PodSet
-from gpupoold.policy.fit.filters import HOSTNAME
-from gpupoold.policy.state.ledger import Ledger
+from gpupoold.policy.fit.filters import could_use
+from gpupoold.policy.fit.framework import HOSTNAME
+from gpupoold.policy.state.ledger import Ledger, NodeInfo
 from tests.support.scheduler_objects import GPU
 
 
@@ -33,9 +36,14 @@ def term(app, key=HOSTNAME):
     return PodTerm((Requirement("app", "In", (app,)),), key, None)
 
 
-def demand(*members):
-    members = (each if isinstance(each, PodSet) else PodSet(each) for each in members)
-    return Demand("job", "job", "job", tuple(members))
+def demand(*pod_sets):
+    pod_sets = (each if isinstance(each, PodSet) else PodSet(each) for each in pod_sets)
+    return Demand("job", "job", "job", tuple(pod_sets))
+
+
+def admits(node, shape):
+    """Whether the node's labels and taints let the pod on."""
+    return could_use(NodeInfo(node.name, node), attrs.evolve(shape, requests={}))
 
 
 def ledger_of(*records):

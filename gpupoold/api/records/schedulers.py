@@ -1,4 +1,4 @@
-"""What gpupoold remembers of other schedulers' objects, and the marks that they put on pods."""
+"""What gpupoold remembers of other schedulers' objects, and the annotations that it reads."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -17,7 +17,7 @@ KAI_DEVICES = "gpu-fraction-num-devices"
 KUEUE_WORKLOAD = "kueue.x-k8s.io/workload"
 KUEUE_GROUP = "kueue.x-k8s.io/pod-group-name"
 KUEUE_GROUP_SIZE = "kueue.x-k8s.io/pod-group-total-count"
-KUEUE_TOPOLOGY = tuple(
+KUEUE_TOPOLOGY = frozenset(
     f"kueue.x-k8s.io/podset-{mode}-topology" for mode in ("required", "preferred", "unconstrained")
 )
 YUNIKORN_APP = "yunikorn.apache.org/app-id"
@@ -47,13 +47,13 @@ class Group:
     namespace: str
     name: str  # by which its pods refer to it
     minimum: int = 0  # pods that must run together
-    roles: Mapping[str, int] = attrs.field(factory=dict)  # how many of them must be of each role
-    templates: Mapping[str, PodSet] = attrs.field(factory=dict)  # by role
-    resources: Resources = attrs.field(factory=dict)  # of the minimum, in all
-    together: str = ""  # a node label whose value all of its pods must share
+    roles: Mapping[str, int] = attrs.Factory(dict)  # how many of them must be of each role
+    templates: Mapping[str, PodSet] = attrs.Factory(dict)  # by role
+    resources: Resources = attrs.Factory(dict)  # of the minimum, in all
+    topology: str = ""  # a node label whose value all of its pods must share
     priority: int = 0
     queue: str = ""
-    # Its scheduler's last word, in that scheduler's terms.
+    # The rest is its status, in its scheduler's own terms.
     phase: str = ""
     reasons: tuple[str, ...] = ()
     message: str = ""
@@ -63,9 +63,10 @@ class Group:
 class Queue:
     """A Volcano queue."""
 
+    scheduler = Scheduler.VOLCANO
     name: str
     open: bool = True
-    room: Resources = attrs.field(factory=dict)  # left under its cap, for each capped resource
+    room: Resources = attrs.Factory(dict)  # left under its cap, for each capped resource
     parent: str = ""
 
 
@@ -73,6 +74,7 @@ class Queue:
 class Flavor:
     """A Kueue ResourceFlavor: what admission adds to a job's pods."""
 
+    scheduler = Scheduler.KUEUE
     name: str
     topology: str
     node_selector: Selector = ()
@@ -83,9 +85,10 @@ class Flavor:
 class GangSizes:
     """A Workload of Kubernetes 1.35, which sets the minimum of several gangs."""
 
+    scheduler = Scheduler.KUBERNETES
     name: str  # NAMESPACE/NAME
     minimums: Mapping[str, int]
 
 
-Shared = Queue | Flavor | GangSizes  # each bears on many jobs
+Shared = Queue | Flavor | GangSizes  # these apply to many jobs
 SchedulerObject = Group | Shared

@@ -1,1 +1,1 @@
-"""Other schedulers' objects to records."""
+"""Reads other schedulers' objects and annotations. `integrations` lists a file for each."""

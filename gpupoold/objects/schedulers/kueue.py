@@ -1,14 +1,19 @@
-"""Turns Kueue's Workloads and ResourceFlavors into records."""
+"""Reads Kueue's Workloads and ResourceFlavors."""
 
-import msgspec
+from msgspec import field
 
 from gpupoold.api.records import Toleration
-from gpupoold.api.records.demand import TopologyRequest
+from gpupoold.api.records import schedulers as keys
+from gpupoold.api.records.demand import PodSet, TopologyRequest
 from gpupoold.api.records.schedulers import Flavor, Group, Scheduler
-from gpupoold.kube.wire import Condition, Wire
-from gpupoold.objects.schedulers.wire import Count, SchedulerWire, Template, Unread
+from gpupoold.kube.wire import Condition, Meta, Wire
+from gpupoold.objects.schedulers.wire import Count, Integration, Template, count
 from gpupoold.objects.shapes import equalities
 
+KUEUE = Integration(
+    [keys.KUEUE_WORKLOAD, keys.KUEUE_GROUP, *keys.KUEUE_TOPOLOGY], {keys.KUEUE_GROUP_SIZE: count}
+)
+_VERSIONS = "v1", "v1beta2", "v1beta1"
 _MAX_MESSAGE = 2000
 
 
@@ -21,42 +26,38 @@ class _PodSet(Wire):
     name: str = "main"
     count: Count = 1
     min_count: Count | None = None
-    template: Template = msgspec.field(default_factory=Template)
-    topology_request: _TopologyRequest = msgspec.field(default_factory=_TopologyRequest)
+    template: Template = field(default_factory=Template)
+    topology_request: _TopologyRequest = field(default_factory=_TopologyRequest)
 
     @property
-    def together(self) -> TopologyRequest | None:
+    def topology(self) -> TopologyRequest | None:
         asked = self.topology_request
         name = asked.pod_set_group_name or self.name
         return TopologyRequest(asked.required, name) if asked.required else None
 
 
-class _KueueSpec(Wire):
+class _Spec(Wire):
     pod_sets: tuple[_PodSet, ...] = ()
     priority: int = 0
     active: bool = True
 
 
-class _KueueStatus(Wire):
+class _Status(Wire):
     conditions: tuple[Condition, ...] = ()
     reclaimable_pods: tuple[_PodSet, ...] = ()
 
 
-KueueWorkload = SchedulerWire[_KueueSpec, _KueueStatus]
-
-
-def read_kueue_workload(workload: KueueWorkload) -> Group | None:
-    meta = workload.metadata
-    spec, status = workload.spec or _KueueSpec(), workload.status or _KueueStatus()
+@KUEUE.watch("kueue.x-k8s.io", "workloads", *_VERSIONS)
+def _workload(meta: Meta, spec: _Spec, status: _Status) -> Group | None:
     holding = {each.type for each in status.conditions if each.status == "True"}
     if holding & {"Finished", "PodsReady"} or not spec.active or meta.deletion_timestamp:
         return None
     quota = next((each for each in status.conditions if each.type == "QuotaReserved"), Condition())
     done = {each.name: each.count for each in status.reclaimable_pods}
     templates = {
-        each.name: each.template.members(meta.namespace, count, each.together)
+        each.name: PodSet(each.template.shape(meta.namespace), pods, topology=each.topology)
         for each in spec.pod_sets
-        if (count := min(each.min_count or each.count, each.count - done.get(each.name, 0))) > 0
+        if (pods := min(each.min_count or each.count, each.count - done.get(each.name, 0))) > 0
     }
     return Group(
         Scheduler.KUEUE,
@@ -78,12 +79,7 @@ class _FlavorSpec(Wire):
     tolerations: tuple[Toleration, ...] = ()
 
 
-KueueFlavor = SchedulerWire[_FlavorSpec, Unread]
-
-
-def read_kueue_flavor(flavor: KueueFlavor) -> Flavor | None:
-    spec = flavor.spec
-    if not spec or not spec.topology_name:
-        return None
-    selector = equalities(spec.node_labels)
-    return Flavor(flavor.metadata.name, spec.topology_name, selector, spec.tolerations)
+@KUEUE.watch("kueue.x-k8s.io", "resourceflavors", *_VERSIONS)
+def _flavor(meta: Meta, spec: _FlavorSpec, _: Wire) -> Flavor | None:
+    flavor = Flavor(meta.name, spec.topology_name, equalities(spec.node_labels), spec.tolerations)
+    return flavor if flavor.topology else None

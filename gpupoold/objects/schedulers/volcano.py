@@ -1,32 +1,31 @@
-"""Turns Volcano's PodGroups, Jobs and Queues into records."""
+"""Reads Volcano's PodGroups, Jobs and Queues."""
 
-import msgspec
+from msgspec import field
 
-from gpupoold.api.records.schedulers import Group, Queue, Scheduler
-from gpupoold.kube.wire import Condition, Wire
-from gpupoold.objects.schedulers.wire import Count, SchedulerWire, Template
+from gpupoold.api.records.demand import PodSet
+from gpupoold.api.records.schedulers import VOLCANO_GROUP, VOLCANO_TASK, Group, Queue, Scheduler
+from gpupoold.kube.wire import Condition, Meta, Wire
+from gpupoold.objects.schedulers.wire import Count, Integration, Template
 from gpupoold.objects.shapes import Quantities, read_resources
 
+VOLCANO = Integration([VOLCANO_GROUP, VOLCANO_TASK])
 
-class _VolcanoSpec(Wire):
+
+class _GroupSpec(Wire):
     min_member: Count = 0
     min_task_member: dict[str, Count] | None = None
     min_resources: Quantities | None = None
     queue: str = "default"
 
 
-class _VolcanoStatus(Wire):
+class _GroupStatus(Wire):
     phase: str = ""
     conditions: tuple[Condition, ...] | None = None
     succeeded: Count = 0
 
 
-VolcanoGroup = SchedulerWire[_VolcanoSpec, _VolcanoStatus]
-
-
-def read_volcano_group(group: VolcanoGroup) -> Group | None:
-    meta = group.metadata
-    spec, status = group.spec or _VolcanoSpec(), group.status or _VolcanoStatus()
+@VOLCANO.watch("scheduling.volcano.sh", "podgroups", "v1beta1")
+def _group(meta: Meta, spec: _GroupSpec, status: _GroupStatus) -> Group | None:
     if status.phase == "Completed":
         return None
     roles = spec.min_task_member or {}
@@ -36,9 +35,7 @@ def read_volcano_group(group: VolcanoGroup) -> Group | None:
         for name, amount in (spec.min_resources or {}).items()
         if not name.startswith(("limits.", "count/"))
     }
-    refusals = [
-        c for c in status.conditions or () if (c.type, c.status) == ("Unschedulable", "True")
-    ]
+    holding = (each for each in status.conditions or () if each.status == "True")
     return Group(
         Scheduler.VOLCANO,
         "PodGroup",
@@ -50,7 +47,7 @@ def read_volcano_group(group: VolcanoGroup) -> Group | None:
         resources=read_resources(totals),
         queue=spec.queue,
         phase=status.phase,
-        reasons=tuple(each.reason for each in refusals),
+        reasons=tuple(each.reason for each in holding if each.type == "Unschedulable"),
     )
 
 
@@ -58,10 +55,10 @@ class _Task(Wire):
     name: str = ""
     replicas: Count = 0
     min_available: Count | None = None
-    template: Template = msgspec.field(default_factory=Template)
+    template: Template = field(default_factory=Template)
 
 
-class _VolcanoJobSpec(Wire):
+class _JobSpec(Wire):
     min_available: Count = 0
     tasks: tuple[_Task, ...] = ()
 
@@ -70,17 +67,14 @@ class _Phase(Wire):
     phase: str = ""
 
 
-class _VolcanoJobStatus(Wire):
-    state: _Phase = msgspec.field(default_factory=_Phase)
+class _JobStatus(Wire):
+    state: _Phase = field(default_factory=_Phase)
 
 
-VolcanoJob = SchedulerWire[_VolcanoJobSpec, _VolcanoJobStatus]
-
-
-def read_volcano_job(job: VolcanoJob) -> Group | None:
+@VOLCANO.watch("batch.volcano.sh", "jobs", "v1alpha1")
+def _job(meta: Meta, spec: _JobSpec, status: _JobStatus) -> Group | None:
     """The templates that its PodGroup lacks, for as many pods as must start together."""
-    meta, spec = job.metadata, job.spec
-    if not spec or (job.status and job.status.state.phase not in ("", "Pending", "Restarting")):
+    if status.state.phase not in ("", "Pending", "Restarting"):
         return None
     left = spec.min_available or sum(task.replicas for task in spec.tasks)
     counts = dict.fromkeys((task.name for task in spec.tasks), 0)
@@ -90,11 +84,9 @@ def read_volcano_job(job: VolcanoJob) -> Group | None:
             more = max(min(left, (most or 0) - counts[task.name]), 0)
             counts[task.name] += more
             left -= more
-    templates = {
-        task.name: task.template.members(meta.namespace, counts[task.name]) for task in spec.tasks
-    }
+    sets = {t.name: PodSet(t.template.shape(meta.namespace), counts[t.name]) for t in spec.tasks}
     name = f"{meta.name}-{meta.uid}"  # of its PodGroup
-    return Group(Scheduler.VOLCANO, "Job", meta.namespace, name, templates=templates)
+    return Group(Scheduler.VOLCANO, "Job", meta.namespace, name, templates=sets)
 
 
 class _QueueSpec(Wire):
@@ -107,11 +99,8 @@ class _QueueStatus(Wire):
     allocated: Quantities | None = None
 
 
-VolcanoQueue = SchedulerWire[_QueueSpec, _QueueStatus]
-
-
-def read_volcano_queue(queue: VolcanoQueue) -> Queue:
-    spec, status = queue.spec or _QueueSpec(), queue.status or _QueueStatus()
+@VOLCANO.watch("scheduling.volcano.sh", "queues", "v1beta1")
+def _queue(meta: Meta, spec: _QueueSpec, status: _QueueStatus) -> Queue:
     cap, used = read_resources(spec.capability or {}), read_resources(status.allocated or {})
     room = {name: amount - used.get(name, 0) for name, amount in cap.items()}
-    return Queue(queue.metadata.name, status.state in ("", "Open"), room, spec.parent)
+    return Queue(meta.name, status.state in ("", "Open"), room, spec.parent)

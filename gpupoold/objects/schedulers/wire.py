@@ -1,43 +1,70 @@
-"""What other schedulers' objects have in common.
+"""How a scheduler's file declares what it reads.
 
-Every number in them is a tenant's to choose, so a reader raises ValueError for one that makes no
-sense, and the informer logs that object once and skips it.
+Tenants choose every number here, so one that makes no sense raises ValueError, and its object or
+annotation is logged once and skipped.
 """
 
-from typing import Annotated, Generic, TypeVar
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
+import attrs
 import msgspec
 
-from gpupoold.api.records.demand import PodSet, TopologyRequest
-from gpupoold.kube.wire import Meta, Wire
+from gpupoold.api.records import Shape
+from gpupoold.api.records.schedulers import SchedulerObject
+from gpupoold.kube.wire import Object, Wire
 from gpupoold.objects.shapes import PodSpec, read_shape
 
-Spec = TypeVar("Spec")
-Status = TypeVar("Status")
 Count = Annotated[int, msgspec.Meta(ge=0, le=150_000)]  # no cluster holds more pods
+Reader = Callable[..., SchedulerObject | None]
 
 
-class SchedulerWire(Wire, Generic[Spec, Status]):
-    metadata: Meta
-    spec: Spec | None = None
-    status: Status | None = None
+class Source(NamedTuple):
+    group: str
+    resource: str
+    versions: tuple[str, ...]  # newest first
+    wire: Any
+    record: Reader
 
 
-class Unread(Wire):
-    pass
+@attrs.frozen
+class Integration:
+    annotations: Collection[str] = ()  # that a pod's record always keeps
+    # These are kept until the pod is bound, each as its function returns it.
+    until_bound: Mapping[str, Callable[[str], str]] = {}
+    sources: list[Source] = attrs.Factory(list)
+
+    def watch(self, group: str, resource: str, *versions: str) -> Callable[[Reader], None]:
+        """Decorates a `read(meta, spec, status)`, whose annotations say what to decode."""
+
+        def declare(read: Reader) -> None:
+            _, spec, status, _ = get_type_hints(read).values()
+            fields = [("spec", spec | None, None), ("status", status | None, None)]
+            wire = msgspec.defstruct(resource, fields, bases=(Object,))
+
+            def record(each: Any) -> SchedulerObject | None:
+                return read(each.metadata, each.spec or spec(), each.status or status())
+
+            self.sources.append(Source(group, resource, versions, wire, record))
+
+        return declare
 
 
-class _Labelled(Wire):
+class _Metadata(Wire):
     labels: dict[str, str] | None = None
 
 
 class Template(Wire):
-    metadata: _Labelled | None = None
+    metadata: _Metadata | None = None
     spec: PodSpec | None = None
 
-    def members(
-        self, namespace: str, count: int, together: TopologyRequest | None = None
-    ) -> PodSet:
-        labels = self.metadata.labels if self.metadata else None
-        shape = read_shape(self.spec or PodSpec(), namespace, labels or {})
-        return PodSet(shape, count, topology=together)
+    def shape(self, namespace: str) -> Shape:
+        labels = self.metadata and self.metadata.labels
+        return read_shape(self.spec or PodSpec(), namespace, labels or {})
+
+
+def count(text: str) -> str:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise ValueError("not a whole number above zero")
+    return text

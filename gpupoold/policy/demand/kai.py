@@ -1,31 +1,26 @@
 """NVIDIA's KAI scheduler: gangs, and fractions of cards."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Tenant, Waiting, schedulers
 from gpupoold.api.records.demand import PodSet
-from gpupoold.api.records.schedulers import Scheduler, Shared
-from gpupoold.policy.demand.gangs import Job, Membership, Outcome, gang
+from gpupoold.policy.demand.gangs import Job, Outcome, from_pod_group
 from gpupoold.policy.demand.reshape import on_cards
 
 _QUOTA = {"NonPreemptibleOverQuota", "OverLimit", "QueueDoesNotExist"}
 _CARD = "runai-gpu-group"  # on a reservation pod and on the fractions that share its card
 
 
-def membership(pod: Tenant) -> Membership | None:
-    name = pod.annotations.get(schedulers.KAI_GROUP)
+def job_of(pod: Tenant) -> tuple[str | None, str]:
     role = pod.shape.labels.get("kai.scheduler/subgroup-name", "")
-    return Membership(Scheduler.KAI, name, role) if name else None
+    return pod.annotations.get(schedulers.KAI_GROUP), role
 
 
-def demand(job: Job, _: Mapping[str, Shared]) -> Outcome:
-    group = job.objects.get("PodGroup")
-    reasons = group.reasons if group else ()
-    if _QUOTA.intersection(reasons):
-        return None
-    return gang(job, group, urgent=bool(job.refused or reasons))
+def demand(job: Job) -> Outcome:
+    reasons = group.reasons if (group := job.objects.get("PodGroup")) else ()
+    return None if _QUOTA.intersection(reasons) else from_pod_group(job, urgent=bool(reasons))
 
 
 def needs(pod: Tenant, waiting: Waiting) -> PodSet | None:
@@ -36,16 +31,14 @@ def needs(pod: Tenant, waiting: Waiting) -> PodSet | None:
     ours = waiting.scheduler == "kai-scheduler" or schedulers.KAI_GROUP in asked
     if not (fraction and ours):
         return None
-    cards, memory = (
-        int(asked.get(schedulers.KAI_DEVICES, 1)),
-        int(asked.get(schedulers.KAI_MEMORY, 0)),
-    )
+    cards = int(asked.get(schedulers.KAI_DEVICES, 1))
+    memory = int(asked.get(schedulers.KAI_MEMORY, 0))
     return PodSet(on_cards(pod.shape, cards, memory), shares_cards=True)
 
 
 def per_card(pod: Tenant) -> int:
     fraction = pod.annotations.get(schedulers.KAI_FRACTION)
-    return math.floor(1 / float(fraction)) if fraction and membership(pod) else 1
+    return math.floor(1 / float(fraction)) if fraction and job_of(pod)[0] else 1
 
 
 def unused_reservations(tenants: Iterable[Tenant]) -> int:

@@ -1,20 +1,16 @@
 """Kubernetes' own gangs: Workloads in 1.35, PodGroups since."""
 
-from collections.abc import Mapping
-
 from gpupoold.api.records import Tenant
-from gpupoold.api.records.schedulers import GangSizes, Scheduler, Shared
-from gpupoold.policy.demand.gangs import Job, Membership, Outcome, at_least, gang
+from gpupoold.api.records.schedulers import GangSizes
+from gpupoold.policy.demand.gangs import Job, Outcome, from_pod_group, from_pods
 
 
-def membership(pod: Tenant) -> Membership | None:
-    return Membership(Scheduler.KUBERNETES, pod.group) if pod.group else None
+def job_of(pod: Tenant) -> tuple[str | None, str]:
+    return pod.group, ""
 
 
-def demand(job: Job, shared: Mapping[str, Shared]) -> Outcome:
+def demand(job: Job) -> Outcome:
     workload, _, rest = job.name.partition("/")
-    sizes = shared.get(f"{job.namespace}/{workload}")
-    if rest and isinstance(sizes, GangSizes):
-        minimum = sizes.minimums.get(rest.partition("/")[0], 0)
-        return at_least(job, minimum, {}, urgent=job.refused > 0)
-    return gang(job, job.objects.get("PodGroup"), urgent=job.refused > 0)
+    if rest and isinstance(sizes := job.shared.get(f"{job.namespace}/{workload}"), GangSizes):
+        return from_pods(job, sizes.minimums.get(rest.partition("/")[0], 0), urgent=job.refused > 0)
+    return from_pod_group(job)

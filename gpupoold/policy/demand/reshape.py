@@ -5,14 +5,17 @@ from collections.abc import Iterable
 import attrs
 
 from gpupoold.api.names import NVIDIA_GPU
-from gpupoold.api.records import Requirement, Selector, Shape, Toleration
-from gpupoold.policy.demand.gangs import devices
+from gpupoold.api.records import Requirement, Resources, Selector, Shape, Toleration
+
+
+def devices(requests: Resources) -> dict[str, int]:
+    return {name: amount for name, amount in requests.items() if "/" in name}
 
 
 def on_any(shape: Shape, choices: Iterable[Selector]) -> Shape:
-    """The shape, held to nodes that meet one of the choices."""
+    """The shape, held to nodes that meet one of the choices, if there are any."""
     terms = tuple(term + choice for choice in choices for term in shape.node_affinity or ((),))
-    return attrs.evolve(shape, node_affinity=terms)
+    return attrs.evolve(shape, node_affinity=terms or shape.node_affinity)
 
 
 def if_labelled(shape: Shape, requirement: Requirement) -> Shape:
@@ -26,7 +29,5 @@ def on_cards(shape: Shape, count: int, mebibytes: int) -> Shape:
     return if_labelled(shape, large_enough) if mebibytes else shape
 
 
-def as_admitted(shape: Shape) -> Shape:
-    """A template's shape, with the tolerations that clusters give a pod that asks for devices."""
-    added = tuple(Toleration(name, "Exists") for name in devices(shape.requests))
-    return attrs.evolve(shape, tolerations=shape.tolerations + added)
+def tolerating(shape: Shape, tolerations: Iterable[Toleration]) -> Shape:
+    return attrs.evolve(shape, tolerations=(*shape.tolerations, *tolerations))

@@ -1,33 +1,70 @@
-"""How each scheduler says that a tenant waits. One module a scheduler, one table for them all."""
+"""The list of schedulers, and what they say about one pod."""
 
-from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from gpupoold.api.records import Tenant
-from gpupoold.api.records.schedulers import Scheduler, Shared
-from gpupoold.policy.demand import coscheduling, kai, kubernetes, kueue, volcano, yunikorn
-from gpupoold.policy.demand.gangs import Job, Membership, Outcome
+from gpupoold.api.records import Tenant, Waiting
+from gpupoold.api.records.demand import Demand, PodSet
+from gpupoold.api.records.schedulers import Scheduler
+from gpupoold.policy.demand import (
+    coscheduling,
+    kai,
+    kubernetes,
+    kueue,
+    tensorfusion,
+    volcano,
+    yunikorn,
+)
 
-DEMAND: Mapping[Scheduler, Callable[[Job, Mapping[str, Shared]], Outcome]] = {
-    Scheduler.COSCHEDULING: coscheduling.demand,
-    Scheduler.KAI: kai.demand,
-    Scheduler.KUBERNETES: kubernetes.demand,
-    Scheduler.KUEUE: kueue.demand,
-    Scheduler.VOLCANO: volcano.demand,
-    Scheduler.YUNIKORN: yunikorn.demand,
+# `job_of` gives a pod's job and role, and `demand` what a job needs. The first to name a job has
+# the pod. Kueue can sit on top of any scheduler, so it is last, unless it places the pod itself.
+SCHEDULERS = {
+    Scheduler.VOLCANO: (volcano.job_of, volcano.demand),
+    Scheduler.KAI: (kai.job_of, kai.demand),
+    Scheduler.YUNIKORN: (yunikorn.job_of, yunikorn.demand),
+    Scheduler.KUBERNETES: (kubernetes.job_of, kubernetes.demand),
+    Scheduler.COSCHEDULING: (coscheduling.job_of, coscheduling.demand),
+    Scheduler.KUEUE: (kueue.job_of, kueue.demand),
 }
+_BY_LABEL = Scheduler.COSCHEDULING, Scheduler.KUEUE  # nearly every pod has nothing else to go by
+_REFUSALS = ("Unschedulable", "Schedulable")  # Volcano says the second if only its gang fails
+
+
+class Membership(NamedTuple):
+    scheduler: Scheduler
+    name: str
+    role: str
 
 
 def membership(pod: Tenant) -> Membership | None:
-    """The job that a pod belongs to. Kueue can sit on top of any scheduler, and has the last word
-    only where it places the pods itself."""
-    if not (pod.annotations or pod.group):  # nearly every pod
-        return coscheduling.membership(pod) or kueue.membership(pod)
-    return (
-        (kueue.membership(pod) if kueue.places(pod) else None)
-        or volcano.membership(pod)
-        or kai.membership(pod)
-        or yunikorn.membership(pod)
-        or kubernetes.membership(pod)
-        or coscheduling.membership(pod)
-        or kueue.membership(pod)
-    )
+    first = [Scheduler.KUEUE] if pod.annotations and kueue.places(pod) else []
+    for scheduler in (*first, *SCHEDULERS) if pod.annotations or pod.group else _BY_LABEL:
+        job_of, _ = SCHEDULERS[scheduler]
+        name, role = job_of(pod)
+        if name:
+            return Membership(scheduler, name, role)
+    return None
+
+
+def held(pod: Tenant, waiting: Waiting) -> bool:
+    """Whether it waits for something that no drain can give."""
+    return waiting.gated or yunikorn.holds(pod, waiting)
+
+
+def refused(waiting: Waiting) -> bool:
+    return waiting.verdict in _REFUSALS
+
+
+def urgent(waiting: Waiting) -> bool:
+    """Whether nobody else is going to make room for it."""
+    preempts = waiting.preempts and waiting.scheduler == "default-scheduler"
+    return refused(waiting) and not preempts and not waiting.nominated
+
+
+def needs(pod: Tenant, waiting: Waiting) -> PodSet:
+    return tensorfusion.needs(pod, waiting) or kai.needs(pod, waiting) or PodSet(pod.shape)
+
+
+def pod_demand(pod: Tenant, waiting: Waiting) -> Demand:
+    name, owner = f"pod {pod.shape.namespace}/{pod.name}", waiting.owner or pod.uid
+    pod_sets = (needs(pod, waiting),)
+    return Demand(pod.uid, name, owner, pod_sets, urgent(waiting), waiting.nominated, pod.priority)

@@ -1,27 +1,17 @@
 """Follows tenants and their schedulers' objects, and keeps the demands that they amount to."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from typing import Any
 
 import attrs
 
 from gpupoold.api.records import Shape, Tenant, Waiting
 from gpupoold.api.records.demand import Demand
-from gpupoold.api.records.schedulers import (
-    Flavor,
-    GangSizes,
-    Group,
-    Queue,
-    Scheduler,
-    SchedulerObject,
-    Shared,
-)
-from gpupoold.policy.demand import kai, pods
-from gpupoold.policy.demand.gangs import ALONE, Job, Membership, Seat
-from gpupoold.policy.demand.schedulers import DEMAND, membership
+from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject, Shared
+from gpupoold.policy.demand import kai, schedulers
+from gpupoold.policy.demand.gangs import PER_POD, Job, PodSignature
+from gpupoold.policy.demand.schedulers import SCHEDULERS, Membership, membership
 from gpupoold.policy.state.ledger import tally
-
-_READERS = {Queue: Scheduler.VOLCANO, Flavor: Scheduler.KUEUE, GangSizes: Scheduler.KUBERNETES}
 
 
 def job_key(scheduler: Scheduler, namespace: str, name: str) -> str:
@@ -32,7 +22,8 @@ class Demands:
     """Events only mark what they touch. `refresh` does the work, once for any number of them."""
 
     def __init__(self) -> None:
-        self._current: dict[str, Demand] = {}
+        self.current: dict[str, Demand] = {}
+        self.served: set[str] = set()  # demands that the last refresh removed for having their room
         self._unbound: dict[str, tuple[Tenant, Job | None]] = {}  # by UID
         self._jobs: dict[str, Job] = {}
         self._shared = defaultdict[Scheduler, dict[str, Shared]](dict)
@@ -41,15 +32,6 @@ class Demands:
         self._stale_jobs: set[str] = set()
         self._stale_schedulers: set[Scheduler] = set()
         self._just_bound: set[str] = set()
-        self._served: set[str] = set()
-
-    @property
-    def current(self) -> Mapping[str, Demand]:
-        return self._current
-
-    def served(self, key: str) -> bool:
-        """Whether a demand that the last refresh removed has got its room."""
-        return key in self._served
 
     def tenant_changed(self, old: Tenant | None, new: Tenant | None) -> None:
         if old:
@@ -79,53 +61,52 @@ class Demands:
 
     def refresh(self) -> set[str]:
         """Brings `current` up to date, and returns the keys that came, changed or went."""
-        self._served, self._just_bound = self._just_bound, set()
-        if self._stale_schedulers:
-            stale = self._stale_schedulers
-            self._stale_jobs.update(
-                key for key, job in self._jobs.items() if job.scheduler in stale
-            )
+        self.served, self._just_bound = self._just_bound, set()
+        if stale := self._stale_schedulers:
+            self._stale_jobs.update(k for k, job in self._jobs.items() if job.scheduler in stale)
             stale.clear()
-        found = {key: self._judge(self._jobs[key]) for key in self._stale_jobs}
-        found |= {uid: self._own_demand(uid) for uid in self._stale_pods}
+        found = {key: self._job_demand(self._jobs[key]) for key in self._stale_jobs}
+        found |= {uid: self._pod_demand(uid) for uid in self._stale_pods}
         self._stale_jobs, self._stale_pods = set(), set()
-        changed = {key for key, demand in found.items() if demand != self._current.get(key)}
+        changed = {key for key, demand in found.items() if demand != self.current.get(key)}
         for key in changed:
             if demand := found[key]:
-                self._current[key] = demand
+                self.current[key] = demand
             else:
-                del self._current[key]
+                del self.current[key]
         return changed
 
-    def _judge(self, job: Job) -> Demand | None:
-        outcome = DEMAND[job.scheduler](job, self._shared[job.scheduler])
-        if (outcome is ALONE) != (job.outcome is ALONE):
+    def _job_demand(self, job: Job) -> Demand | None:
+        _, demand = SCHEDULERS[job.scheduler]
+        outcome = demand(job)
+        if (outcome == PER_POD) != (job.outcome == PER_POD):
             self._stale_pods.update(job.unbound)
-        if outcome is ALONE and job.placed:
-            self._served.add(job.key)
+        if outcome == PER_POD and job.placed:
+            self.served.add(job.key)
         job.outcome = outcome
         if not (job.objects or job.unbound or job.placed):
             del self._jobs[job.key]
         return outcome if isinstance(outcome, Demand) else None
 
-    def _own_demand(self, uid: str) -> Demand | None:
+    def _pod_demand(self, uid: str) -> Demand | None:
         pod, job = self._unbound.get(uid, (None, None))
-        if pod and pod.waiting and (not job or job.outcome is ALONE or pod.waiting.nominated):
-            return pods.demand(pod)
-        return None
+        if not pod or not (waiting := pod.waiting) or schedulers.held(pod, waiting):
+            return None
+        alone = not job or job.outcome == PER_POD or waiting.nominated
+        return schedulers.pod_demand(pod, waiting) if alone else None
 
-    def _home(self, record: SchedulerObject) -> tuple[dict[str, SchedulerObject], str]:
+    def _home(self, record: SchedulerObject) -> tuple[dict[str, Any], str]:
         if isinstance(record, Group):
             job = self._job(record.scheduler, record.namespace, record.name)
-            return job.objects, record.kind  # type: ignore[return-value]
-        self._stale_schedulers.add(scheduler := _READERS[type(record)])
-        return self._shared[scheduler], record.name  # type: ignore[return-value]
+            return job.objects, record.kind
+        self._stale_schedulers.add(record.scheduler)
+        return self._shared[record.scheduler], record.name
 
     def _job(self, scheduler: Scheduler, namespace: str, name: str) -> Job:
         key = job_key(scheduler, namespace, name)
         self._stale_jobs.add(key)
         if key not in self._jobs:
-            self._jobs[key] = Job(key, scheduler, namespace, name)
+            self._jobs[key] = Job(key, scheduler, namespace, name, self._shared[scheduler])
         return self._jobs[key]
 
     def _count(self, pod: Tenant, member: Membership, step: int) -> Job:
@@ -139,27 +120,27 @@ class Demands:
             if not pod.terminating:
                 tally(job.placed, member.role, step)
                 tally(job.nodes, waiting.nominated if waiting else pod.node, step)
-        elif pods.held(pod, waiting):
+        elif schedulers.held(pod, waiting):
             job.held += step
         else:
-            tally(job.ready, self._seat(pod, waiting, member.role), step)
-            job.refused += step * pods.refused(waiting)
-            job.stranded += step * pods.stranded(waiting)
+            tally(job.pending, self._signature(pod, waiting, member.role), step)
+            job.refused += step * schedulers.refused(waiting)
+            job.urgent += step * schedulers.urgent(waiting)
         return job
 
-    def _seat(self, pod: Tenant, waiting: Waiting, role: str) -> Seat:
+    def _signature(self, pod: Tenant, waiting: Waiting, role: str) -> PodSignature:
         """Without the labels that nothing selects on, pods that differ by an index are equal."""
-        needs = pods.needs(pod, waiting)
+        needs = schedulers.needs(pod, waiting)
         labels = {k: v for k, v in needs.shape.labels.items() if k in self._selected}
         needs = attrs.evolve(needs, shape=attrs.evolve(needs.shape, labels=labels))
-        return Seat(role, pod.priority, needs, kai.per_card(pod))
+        return PodSignature(role, pod.priority, needs, kai.per_card(pod))
 
     def _note_selectors(self, shape: Shape) -> None:
         terms = shape.affinity + shape.anti_affinity
         keys = {each.key for term in terms for each in term.selector or ()}
         if keys <= self._selected:
             return
-        # A cluster has few such keys, so seating every member afresh is rare.
+        # A cluster has few such keys, so counting every pod afresh is rare.
         members = [(pod, m) for pod, _ in self._unbound.values() if (m := membership(pod))]
         for pod, member in members:
             self._count(pod, member, -1)

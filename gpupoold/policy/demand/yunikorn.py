@@ -1,19 +1,13 @@
 """Apache YuniKorn, which reserves a gang's room with placeholder pods and then swaps them."""
 
-from collections.abc import Mapping
-
 from gpupoold.api.records import Tenant, Waiting, schedulers
-from gpupoold.api.records.schedulers import Scheduler, Shared
-from gpupoold.policy.demand.gangs import Job, Membership, Outcome, at_least
+from gpupoold.policy.demand.gangs import Job, Outcome, from_pods
 
 
-def membership(pod: Tenant) -> Membership | None:
-    if not _placeholder(pod):
-        return None
+def job_of(pod: Tenant) -> tuple[str | None, str]:
     labels = pod.shape.labels
     app = pod.annotations.get(schedulers.YUNIKORN_APP) or labels.get(schedulers.YUNIKORN_APP)
-    name = app or labels.get("applicationId")
-    return Membership(Scheduler.YUNIKORN, name) if name else None
+    return (app or labels.get("applicationId")) if _placeholder(pod) else None, ""
 
 
 def holds(pod: Tenant, waiting: Waiting) -> bool:
@@ -23,9 +17,9 @@ def holds(pod: Tenant, waiting: Waiting) -> bool:
     return waiting.verdict == "SchedulingSkipped" or (stood_in_for and unseen)
 
 
-def demand(job: Job, _: Mapping[str, Shared]) -> Outcome:
+def demand(job: Job) -> Outcome:
     size = max(int(job.annotations.get(schedulers.YUNIKORN_TASK_GROUPS, 0)), job.pods + job.held)
-    return at_least(job, size, {}, urgent=job.refused > 0)
+    return from_pods(job, size, urgent=job.refused > 0)
 
 
 def _placeholder(pod: Tenant) -> bool:

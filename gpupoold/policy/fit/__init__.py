@@ -1,1 +1,1 @@
-"""Whether a pod fits."""
+"""Whether a tenant's pods fit on a node. `filters` lists the filters, which have a file each."""

@@ -12,12 +12,12 @@ from gpupoold.policy.state.ledger import NodeInfo
 class Protected:
     undecided: set[Shape] = attrs.Factory(set)  # of tenants that may yet have borrowers drained
     placed: set[Shape] = attrs.Factory(set)  # of those with room, who may bind anywhere else too
-    doubted: set[NodeInfo] = attrs.Factory(set)  # where one that did not fit before may fit now
+    hinted: set[NodeInfo] = attrs.Factory(set)  # where an unschedulable one may fit now
 
     def is_wanted(self, info: NodeInfo) -> bool:
-        """This passes within seconds, so a replica that has a place there waits for it."""
+        """Whether a waiting tenant could use the node. That ends within seconds."""
         return (
-            info in self.doubted
+            info in self.hinted
             or any(could_use(info, shape) for shape in self.placed)
             or any(could_use(info, shape, info.live.values()) for shape in self.undecided)
         )
@@ -26,7 +26,7 @@ class Protected:
 def is_shut_out(info: NodeInfo, borrower: Shape) -> bool:
     """Whether a tenant with room on the node could not use it beside such a borrower."""
     return any(
-        members.whole_node or any(picks(term, borrower) for term in members.shape.anti_affinity)
+        pod_set.whole_node or any(picks(term, borrower) for term in pod_set.shape.anti_affinity)
         for reservation in info.reservations.values()
-        for members in reservation.members
+        for pod_set in reservation.members
     )

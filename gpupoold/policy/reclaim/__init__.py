@@ -1,1 +1,5 @@
-"""Room for waiting tenants."""
+"""Makes room for waiting tenants.
+
+Start with `states`, then `reclaimer`. `search` finds the room, and `victims` has the one rule
+for who is drained.
+"""

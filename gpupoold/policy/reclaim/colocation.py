@@ -1,69 +1,64 @@
-"""Splits a demand into the sets of members that must be placed near one another."""
+"""Groups a demand's pod sets that must be near one another, by topology request or affinity."""
 
 from collections.abc import Hashable
 
 import attrs
 
 from gpupoold.api.records.demand import PodSet
-from gpupoold.policy.fit.filters import Nodes, Surroundings, attracts, label
+from gpupoold.policy.fit.framework import CycleState, Nodes, label
+from gpupoold.policy.fit.inter_pod_affinity import attracts, has_match
 from gpupoold.policy.reclaim.slots import scarcest
 from gpupoold.policy.state.ledger import NodeInfo
 
 
 @attrs.define(eq=False)
-class Part:
-    members: PodSet
-    keys: set[str] = attrs.Factory(set)  # node labels whose values it shares with its cohort
-    escorted: bool = False  # its affinity is met by its cohort, as no tenant meets it
+class PodSetInfo:
+    pod_set: PodSet
+    topology_keys: set[str] = attrs.Factory(set)  # labels whose values it shares with its group
+    colocated: bool = False  # its group meets its affinity, as no tenant does
+
+    def nodes_near(self, cycle: CycleState, info: NodeInfo, nodes: Nodes) -> Nodes:
+        narrowest, *rest = sorted((cycle.domain(info, key) for key in self.topology_keys), key=len)
+        return {n: i for n, i in narrowest.items() if all(n in each for each in (nodes, *rest))}
 
 
-Cohort = list[Part]
-Ground = list[tuple[Part, Nodes]]  # the nodes open to each part, in one domain
+PodSetGroup = list[PodSetInfo]
 
 
-def cohorts(around: Surroundings) -> list[Cohort]:
-    """Those with the least choice first. A member with no ties is a cohort of its own."""
-    parts = [Part(members) for members in around.demand.pod_sets]
-    parts.sort(key=lambda part: scarcest(part.members), reverse=True)
-    ties: dict[Hashable, list[Part]] = {}
-    for part in parts:
-        shape, together = part.members.shape, part.members.topology
-        if together:
-            part.keys.add(together.key)
-            ties.setdefault(together, []).append(part)
-        sought = [p for p in parts if attracts(p.members.shape, shape)] if shape.affinity else []
-        if sought and not around.has_company(shape):
-            part.escorted = True
-            # It needs only one companion, and its own kind will do.
-            ties[part] = [part, part if part in sought else sought[0]]
-            for each in ties[part]:
-                each.keys.update(term.topology_key for term in shape.affinity)
-    of = {part: [part] for part in parts}
+def pod_set_groups(cycle: CycleState) -> list[PodSetGroup]:
+    """Returns those with the least choice first. A pod set with no ties is a group of its own."""
+    sets = [PodSetInfo(each) for each in sorted(cycle.demand.pod_sets, key=scarcest, reverse=True)]
+    ties: dict[Hashable, PodSetGroup] = {}
+    for one in sets:
+        shape, topology = one.pod_set.shape, one.pod_set.topology
+        if topology:
+            one.topology_keys.add(topology.key)
+            ties.setdefault(topology, []).append(one)
+        sought = [each for each in sets if shape.affinity and attracts(each.pod_set.shape, shape)]
+        if sought and not has_match(cycle, shape):
+            one.colocated = True
+            # An affinity needs only one pod that matches, and one of its own set will do.
+            ties[one] = [one, one if one in sought else sought[0]]
+            for each in ties[one]:
+                each.topology_keys.update(term.topology_key for term in shape.affinity)
+    group_of = {one: [one] for one in sets}
     for tied in ties.values():
-        joined = [part for part in parts if any(part in of[each] for each in tied)]
-        of |= dict.fromkeys(joined, joined)
-    found = [of[part] for part in parts if of[part][0] is part]
-    return sorted(found, key=lambda cohort: not cohort[0].keys)
+        joined = [one for one in sets if any(one in group_of[each] for each in tied)]
+        group_of |= dict.fromkeys(joined, joined)
+    groups = [group_of[one] for one in sets if group_of[one][0] is one]
+    return sorted(groups, key=lambda group: not group[0].topology_keys)
 
 
-def domain_around(around: Surroundings, cohort: Cohort, info: NodeInfo) -> tuple[str, ...] | None:
-    """The node's values of the cohort's labels, or None if the cohort cannot be there."""
+def domain_of(cycle: CycleState, group: PodSetGroup, info: NodeInfo) -> tuple[str, ...] | None:
+    """The node's values of the group's labels, or None if the group cannot be there."""
     values = []
-    for part in cohort:
-        together, nodes = part.members.topology, around.ledger.nodes
-        begun = together and nodes.get(together.node)
-        if together and begun and label(begun, together.key) != label(info, together.key):
+    for each in group:
+        topology = each.pod_set.topology
+        begun = topology and cycle.ledger.nodes.get(topology.node)
+        if topology and begun and label(begun, topology.key) != label(info, topology.key):
             return None
-        for key in part.keys:
+        for key in each.topology_keys:
             if (value := label(info, key)) is None:
                 return None
             values.append(value)
     return tuple(values)
-
-
-def ground(around: Surroundings, cohort: Cohort, info: NodeInfo, nodes: Nodes) -> Ground:
-    def within(part: Part) -> Nodes:
-        narrowest, *rest = sorted((around.domain(info, key) for key in part.keys), key=len)
-        return {n: b for n, b in narrowest.items() if all(n in each for each in (nodes, *rest))}
-
-    return [(part, within(part)) for part in cohort]

@@ -1,24 +1,26 @@
-"""Where a waiting tenant can go, and the borrowers that must leave for it."""
+"""Finds where a waiting tenant can go, and the borrowers that must leave for it."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from functools import cached_property, partial
-from itertools import islice, permutations
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from itertools import chain, islice, permutations
 from typing import NamedTuple, TypeVar
 
 import attrs
 
 from gpupoold.api.records import Borrower
-from gpupoold.api.records.demand import Demand, PodSet
-from gpupoold.policy.fit.filters import Fit, Nodes, Surroundings, obstacles, spare_for
-from gpupoold.policy.reclaim.colocation import Cohort, Part, cohorts, domain_around, ground
-from gpupoold.policy.reclaim.slots import Gone, Slots, roomy
-from gpupoold.policy.reclaim.victims import in_victim_order
+from gpupoold.api.records.demand import Demand
+from gpupoold.policy.fit.filters import Fit, blockers
+from gpupoold.policy.fit.framework import CycleState, Nodes
+from gpupoold.policy.fit.node_resources_fit import spare_for
+from gpupoold.policy.reclaim.colocation import PodSetGroup, PodSetInfo, domain_of, pod_set_groups
+from gpupoold.policy.reclaim.slots import GoneByNode, Slots, free_nodes
+from gpupoold.policy.reclaim.victims import Shortage, in_victim_order, select_victims
 from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement, add
 
 T = TypeVar("T")
 
-_ORDERS = 6  # of a gang's kinds of member; every order, for up to three kinds
-_SECOND_LOOKS = 8  # each is a search of its own
+_MAX_ORDERS = 6  # in which pod sets are placed: every order of three
+_MAX_RETRIES = 8  # searches, each without one of the victims
 
 
 @attrs.frozen
@@ -29,8 +31,8 @@ class Room:
 
 class _Plan(NamedTuple):
     placed: Placement
-    gone: Gone
-    taken: tuple[Borrower, ...] = ()  # for the cohort in hand
+    gone: GoneByNode
+    last_rank: int = -1  # how far into the order of victims the current group had to go
 
 
 def find_room(
@@ -41,121 +43,101 @@ def find_room(
     prefer: Collection[str] = (),
     avoid: Collection[str] = (),
 ) -> Room | None:
-    """Room for every member, or None if there is none even with every borrower gone.
+    """Room for every pod, or None if there is none even with every borrower gone.
 
-    The demand must hold no claim. Room that is free or being released comes before any drain.
+    The demand must hold no reservation. Room that is free or being released comes before a drain.
     """
-    around = Surroundings(ledger, demand)
+    cycle, nodes = CycleState(ledger, demand), ledger.nodes
 
-    def among(names: Iterable[str]) -> _Finder:
-        return _Finder(around, {name: ledger.nodes[name] for name in names if name in ledger.nodes})
+    def among(names: Iterable[str]) -> Nodes:
+        return {name: ledger.nodes[name] for name in names if name in ledger.nodes}
 
-    if prefer and not only and (room := among(prefer).find(())):
+    if prefer and not only and (room := _Search(cycle, among(prefer)).run(())):
         return room
-    names = (
-        [only] if only else [name for name in ledger.nodes if name not in avoid] if avoid else None
-    )
-    finder = _Finder(around, ledger.nodes) if names is None else among(names)
-    if room := finder.find(()):
+    if only or avoid:
+        nodes = among([only] if only else (name for name in nodes if name not in avoid))
+    search = _Search(cycle, nodes)
+    if room := search.run(()):
         return room
-    local = (each for info in finder.nodes.values() for each in info.live.values())
-    room = finder.find(in_victim_order(ledger.live.values() if names is None else list(local)))
-    if not room or len(room.victims) > _SECOND_LOOKS or len(demand.pod_sets) == 1:
+    local = (each for info in nodes.values() for each in info.live.values())
+    room = search.run(in_victim_order(list(local) if only or avoid else ledger.live.values()))
+    if not room or len(room.victims) > _MAX_RETRIES or len(demand.pod_sets) == 1:
         return room
-    # One kind of member may have taken free room that would have saved another kind its victim.
+    # One pod set may have taken free room that would have saved another its victim.
     for victim in reversed(in_victim_order(room.victims)):
         if victim in room.victims:
             rest = in_victim_order([each for each in room.victims if each is not victim])
-            room = min(room, finder.find(rest) or room, key=lambda each: len(each.victims))
+            room = min(room, search.run(rest) or room, key=lambda each: len(each.victims))
     return room
 
 
-class _Finder:
-    """Looks among some nodes, going over all of them only once for each kind of member."""
+class _Search:
+    """Places one group of pod sets after another on some nodes."""
 
-    def __init__(self, around: Surroundings, nodes: Nodes) -> None:
-        self.around = around
-        self.nodes = nodes
-        self._cohorts = cohorts(around)
-        self._roomy: dict[Part, Nodes] = {}
+    def __init__(self, cycle: CycleState, nodes: Nodes) -> None:
+        self._cycle = cycle
+        self._nodes = nodes
+        self._groups = pod_set_groups(cycle)
+        self._free = {group[0]: free_nodes(nodes, group[0].pod_set) for group in self._groups}
 
-    def find(self, order: Sequence[Borrower]) -> Room | None:
+    def run(self, order: Sequence[Borrower]) -> Room | None:
         """Takes victims only from `order`."""
-        plan = _in_turn(self._cohorts, _Plan({}, {}), _Walk(self, order).settle)
-        if not plan:
-            return None
-        nodes, placed = self.nodes, plan.placed
-        victims = (_needed(nodes[name], placed[name], plan.gone.get(name, ())) for name in placed)
-        return Room(placed, tuple(victim for some in victims for victim in some))
-
-    def roomy(self, part: Part) -> Nodes:
-        if part not in self._roomy:
-            self._roomy[part] = roomy(self.nodes, part.members)
-        return self._roomy[part]
-
-
-class _Walk:
-    """One pass through an order of victims."""
-
-    def __init__(self, finder: _Finder, order: Sequence[Borrower]) -> None:
-        self._finder = finder
         self._order = order
+        tied = self._groups[0][0].topology_keys
+        self._ranks = {each.name: rank for rank, each in enumerate(order)} if tied else {}
+        if not (plan := _in_turn(self._groups, _Plan({}, {}), self._place_group)):
+            return None
+        nodes = (self._nodes[name] for name in plan.placed if name in plan.gone)
+        return Room(plan.placed, tuple(each for info in nodes for each in _needed(info, plan)))
 
-    def settle(self, cohort: Cohort, plan: _Plan) -> _Plan | None:
-        """Places a cohort in the domain that the walk is the first to make room in."""
-        finder, start = self._finder, plan._replace(taken=())
-        if not cohort[0].keys:
-            return self._place(cohort[0], finder.nodes, finder.roomy(cohort[0]), self._order, start)
+    def _place_group(self, group: PodSetGroup, plan: _Plan) -> _Plan | None:
+        """Chooses the domain that has room earliest in the order of victims."""
+        first, nodes, start = group[0], self._nodes, plan._replace(last_rank=-1)
+        if not first.topology_keys:
+            return self._place(first, nodes, self._free[first], self._order, start)
         best, limit = None, len(self._order)
         tried: set[tuple[str, ...] | None] = {None}
-        for rank, info in self._leads(cohort[0], plan):
+        for rank, name in chain(
+            ((-1, name) for name in chain(self._free[first], plan.gone)),
+            enumerate(each.node for each in self._order),
+        ):
             if rank >= limit:
                 break
-            if (domain := domain_around(finder.around, cohort, info)) not in tried and domain:
+            if (domain := domain_of(self._cycle, group, nodes[name])) not in tried:
                 tried.add(domain)
-                parts = ground(finder.around, cohort, info, finder.nodes)
-                if found := _in_turn(parts, start, partial(self._place_within, limit)):
-                    best, limit = found, max((self._rank[b.name] for b in found.taken), default=-1)
+                if found := _in_turn(group, start, partial(self._place_near, nodes[name], limit)):
+                    best, limit = found, found.last_rank
         return best
 
-    def _leads(self, part: Part, plan: _Plan) -> Iterator[tuple[int, NodeInfo]]:
-        """Each node that could take the part, with how far the walk must have come by then."""
-        nodes = self._finder.nodes
-        yield from ((-1, info) for info in self._finder.roomy(part).values())
-        yield from ((-1, nodes[name]) for name in plan.gone)
-        yield from ((rank, nodes[each.node]) for rank, each in enumerate(self._order))
-
-    @cached_property
-    def _rank(self) -> dict[str, int]:
-        return {each.name: rank for rank, each in enumerate(self._order)}
-
-    def _place_within(self, limit: int, where: tuple[Part, Nodes], plan: _Plan) -> _Plan | None:
-        part, nodes = where
-        ranks = (self._rank.get(name, limit) for info in nodes.values() for name in info.live)
+    def _place_near(self, info: NodeInfo, limit: int, one: PodSetInfo, plan: _Plan) -> _Plan | None:
+        """Takes only victims in the node's domain that come before `limit` in the order."""
+        nodes = one.nodes_near(self._cycle, info, self._nodes)
+        ranks = (self._ranks.get(name, limit) for each in nodes.values() for name in each.live)
         order = [self._order[rank] for rank in sorted(ranks) if rank < limit]
-        return self._place(part, nodes, roomy(nodes, part.members), order, plan)
+        return self._place(one, nodes, free_nodes(nodes, one.pod_set), order, plan)
 
     def _place(
-        self, part: Part, nodes: Nodes, free: Nodes, order: Sequence[Borrower], plan: _Plan
+        self, one: PodSetInfo, nodes: Nodes, free: Nodes, order: Sequence[Borrower], plan: _Plan
     ) -> _Plan | None:
-        fit = Fit(self._finder.around, part.members, plan.placed, escorted=part.escorted)
+        fit = Fit(self._cycle, one.pod_set, plan.placed, one.colocated)
         slots = Slots(fit, nodes, free, plan.gone)
         if (taken := slots.make_room(order)) is None:
             return None
         placed = dict(plan.placed)
         for node, count in slots.assign().items():
-            placed[node] = (*placed.get(node, ()), attrs.evolve(part.members, count=count))
-        return _Plan(placed, slots.gone, (*plan.taken, *taken))
+            placed[node] = (*placed.get(node, ()), attrs.evolve(one.pod_set, count=count))
+        rank = max([plan.last_rank, *(self._ranks.get(each.name, -1) for each in taken)])
+        return _Plan(placed, slots.gone, rank)
 
 
 def _in_turn(
-    items: Sequence[T], start: _Plan, step: Callable[[T, _Plan], _Plan | None]
+    items: Sequence[T], start: _Plan, place: Callable[[T, _Plan], _Plan | None]
 ) -> _Plan | None:
     """Places one after another, and in other orders if an earlier one is in a later one's way."""
-    for order in islice(permutations(items), _ORDERS):
+    for order in islice(permutations(items), _MAX_ORDERS):
         plan = start
         for item in order:
-            if not (further := step(item, plan)):
+            if not (further := place(item, plan)):
                 break
             plan = further
         else:
@@ -165,29 +147,21 @@ def _in_turn(
     return None
 
 
-def _needed(info: NodeInfo, placed: tuple[PodSet, ...], gone: Sequence[Borrower]) -> list[Borrower]:
-    """Those of `gone` that cannot be spared, now that it is known what goes on the node."""
-    if not gone:
-        return []
+def _needed(info: NodeInfo, plan: _Plan) -> list[Borrower]:
+    """The node's victims, now that it is known which pods go there."""
+    placed = plan.placed[info.name]
     asked: dict[str, int] = {}
-    certain: list[Borrower] = []
-    for members in placed:
-        add(asked, members.shape.requests, members.count)
-        certain += obstacles(info, members)
-    spare = spare_for(info, max(placed, key=lambda members: members.shares_cards))
-    short = {name: amount - spare.get(name, 0) for name, amount in asked.items()}
-    if not certain and all(amount <= 0 for amount in short.values()):
+    for pod_set in placed:
+        add(asked, pod_set.shape.requests, pod_set.count)
+    certain = [each for pod_set in placed for each in blockers(info, pod_set)]
+    spare = spare_for(info, max(placed, key=lambda each: each.shares_cards))
+    shortage = Shortage({name: amount - spare.get(name, 0) for name, amount in asked.items()})
+    if not certain and shortage.is_met():
         return []
-    # One that is not bound yet would beat the tenant to the freed room.
-    certain += [borrower for borrower in info.live.values() if not borrower.bound]
-    victims = {borrower.name: borrower for borrower in certain}
-    optional = [borrower for borrower in in_victim_order(gone) if borrower.name not in victims]
-    victims |= {borrower.name: borrower for borrower in optional}
-    for borrower in victims.values():
-        add(short, borrower.shape.requests, -1)
-    for borrower in reversed(optional):
-        held = borrower.shape.requests
-        if all(short[name] + held.get(name, 0) <= 0 for name in asked):
-            add(short, held)
-            del victims[borrower.name]
-    return list(victims.values())
+    # A borrower that is not bound yet would beat the tenant to the freed room.
+    certain += [each for each in info.live.values() if not each.bound]
+    victims = {each.name: each for each in certain}
+    for each in victims.values():
+        shortage.take(each)
+    others = [each for each in in_victim_order(plan.gone[info.name]) if each.name not in victims]
+    return [*victims.values(), *reversed(select_victims(shortage, others))]

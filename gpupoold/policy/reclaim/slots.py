@@ -1,130 +1,125 @@
-"""Counts the places for one kind of member while borrowers are taken away and put back."""
+"""Counts how many pods of a pod set fit on some nodes, as borrowers are taken and spared."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from gpupoold.api.records import Borrower
 from gpupoold.api.records.demand import PodSet
-from gpupoold.policy.fit.filters import Fit, Nodes, spare_for
+from gpupoold.policy.fit.filters import Fit
+from gpupoold.policy.fit.framework import Nodes
+from gpupoold.policy.fit.node_resources_fit import spare_for
+from gpupoold.policy.reclaim.victims import select_victims
 from gpupoold.policy.state.ledger import NodeInfo
 
-Gone = Mapping[str, Sequence[Borrower]]  # by node
+GoneByNode = Mapping[str, Sequence[Borrower]]
 
 _CHOICE = 32  # free nodes, beyond those that are needed, among which the tightest fit is sought
 
 
-def scarcest(members: PodSet) -> tuple[bool, int, str]:
+def scarcest(pod_set: PodSet) -> tuple[bool, int, str]:
     """The request that most nodes will fail: a device if it asks for one, else its largest."""
-    requests = members.shape.requests.items()
-    return max(("/" in name, amount, name) for name, amount in requests)
+    return max(("/" in name, amount, name) for name, amount in pod_set.shape.requests.items())
 
 
-def roomy(nodes: Nodes, members: PodSet) -> Nodes:
-    """The nodes that may take a member with no drain. This visits them all, so it does little."""
-    _, amount, resource = scarcest(members)
-    if members.shares_cards:
-        return {n: b for n, b in nodes.items() if spare_for(b, members).get(resource, 0) >= amount}
+def free_nodes(nodes: Nodes, pod_set: PodSet) -> Nodes:
+    """The nodes that may take a pod with no drain. This visits them all, so it does little."""
+    _, amount, resource = scarcest(pod_set)
+    if pod_set.shares_cards:
+        return {n: i for n, i in nodes.items() if spare_for(i, pod_set).get(resource, 0) >= amount}
     return {name: info for name, info in nodes.items() if info.spare.get(resource, 0) >= amount}
 
 
 class Slots:
-    def __init__(self, fit: Fit, nodes: Nodes, free: Nodes, gone: Gone) -> None:
+    """The `Need` for a slot for every pod."""
+
+    def __init__(self, fit: Fit, nodes: Nodes, free: Nodes, gone: GoneByNode) -> None:
         self.gone = {name: list(borrowers) for name, borrowers in gone.items()}
         self._fit = fit
-        self._wanted = fit.members.count
         self._nodes = nodes
+        self._missing = fit.pod_set.count
         self._slots: dict[str, int] = {}
-        self._cells = Counter[str]()  # nodes with a slot, in each cell that takes one pod
-        self._total = 0
-        _, self._amount, self._resource = scarcest(fit.members)
+        self._domains = Counter[str]()  # nodes with a slot, in each exclusive domain
+        _, self._amount, self._resource = scarcest(fit.pod_set)
+        # A node's room in the scarcest resource bounds its slots, which saves most recounts.
+        self._room: dict[str, int] = {}
         choices = 0
         for info in (*(nodes[name] for name in gone if name in nodes), *free.values()):
             self._recount(info)
-            choices += self._total >= self._wanted
+            choices += self.is_met()
             if choices > _CHOICE:
                 break
 
     def make_room(self, order: Iterable[Borrower]) -> list[Borrower] | None:
         """Returns the borrowers that it had to take, or None if all of them are not enough."""
-        earlier = {each.name for borrowers in self.gone.values() for each in borrowers}
-        taken: list[Borrower] = []
-        scarce: dict[str, int] = {}  # a bound on each node's slots that is cheap to keep up
-        for borrower in order:
-            if self._total >= self._wanted:
-                break
-            if borrower.name in earlier:
-                continue
-            name = borrower.node
-            if name not in scarce:
-                scarce[name] = self._scarce(self._nodes[name])
-            taken.append(borrower)
-            self.gone.setdefault(name, []).append(borrower)
-            scarce[name] += borrower.shape.requests.get(self._resource, 0)
-            if scarce[name] // self._amount > self._slots.get(name, 0):
-                self._recount(self._nodes[name])
-        if self._total < self._wanted:
+        earlier = [each for borrowers in self.gone.values() for each in borrowers]
+        if names := {each.name for each in earlier}:
+            order = (each for each in order if each.name not in names)
+        victims = select_victims(self, order)
+        if not self.is_met():
             return None
-        needed = [each for each in reversed(taken) if self._is_needed(each, scarce)]
-        names = earlier | {each.name for each in needed}
+        names.update(each.name for each in victims)
+        nodes = {each.node for each in earlier + victims}
         self.gone = {
-            node: kept
+            node: [each for each in borrowers if each.name in names]
             for node, borrowers in self.gone.items()
-            if (kept := [each for each in borrowers if each.name in names])
+            if node in nodes
         }
-        return needed
+        return victims
+
+    def is_met(self) -> bool:
+        return self._missing <= 0
+
+    def take(self, borrower: Borrower) -> None:
+        node, resource = borrower.node, self._resource
+        if (room := self._room.get(node)) is None:
+            room = spare_for(self._nodes[node], self._fit.pod_set).get(resource, 0)
+            for each in self.gone.setdefault(node, []):
+                room += each.shape.requests.get(resource, 0)
+        self.gone[node].append(borrower)
+        room = self._room[node] = room + borrower.shape.requests.get(resource, 0)
+        if room // self._amount > self._slots.get(node, 0):
+            self._recount(self._nodes[node])
+
+    def spare(self, borrower: Borrower) -> bool:
+        if not (slots := self._slots.get(node := borrower.node)):
+            return True  # no pod goes there
+        info, gone = self._nodes[node], self.gone[node]
+        room = self._room[node] - borrower.shape.requests.get(self._resource, 0)
+        lost = slots - room // self._amount  # at least
+        if self._missing + lost > 0 and not self._fit.exclusive_domain(info):
+            return False
+        self.gone[node] = [each for each in gone if each is not borrower]
+        self._recount(info)
+        if self.is_met():
+            self._room[node] = room
+            return True
+        self.gone[node] = gone
+        self._set(info, slots)
+        return False
 
     def assign(self) -> dict[str, int]:
-        """Room that is free now first, and the tightest fit."""
-
-        def order(info: NodeInfo) -> tuple[bool, int]:
-            return bool(info.draining), info.spare[self._resource]
-
+        """How many pods go on each node: room that is free now first, then the tightest fit."""
         counts: dict[str, int] = {}
-        cells: set[str] = set()
-        left = self._wanted
-        for info in sorted((self._nodes[n] for n, s in self._slots.items() if s), key=order):
-            cell = self._fit.cell(info)
+        used: set[str | None] = set()
+        left = self._fit.pod_set.count
+        nodes = (self._nodes[name] for name, slots in self._slots.items() if slots)
+        for info in sorted(nodes, key=lambda n: (bool(n.draining), n.spare[self._resource])):
             if not left:
                 break
-            if cell not in cells:
-                counts[info.name] = 1 if cell else min(left, self._slots[info.name])
+            if not (domain := self._fit.exclusive_domain(info)) or domain not in used:
+                counts[info.name] = 1 if domain else min(left, self._slots[info.name])
                 left -= counts[info.name]
-                cells.update(filter(None, [cell]))
+                used.add(domain)
         return counts
 
-    def _scarce(self, info: NodeInfo) -> int:
-        freed = (
-            each.shape.requests.get(self._resource, 0) for each in self.gone.get(info.name, ())
-        )
-        return spare_for(info, self._fit.members).get(self._resource, 0) + sum(freed)
-
-    def _is_needed(self, borrower: Borrower, scarce: dict[str, int]) -> bool:
-        """Puts it back, unless the members would then no longer fit."""
-        name = borrower.node
-        if not (slots := self._slots.get(name)):
-            return False  # nothing goes there
-        info, gone = self._nodes[name], self.gone[name]
-        less = scarce[name] - borrower.shape.requests.get(self._resource, 0)
-        lost = slots - less // self._amount  # at least
-        if self._total - lost < self._wanted and not self._fit.cell(info):
-            return True
-        self.gone[name] = [each for each in gone if each is not borrower]
-        self._recount(info)
-        if self._total >= self._wanted:
-            scarce[name] = less
-            return False
-        self.gone[name] = gone
-        self._recount(info)
-        return True
-
     def _recount(self, info: NodeInfo) -> None:
-        before = self._slots.get(info.name, 0)
-        after = self._slots[info.name] = self._fit.slots(info, self.gone.get(info.name, ()))
-        if after == before:
-            return
-        if cell := self._fit.cell(info):
-            self._total -= self._cells[cell] > 0
-            self._cells[cell] += bool(after) - bool(before)
-            self._total += self._cells[cell] > 0
+        self._set(info, self._fit.count(info, self.gone.get(info.name, ())))
+
+    def _set(self, info: NodeInfo, slots: int) -> None:
+        before, self._slots[info.name] = self._slots.get(info.name, 0), slots
+        if slots != before and (domain := self._fit.exclusive_domain(info)):
+            self._missing += self._domains[domain] > 0
+            self._domains[domain] += bool(slots) - bool(before)
+            self._missing -= self._domains[domain] > 0
         else:
-            self._total += after - before
+            self._missing -= slots - before

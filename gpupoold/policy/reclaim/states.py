@@ -9,22 +9,39 @@ from gpupoold.policy.state.ledger import Placement
 
 
 class State(Enum):
-    UNDECIDED = auto()  # its scheduler has the first word
-    KEPT = auto()  # room is set aside for it
+    UNDECIDED = auto()  # its demand is new or has changed, and its scheduler may yet act
+    RESERVED = auto()  # a search found it room, or its scheduler nominated a node
     UNUSED = auto()  # that room has stood free so long that other tenants may count on it
     UNSCHEDULABLE = auto()  # it would not fit with every borrower gone
-    BACKING_OFF = auto()  # it or a sibling did not use a drain
-    GONE = auto()  # it gave up, and may be back
+    BACKING_OFF = auto()  # it or another tenant of its owner did not use a drain
+    GONE = auto()  # it was bound or gave up; a queued job's room is kept in case it is back
+
+
+_CHANGED = {State.UNDECIDED, State.RESERVED}  # after a change of its demand
+_SEARCHED = {State.RESERVED, State.UNSCHEDULABLE, State.BACKING_OFF}  # after a search
+TRANSITIONS = {
+    State.UNDECIDED: _CHANGED | _SEARCHED | {State.GONE},
+    State.RESERVED: _CHANGED | _SEARCHED | {State.GONE, State.UNUSED},
+    State.UNUSED: _CHANGED | _SEARCHED | {State.GONE},
+    State.UNSCHEDULABLE: _CHANGED | _SEARCHED | {State.GONE},
+    State.BACKING_OFF: _CHANGED | _SEARCHED | {State.GONE},
+    State.GONE: _CHANGED,
+}
 
 
 @attrs.define(eq=False)
 class WaitingTenant:
     demand: Demand
     since: float
-    patient_until: float
+    patient_until: float  # its scheduler has until then to act, or a GONE tenant to come back
     stage: State = State.UNDECIDED
     placement: Placement = attrs.Factory(dict)
-    cost: bool = False  # it has waited behind a borrower
+    drained_for: bool = False  # it has waited behind a borrower
     free_since: float | None = None  # when the last of its room became free
-    barred_until: float = 0
+    backoff_until: float = 0
     tried: set[str] = attrs.Factory(set)  # nodes that were cleared for it in vain
+
+    def move_to(self, state: State) -> None:
+        if state not in TRANSITIONS[self.stage]:
+            raise RuntimeError(f"{self.demand.name} cannot go from {self.stage} to {state}")
+        self.stage = state

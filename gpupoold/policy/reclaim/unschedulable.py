@@ -1,7 +1,8 @@
-"""Tenants that would not fit with every borrower gone, and when that may have changed.
+"""Tenants that would not fit with every borrower gone, and when to search for them again.
 
-A busy cluster has thousands of them and a search visits every node. So equal demands share one
-verdict, which stands until a node passes a quick test for one of their members.
+A busy cluster has thousands, and a search visits every node. So demands with equal pod sets form
+a class and share one result. It stands until a changed node passes the quick test for one of
+their pods, which kube-scheduler would call a queueing hint.
 """
 
 import math
@@ -15,89 +16,81 @@ from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.fit.filters import could_use
 from gpupoold.policy.state.ledger import NodeInfo
 
-_PAUSE = 0.5  # after a search that the quick test asked for in vain, as it often does for a gang
-_AFFINITY_POLL = 2.0  # pods elsewhere in a domain decide these, so no one node's change tells
+_PAUSE = 0.5  # after a hint that came to nothing, as they often do for a gang
+_AFFINITY_POLL = 2.0  # an affinity depends on pods all over a domain, so no one node hints at it
 
 
 @attrs.define(eq=False)
-class _Verdict:
-    probes: set[Shape]  # its members, less all that the quick test does not read
+class _Class:
+    shapes: set[Shape]  # without what the quick test does not read, so that classes share them
     polled: bool
     demands: dict[str, Demand] = attrs.Factory(dict)
-    doubts: set[NodeInfo] = attrs.Factory(set)  # nodes that have since passed the quick test
-    earliest: float = -math.inf  # for the next search
+    hints: set[NodeInfo] = attrs.Factory(set)
+    not_before: float = -math.inf  # for the next search
 
 
 class Unschedulable:
     def __init__(self) -> None:
-        self._verdicts: dict[tuple[PodSet, ...], _Verdict] = {}
-        self._probes: dict[Shape, set[_Verdict]] = {}
-        self._doubted: set[_Verdict] = set()
-        self._deadlines = Deadlines[_Verdict]()
+        self.deadlines = Deadlines[_Class]()
+        self._classes: dict[tuple[PodSet, ...], _Class] = {}
+        self._by_shape: dict[Shape, set[_Class]] = {}
+        self._hinted: set[_Class] = set()
 
-    @property
-    def wake(self) -> float:
-        return self._deadlines.next
-
-    def stands(self, demand: Demand) -> bool:
+    def cannot_fit(self, demand: Demand) -> bool:
         """Whether a search is sure to find nothing."""
-        if not (verdict := self._verdicts.get(demand.pod_sets)) or verdict.polled:
+        if not (equals := self._classes.get(demand.pod_sets)) or equals.polled:
             return False
-        if not any(_passes(info, probe) for info in verdict.doubts for probe in verdict.probes):
-            verdict.doubts.clear()  # another tenant has had that room
-        return not verdict.doubts
+        if not any(could_use(n, s, n.live.values()) for n in equals.hints for s in equals.shapes):
+            equals.hints.clear()  # another tenant has had that room
+        return not equals.hints
 
     def add(self, demand: Demand, now: float) -> None:
-        if not (verdict := self._verdicts.get(demand.pod_sets)):
-            shapes = [members.shape for members in demand.pod_sets]
+        if not (equals := self._classes.get(demand.pod_sets)):
+            shapes = [each.shape for each in demand.pod_sets]
             polled = any(shape.affinity or shape.anti_affinity for shape in shapes)
-            verdict = self._verdicts[demand.pod_sets] = _Verdict(set(map(_probe, shapes)), polled)
-            for probe in verdict.probes:
-                self._probes.setdefault(probe, set()).add(verdict)
-        verdict.demands[demand.key] = demand
-        if verdict.doubts:
-            verdict.earliest = now + _PAUSE
-        verdict.doubts.clear()
-        self._doubted.discard(verdict)
-        if verdict.polled:
-            self._deadlines.set(verdict, now + _AFFINITY_POLL)
+            equals = self._classes[demand.pod_sets] = _Class(set(map(_reduced, shapes)), polled)
+            for shape in equals.shapes:
+                self._by_shape.setdefault(shape, set()).add(equals)
+        equals.demands[demand.key] = demand
+        if equals.hints:
+            equals.not_before = now + _PAUSE
+        equals.hints.clear()
+        self._hinted.discard(equals)
+        if equals.polled:
+            self.deadlines.set(equals, now + _AFFINITY_POLL)
 
     def discard(self, demand: Demand) -> None:
-        verdict = self._verdicts.get(demand.pod_sets) if self._verdicts else None
-        if not verdict or not verdict.demands.pop(demand.key, None):
+        equals = self._classes.get(demand.pod_sets) if self._classes else None
+        if not equals or not equals.demands.pop(demand.key, None):
             return
-        if verdict.demands:
-            if verdict.doubts or verdict.polled:  # the next of its kind has its turn
-                self._deadlines.set(verdict, verdict.earliest)
+        if equals.demands:
+            if equals.hints or equals.polled:  # the next of the class has its turn
+                self.deadlines.set(equals, equals.not_before)
             return
-        del self._verdicts[demand.pod_sets]
-        self._doubted.discard(verdict)
-        for probe in verdict.probes:
-            self._probes[probe].remove(verdict)
-            if not self._probes[probe]:
-                del self._probes[probe]
+        del self._classes[demand.pod_sets]
+        self._hinted.discard(equals)
+        for shape in equals.shapes:
+            self._by_shape[shape].remove(equals)
+            if not self._by_shape[shape]:
+                del self._by_shape[shape]
 
-    def reconsider(self, info: NodeInfo) -> None:
-        for probe, verdicts in self._probes.items():
-            if _passes(info, probe):
-                self._doubted |= verdicts
-                for verdict in verdicts:
-                    verdict.doubts.add(info)
-                    self._deadlines.set(verdict, verdict.earliest)
+    def node_changed(self, info: NodeInfo) -> None:
+        for shape, classes in self._by_shape.items():
+            if could_use(info, shape, info.live.values()):
+                self._hinted |= classes
+                for equals in classes:
+                    equals.hints.add(info)
+                    self.deadlines.set(equals, equals.not_before)
 
     def due(self, now: float) -> Iterator[str]:
-        """The key of one demand of each kind that is in doubt."""
-        for verdict in self._deadlines.due(now):
-            if verdict.demands:
-                yield max(verdict.demands.values(), key=lambda demand: demand.priority).key
+        """The key of one demand of each class that is worth another search."""
+        for equals in self.deadlines.due(now):
+            if equals.demands:
+                yield max(equals.demands.values(), key=lambda demand: demand.priority).key
 
-    def doubted(self) -> set[NodeInfo]:
-        return {info for verdict in self._doubted for info in verdict.doubts}
+    def hinted_nodes(self) -> set[NodeInfo]:
+        return {info for equals in self._hinted for info in equals.hints}
 
 
-def _probe(shape: Shape) -> Shape:
+def _reduced(shape: Shape) -> Shape:
     return attrs.evolve(shape, namespace="", labels={}, affinity=(), anti_affinity=())
-
-
-def _passes(info: NodeInfo, probe: Shape) -> bool:
-    return could_use(info, probe, info.live.values())

@@ -3,9 +3,9 @@
 import pytest
 
 from gpupoold.api.records import Node, Taint
-from gpupoold.policy.selectors import admits
 from tests.support import scheduler_objects as o
 from tests.support.feed import Feed
+from tests.support.ledgers import admits
 
 
 @pytest.mark.parametrize(
@@ -22,15 +22,15 @@ from tests.support.feed import Feed
     ids=["Kueue", "Kubernetes", "KAI"],
 )
 def test_a_required_topology_keeps_a_gang_together(objects):
-    assert [members.topology.key for members in Feed(*objects).only.pod_sets] == ["rack"]
+    assert [pod_set.topology.key for pod_set in Feed(*objects).only.pod_sets] == ["rack"]
 
 
 def test_a_member_that_is_bound_has_chosen_the_domain():
     bound = o.native_pod("job", 0, 8, nodeName="n")
-    [members] = Feed(
+    [pod_set] = Feed(
         o.native_group("job", 2, "rack"), bound, o.native_pod("job", 1, 8)
     ).only.pod_sets
-    assert members.topology.node == "n"
+    assert pod_set.topology.node == "n"
 
 
 def test_kueue_pod_sets_share_a_domain_only_if_they_are_grouped():
@@ -47,9 +47,9 @@ def test_kueue_pod_sets_share_a_domain_only_if_they_are_grouped():
 
 
 def lets_on(feed, labels, *taints):
-    [members] = feed.only.pod_sets
+    [pod_set] = feed.only.pod_sets
     node = Node("n", {}, labels, taints=tuple(Taint(key, "NoSchedule") for key in taints))
-    return admits(node, members.shape)
+    return admits(node, pod_set.shape)
 
 
 def test_a_queued_kueue_job_goes_where_a_flavor_with_quota_would_send_it():
@@ -70,9 +70,9 @@ def test_a_queued_kueue_job_goes_where_a_flavor_with_quota_would_send_it():
 
 def test_a_tensorfusion_pod_needs_a_whole_node_of_its_model_and_memory():
     feed = Feed(o.fusion_pod("a", notes={"gpu-model": "NVIDIA L4", "vram-request": "20Gi"}))
-    [members] = feed.only.pod_sets
-    assert members.whole_node
-    assert members.shape.requests == {"cpu": 100, "pods": 1, o.GPU: 1}
+    [pod_set] = feed.only.pod_sets
+    assert pod_set.whole_node
+    assert pod_set.shape.requests == {"cpu": 100, "pods": 1, o.GPU: 1}
     card = {"nvidia.com/gpu.product": "NVIDIA-L4", "nvidia.com/gpu.memory": "20480"}
     assert lets_on(feed, card)
     assert lets_on(feed, {})

@@ -325,4 +325,4 @@ def test_the_order_of_events_is_of_no_account_and_nothing_is_left_behind(objects
     assert feed.demands.current == Feed(*objects).demands.current
     for made in shuffled:
         feed.delete(made)
-    assert not any(vars(feed.demands)[name] for name in ("_current", "_jobs", "_unbound"))
+    assert not any(vars(feed.demands)[name] for name in ("current", "_jobs", "_unbound"))

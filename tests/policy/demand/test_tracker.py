@@ -2,7 +2,7 @@
 
 import attrs
 
-from gpupoold.policy.demand import pods
+from gpupoold.policy.demand import schedulers
 from gpupoold.policy.demand.tracker import Demands
 from tests.support import scheduler_objects as o
 from tests.support.feed import Feed, read
@@ -11,25 +11,25 @@ from tests.support.feed import Feed, read
 def test_a_pod_is_served_by_binding_and_not_by_going():
     feed = Feed(o.pod("binds", 1), o.pod("goes", 1))
     assert feed.put(o.pod("binds", 1, nodeName="n")) == {"uid-binds"}
-    assert feed.demands.served("uid-binds")
+    assert "uid-binds" in feed.demands.served
     assert feed.delete(o.pod("goes")) == {"uid-goes"}
-    assert not feed.demands.served("uid-goes")
+    assert "uid-goes" not in feed.demands.served
 
 
-def test_pods_of_one_controller_are_a_family():
+def test_pods_of_one_controller_have_one_owner():
     owner = {"ownerReferences": [{"uid": "job", "controller": True}]}
     siblings = [made | {"metadata": made["metadata"] | owner} for made in map(o.pod, "ab")]
     demands = Feed(*siblings, o.pod("c")).demands.current
     assert sorted(each.owner for each in demands.values()) == ["job", "job", "uid-c"]
 
 
-def test_so_are_replicas_in_groups_of_one_and_a_real_gang_is_a_family_of_its_own():
+def test_so_have_replicas_in_groups_of_one_and_a_real_gang_is_its_own_owner():
     groups = [o.kai_group("a", 1), o.kai_group("b", 1), o.kai_group("gang", 2)]
-    members = [o.kai_pod(*seat, 1) for seat in (("a", 0), ("b", 0), ("gang", 0), ("gang", 1))]
+    members = [o.kai_pod(*each, 1) for each in (("a", 0), ("b", 0), ("gang", 0), ("gang", 1))]
     for made in members:
         made["metadata"]["ownerReferences"] = [{"uid": "web", "controller": True}]
-    families = [each.owner for each in Feed(*groups, *members).demands.current.values()]
-    assert sorted(families) == ["KAI/default/gang", "web", "web"]
+    owners = [each.owner for each in Feed(*groups, *members).demands.current.values()]
+    assert sorted(owners) == ["KAI/default/gang", "web", "web"]
 
 
 def test_a_change_that_does_not_matter_changes_no_demand():
@@ -57,7 +57,7 @@ def test_a_kueue_job_is_one_demand_from_its_queue_to_its_last_binding():
         assert (feed.only.key, feed.summary) == (key, [expected])
         assert feed.only.linger > 10
     assert feed.put(o.kueue_pod("job", 1, 8, nodeName="b")) == {key}
-    assert feed.demands.served(key)
+    assert key in feed.demands.served
 
 
 def test_kueue_pods_seen_before_their_admission_are_not_counted_twice():
@@ -72,7 +72,7 @@ def test_a_kueue_job_that_loses_its_quota_stops_asking():
     feed = Feed(o.kueue_workload("job", 2, o.pod_spec(8)))
     [key] = feed.put(o.kueue_workload("job", 2, o.pod_spec(8), "WaitingForQuota", o.NO_QUOTA))
     assert key not in feed.demands.current
-    assert not feed.demands.served(key)
+    assert key not in feed.demands.served
 
 
 def test_pods_that_finish_do_not_bring_a_kueue_job_back():
@@ -95,7 +95,7 @@ def test_a_volcano_job_is_one_demand_from_its_queue_to_its_last_binding():
         feed.put(made)
         assert (feed.only.key, feed.summary) == (key, [expected])
     assert feed.put(o.volcano_pod("job", 1, 8, nodeName="b")) == {key}
-    assert feed.demands.served(key)
+    assert key in feed.demands.served
 
 
 def test_a_queue_that_gains_room_lets_its_jobs_ask():
@@ -142,8 +142,8 @@ def test_a_group_survives_the_removal_of_its_deleted_namesake():
 
 def test_a_large_gang_costs_the_same_for_each_pod(monkeypatch):
     looked_at = []
-    needs = pods.needs
-    monkeypatch.setattr(pods, "needs", lambda *args: looked_at.append(args) or needs(*args))
+    needs = schedulers.needs
+    monkeypatch.setattr(schedulers, "needs", lambda *args: looked_at.append(args) or needs(*args))
     feed = Feed(o.coscheduling_group("job", 512))
     for state in ({"verdict": ""}, {}, {"nodeName": "n"}):
         for index in range(512):

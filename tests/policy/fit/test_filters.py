@@ -5,7 +5,8 @@ import pytest
 from gpupoold.api.names import QoS
 from gpupoold.api.records import HostPort, Requirement, Taint, Toleration
 from gpupoold.api.records.demand import PodSet, TopologyRequest
-from gpupoold.policy.fit.filters import still_fits
+from gpupoold.policy.fit.filters import still_fits, why_unschedulable
+from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.search import find_room
 from gpupoold.policy.state.ledger import LEAVING_SECONDS, Drain
 from tests.support.ledgers import borrower, demand, ledger_of, node, shape, tenant, term
@@ -15,8 +16,8 @@ PORT = (HostPort(29500),)
 CARD = {"runai-gpu-group": "card"}
 
 
-def victims(ledger, *members, **options):
-    room = find_room(ledger, demand(*members), **options)
+def victims(ledger, *pod_sets, **options):
+    room = find_room(ledger, demand(*pod_sets), **options)
     return room and "".join(sorted(each.name for each in room.victims))
 
 
@@ -255,9 +256,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("records", "members", "expected"), CASES.values(), ids=CASES)
-def test_victims_for(records, members, expected):
-    assert victims(ledger_of(*records), *members) == expected
+@pytest.mark.parametrize(("records", "pod_sets", "expected"), CASES.values(), ids=CASES)
+def test_victims_for(records, pod_sets, expected):
+    assert victims(ledger_of(*records), *pod_sets) == expected
 
 
 def test_room_that_a_drain_is_releasing_serves_one_tenant_only():
@@ -282,7 +283,7 @@ def test_a_search_can_be_held_to_one_node_or_prefer_some():
 
 
 @pytest.mark.parametrize(
-    ("members", "arrival", "expected"),
+    ("pod_set", "arrival", "expected"),
     [
         (PodSet(shape(1)), tenant("t", "n"), True),
         (PodSet(shape(1)), tenant("t", "n", 1), False),
@@ -292,7 +293,42 @@ def test_a_search_can_be_held_to_one_node_or_prefer_some():
         (PodSet(shape(1, app="w", affinity=(term("w"),))), tenant("t", "m", app="w"), False),
     ],
 )
-def test_kept_room_is_lost_only_to_a_tenant_that_is_in_the_way(members, arrival, expected):
+def test_reserved_room_is_lost_only_to_a_tenant_that_is_in_the_way(pod_set, arrival, expected):
     ledger = ledger_of(node("n", 1), node("m"), arrival)
-    ledger.reserve("job", {"n": (members,)}, hard=True)
-    assert still_fits(ledger, demand(members), ledger.nodes["n"]) is expected
+    ledger.reserve("job", {"n": (pod_set,)}, hard=True)
+    assert still_fits(ledger, demand(pod_set), ledger.nodes["n"]) is expected
+
+
+def causes(ledger, *pod_sets):
+    return {str(cause): n for cause, n in why_unschedulable(ledger, demand(*pod_sets)).items()}
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("a GPU", {}),
+        ("more GPUs than a node has", {"too little nvidia.com/gpu": 2}),
+        ("a resource that no node has", {"too little rdma/ib": 1}),
+        ("NotIn", {"ruled out by its node selector or affinity": 1}),
+        ("a taint", {"it does not tolerate the taint team": 1}),
+        ("a cordon", {"it does not tolerate the taint node.kubernetes.io/unschedulable": 1}),
+        ("a host port that is taken", {"a host port that it needs is taken": 1}),
+        ("affinity to nobody", {"ruled out by its pod affinity": 1}),
+        ("affinity to its own kind, as the first", {}),
+        ("anti-affinity to a tenant", {"ruled out by its pod anti-affinity": 1}),
+        ("a tenant's anti-affinity to it", {"ruled out by another pod's anti-affinity": 1}),
+        ("anti-affinity to borrowers, though there is room", {}),
+    ],
+)
+def test_each_filter_says_why_it_rules_a_node_out(case, expected):
+    records, pod_sets, _ = CASES[case]
+    assert causes(ledger_of(*records), *pod_sets) == expected
+
+
+def test_a_node_counts_once_and_for_the_pod_set_that_fits_worst():
+    small = node("small", 1, cordoned=True)
+    ledger = ledger_of(small, *tainted(), tenant("on a deleted node", "gone"))
+    assert why_unschedulable(ledger, demand(tolerating("", "Exists"), shape(2))) == {
+        Why.INSUFFICIENT("nvidia.com/gpu"): 1,
+        Why.UNTOLERATED_TAINT("team"): 1,
+    }

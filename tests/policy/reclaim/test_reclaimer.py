@@ -95,7 +95,7 @@ def test_nobody_waits_long_for_a_tenant_that_is_slow_to_leave():
     assert world.think(after=LEAVING_SECONDS) == [RECLAIM]
 
 
-def test_a_drain_that_goes_unused_bars_the_family_for_ever_longer():
+def test_a_drain_that_goes_unused_backs_its_owner_off_for_ever_longer():
     world = full(a=4)
     world.tenant("job", 1, waiting=SIBLING)
     assert world.think() == [RECLAIM]
@@ -141,7 +141,7 @@ def test_nothing_is_lent_that_an_undecided_tenant_could_use():
     assert (world.settle().lent("small"), world.lent("large")) == (1, 0)
 
 
-def test_every_hopeless_tenant_of_a_kind_gets_its_turn():
+def test_every_unschedulable_tenant_of_a_kind_gets_its_turn():
     world = World(a=2, b=2)
     world.tenant("on-a", 1, node="a")
     world.tenant("on-b", 1, node="b")
@@ -180,7 +180,7 @@ def test_an_outage_is_not_held_against_a_tenant():
     assert world.settle(after=1).lent() == 1
 
 
-def test_room_kept_for_a_small_tenant_is_moved_to_spare_a_drain():
+def test_room_reserved_for_a_small_tenant_is_moved_to_spare_a_drain():
     world = World(a=2, b=2, c=1)
     world.tenant("on-c", 1, node="c")
     world.pool().workload("chat", 2).settle()

@@ -10,7 +10,7 @@ import pytest
 from gpupoold.api.names import QoS
 from gpupoold.api.records import HostPort, Requirement
 from gpupoold.api.records.demand import PodSet, TopologyRequest
-from gpupoold.policy.fit.filters import HOSTNAME
+from gpupoold.policy.fit.framework import HOSTNAME
 from gpupoold.policy.reclaim.search import find_room
 from tests.support.ledgers import borrower, demand, ledger_of, node, shape, tenant, term
 
@@ -23,12 +23,14 @@ class World:
     nodes: dict
     tenants: list
     borrowers: list  # in the order in which they should be taken
-    members: list
+    pod_sets: list
 
     def fits_without(self, gone):
-        choices = (combinations_with_replacement(self.nodes, m.count) for m in self.members)
+        choices = (combinations_with_replacement(self.nodes, m.count) for m in self.pod_sets)
         return any(
-            self.allows([(m, n) for m, on in zip(self.members, way, strict=True) for n in on], gone)
+            self.allows(
+                [(m, n) for m, on in zip(self.pod_sets, way, strict=True) for n in on], gone
+            )
             for way in product(*choices)
         )
 
@@ -36,9 +38,9 @@ class World:
         """The rules, written out once more and sharing no code with the policy."""
         staying = [each for each in self.borrowers if each not in gone]
         old = [(each.shape, each.node) for each in (*self.tenants, *staying)]
-        new = [(members.shape, on) for members, on in pods]
-        for index, (members, on) in enumerate(pods):
-            own, here = members.shape, self.nodes[on]
+        new = [(pod_set.shape, on) for pod_set, on in pods]
+        for index, (pod_set, on) in enumerate(pods):
+            own, here = pod_set.shape, self.nodes[on]
             others = old + new[:index] + new[index + 1 :]
             beside = [other for other, where in others if where == on]
             if (
@@ -49,13 +51,13 @@ class World:
                 )
                 or any(here.labels[each.key] not in each.values for each in own.node_selector)
                 or (own.host_ports and any(other.host_ports for other in beside))
-                or (members.whole_node and any(each.node == on for each in staying))
+                or (pod_set.whole_node and any(each.node == on for each in staying))
                 or any(
                     self.clash(own, on, *other) or self.clash(*other, own, on) for other in others
                 )
             ):
                 return False
-        racks = {self.nodes[on].labels["rack"] for members, on in pods if members.topology}
+        racks = {self.nodes[on].labels["rack"] for pod_set, on in pods if pod_set.topology}
         return len(racks) <= 1
 
     def clash(self, one, on, other, where):
@@ -97,7 +99,7 @@ def make_world(seed, kinds):
                     borrower(f"b{age}", each.name, takes[0], cpu=takes[1], qos=qos, created=age)
                 )
     in_rack = (Requirement("rack", "In", ("a",)),)
-    members = [
+    pod_sets = [
         PodSet(
             shape(
                 pick.choice([0, 1, 2, 4]),
@@ -112,17 +114,17 @@ def make_world(seed, kinds):
         for _ in range(kinds)
     ]
     borrowers.sort(key=lambda each: (each.priority, -each.created))
-    return World({each.name: each for each in nodes}, tenants, borrowers, members)
+    return World({each.name: each for each in nodes}, tenants, borrowers, pod_sets)
 
 
 def search(world):
     ledger = ledger_of(*world.nodes.values(), *world.tenants, *world.borrowers)
-    room = find_room(ledger, demand(*world.members))
+    room = find_room(ledger, demand(*world.pod_sets))
     if room:
         pods = [
             (m, on) for on, placed in room.placement.items() for m in placed for _ in range(m.count)
         ]
-        assert len(pods) == sum(members.count for members in world.members)
+        assert len(pods) == sum(pod_set.count for pod_set in world.pod_sets)
         assert world.allows(pods, room.victims), "the room is not real"
     return room
 

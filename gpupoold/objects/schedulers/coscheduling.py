@@ -1,0 +1,21 @@
+"""Reads the PodGroups of the coscheduling plugin."""
+
+from gpupoold.api.records.schedulers import Group, Scheduler
+from gpupoold.kube.wire import Meta, Wire
+from gpupoold.objects.schedulers.wire import Count, Integration
+
+COSCHEDULING = Integration()
+
+
+class _Spec(Wire):
+    min_member: Count = 0
+
+
+class _Status(Wire):
+    succeeded: Count = 0
+
+
+@COSCHEDULING.watch("scheduling.x-k8s.io", "podgroups", "v1alpha1")
+def _group(meta: Meta, spec: _Spec, status: _Status) -> Group:
+    minimum = max(spec.min_member - status.succeeded, 0)
+    return Group(Scheduler.COSCHEDULING, "PodGroup", meta.namespace, meta.name, minimum)
