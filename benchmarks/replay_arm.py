@@ -142,13 +142,15 @@ async def _set_the_scene(cluster: Cluster, arm: Arm, jobs: list[Job]) -> None:
     await cluster.install()
     room = {"cpu": f"{NODE[1]}m", "memory": f"{NODE[2]}Mi"}
     await cluster.create(*(objects.node(name, NODE[0], allocatable=room) for name in NODES))
-    await cluster.create_many((_pod(job, arm) for job in jobs if job.arrives < 0), at_once=1)
+    for job in jobs:
+        if job.arrives < 0:
+            await cluster.create(_pod(job, arm))
     if arm.lending:
         kubeconfig = cluster.plane.kubeconfig_for("gpupoold")
         operator = cluster.daemon("run", "--kubeconfig", kubeconfig, "--no-leader-elect")
         await asyncio.gather(
             operator.start(),
-            cluster.create_many([objects.pool(), objects.workload(replicas=GPUS)]),
+            cluster.create(objects.pool(), objects.workload(replicas=GPUS)),
         )
         async with asyncio.timeout(60):
             while not (await cluster.status(objects.workload())).get("readyReplicas"):  # noqa: ASYNC110

@@ -1,7 +1,7 @@
-"""The three parts of kubernetes-asyncio that are used: configuration, credentials and transport.
+"""Imports kubernetes-asyncio's configuration, credentials and transport, and nothing else.
 
-Importing the package loads a generated class for every API type, which is a third of the operator's
-start-up time and memory and is never used. So its index modules are left empty.
+Its index modules load a class for every API type. None is used, and they would cost each command
+35 MiB and 0.25 s of CPU, so those modules are replaced with empty ones.
 """
 
 import importlib.util

@@ -1,7 +1,7 @@
 """A control plane with gpupoold's resources installed and simulated kubelets at work."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -90,20 +90,12 @@ class Cluster:
 
     async def create(self, *manifests: Json) -> Json:
         """Creates them in order, refusing unknown fields as kubectl does. Returns the last."""
-        created = [await self._create(manifest) for manifest in manifests]
+        post = partial(self._call, "POST", query={"fieldValidation": "Strict"})
+        created = [await post(collection_of(each), each) for each in manifests]
         for definition in created:
             if definition["kind"] == "CustomResourceDefinition":
                 await self._served(definition["spec"])
         return created[-1]
-
-    async def create_many(self, manifests: Iterable[Json], at_once: int = 16) -> None:
-        remaining = iter(manifests)
-
-        async def work() -> None:
-            for manifest in remaining:
-                await self._create(manifest)
-
-        await asyncio.gather(*(work() for _ in range(at_once)))
 
     async def get(self, manifest: Json) -> Json | None:
         try:
@@ -146,10 +138,6 @@ class Cluster:
         daemon.log.write_bytes(b"")
         self.daemons.append(daemon)
         return daemon
-
-    async def _create(self, manifest: Json) -> Json:
-        strict = {"fieldValidation": "Strict"}
-        return await self._call("POST", collection_of(manifest), manifest, query=strict)
 
     async def _served(self, definition: Json) -> None:
         version = next(each["name"] for each in definition["versions"] if each["served"])

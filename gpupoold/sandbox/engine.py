@@ -15,6 +15,7 @@ from gpupoold.sandbox.engine_model import Token, count_tokens
 from gpupoold.sandbox.engine_reply import Reply
 
 _EMBEDDING_SIZE = 8
+_PREFILL_RATE = 20_000  # tokens a second
 
 
 class SimulatedEngine:
@@ -28,7 +29,6 @@ class SimulatedEngine:
         model: str,
         *,
         tokens_per_second: float = 50,
-        prefill_tokens_per_second: float = 20_000,
         answer_tokens: int = 200,
         reasoning_tokens: int = 0,
         stream_interval: int = 1,
@@ -36,7 +36,6 @@ class SimulatedEngine:
     ) -> None:
         self.model = model
         self.tokens_per_second = tokens_per_second
-        self._prefill_rate = prefill_tokens_per_second
         self._lengths = reasoning_tokens, answer_tokens
         self._stream_interval = stream_interval  # tokens in each event, as vLLM's flag
         self._shutdown_timeout = shutdown_timeout
@@ -160,7 +159,7 @@ class SimulatedEngine:
                 yield step
 
     async def _prefill(self, tokens: int) -> float:
-        due = asyncio.get_running_loop().time() + tokens / self._prefill_rate
+        due = asyncio.get_running_loop().time() + tokens / _PREFILL_RATE
         with self._counted("waiting"):
             await self.compute(due)
         self._tokens["prompt"] += tokens

@@ -87,7 +87,7 @@ async def test_amd_cards_mig_slices_and_cloud_nodes_are_lent_and_given_back(clus
 
 
 async def test_a_large_cluster_with_tenants_of_mixed_priority_is_warned_of_sampling(cluster):
-    await cluster.create_many(node(f"n{index}", 1) for index in range(100))
+    await cluster.create(*(node(f"n{index}", 1) for index in range(100)))
     await cluster.create(pool(), priority_class("urgent", 1000), tenant("low", nodeName="n0"))
     high = await cluster.create(tenant("high", nodeName="n1", priorityClassName="urgent"))
     await cluster.operator()
