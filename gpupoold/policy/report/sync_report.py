@@ -53,7 +53,7 @@ def sync_report(
     running, draining = (defaultdict[str, list[BorrowerReport]](list) for _ in range(2))
     for borrower in snapshot.ledger.live.values():
         running[borrower.pool].append(_borrower(borrower))
-    drains = snapshot.ledger.drains
+    drains = {n: d for n, d in snapshot.ledger.drains.items() if d.borrower.pool in snapshot.pools}
     for drain in (*drains.values(), *(d for d in unreported if d.borrower.name not in drains)):
         if drain.reason:
             draining[drain.borrower.pool].append(_borrower(drain.borrower, drain.reason))
