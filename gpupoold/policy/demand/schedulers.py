@@ -1,5 +1,6 @@
 """The list of schedulers, and what they say about one pod."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpupoold.api.records import Tenant, Waiting
@@ -36,8 +37,10 @@ class Membership(NamedTuple):
 
 
 def membership(pod: Tenant) -> Membership | None:
-    first = [Scheduler.KUEUE] if pod.annotations and kueue.places(pod) else []
-    for scheduler in (*first, *SCHEDULERS) if pod.annotations or pod.group else _BY_LABEL:
+    order: Iterable[Scheduler] = _BY_LABEL
+    if pod.annotations or pod.group:
+        order = (Scheduler.KUEUE, *SCHEDULERS) if kueue.places(pod) else SCHEDULERS
+    for scheduler in order:
         job_of, _ = SCHEDULERS[scheduler]
         name, role = job_of(pod)
         if name:

@@ -51,7 +51,7 @@ class Shortage:
         self._missing = dict(missing)
 
     def is_met(self) -> bool:
-        return all(amount <= 0 for amount in self._missing.values())
+        return max(self._missing.values(), default=0) <= 0
 
     def take(self, borrower: Borrower) -> None:
         for name in self._missing:
@@ -59,8 +59,9 @@ class Shortage:
 
     def spare(self, borrower: Borrower) -> bool:
         held = borrower.shape.requests
-        missing = {name: amount + held.get(name, 0) for name, amount in self._missing.items()}
-        if any(amount > 0 for amount in missing.values()):
-            return False
-        self._missing = missing
+        for name, amount in self._missing.items():
+            if amount + held.get(name, 0) > 0:
+                return False
+        for name in self._missing:
+            self._missing[name] += held.get(name, 0)
         return True
