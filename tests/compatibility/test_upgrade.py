@@ -93,6 +93,12 @@ async def test_an_upgrade_drains_no_borrower_and_loses_no_stream(
         deletes = audit_log(cluster.plane).writes(verb="delete", resource="pods")
         return {write.name for write in deletes} & old_borrowers.keys()
 
+    async def changed_statuses():
+        found = await statuses(cluster)
+        return {
+            name: found.get(name) for name in WORKLOADS if found.get(name) != old_statuses[name]
+        }
+
     async with client_of(old_gateway.urls["gateway"] + "/v1", TOKEN) as client:
         chat_stream = await open_stream(old_gateway, client, CHAT)
         plain_stream = await open_stream(old_gateway, client, PLAIN)
@@ -109,15 +115,15 @@ async def test_an_upgrade_drains_no_borrower_and_loses_no_stream(
         # The new operator has planned for every workload once it has mended their statuses.
         for each in WORKLOADS.values():
             await cluster.patch(each, status={"observedGeneration": 0})
-        await eventually(lambda: statuses(cluster), old_statuses)
+        await eventually(changed_statuses, {})
 
         # It lends too, and takes a replica that the rollout holds back from status.stableSpec.
         await cluster.patch(STAGED, spec={"replicas": 4})
         await staged_reaches(cluster, ready=4, updated=1)
+        assert not deleted()
         borrowers = await revisions(cluster)
         (added,) = borrowers.keys() - old_borrowers.keys()
         assert borrowers == {**old_borrowers, added: stable_revision}
-        assert not deleted()
 
         for engine in engines.values():
             engine.allow()
