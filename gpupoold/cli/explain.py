@@ -9,13 +9,13 @@ from pathlib import Path
 
 import click
 
+from gpupoold.api import Json
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
 from gpupoold.cli.layout import describe, print_warnings
 from gpupoold.cli.observer import Observer, timeout_option
-from gpupoold.kube.client import Json
 from gpupoold.policy.report.explain import explain_node, explain_pool, explain_workload
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError

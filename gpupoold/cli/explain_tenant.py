@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 
+from gpupoold.api import Json
 from gpupoold.api.records import Tenant
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.resources.pool import GPUPool
@@ -10,9 +11,10 @@ from gpupoold.policy.actions import Delete
 from gpupoold.policy.core import Core
 from gpupoold.policy.demand.schedulers import membership
 from gpupoold.policy.demand.tracker import job_key
+from gpupoold.policy.fit.filters import why_unschedulable
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
-from gpupoold.policy.report.overview import Facts
+from gpupoold.policy.reclaim.states import State
 from gpupoold.policy.report.pool_status import describe_wait
 
 _ROUNDS = 3
@@ -31,7 +33,7 @@ def tenants(core: Core, pods: Iterable[object]) -> dict[str, Tenant | Demand]:
     return found
 
 
-def explain_tenant(core: Core, tenant: Tenant | Demand, settings: ReclaimSettings) -> Facts:
+def explain_tenant(core: Core, tenant: Tenant | Demand, settings: ReclaimSettings) -> Json:
     if isinstance(tenant, Demand):
         return _explain_demand(core, tenant, settings)
     if not (waiting := tenant.waiting):
@@ -49,9 +51,11 @@ def _demand_of(core: Core, pod: Tenant) -> Demand | None:
     return demands.get(pod.uid) or demands.get(job)
 
 
-def _explain_demand(core: Core, demand: Demand, settings: ReclaimSettings) -> Facts:
+def _explain_demand(core: Core, demand: Demand, settings: ReclaimSettings) -> Json:
     victims = _victims(core, demand, settings)
     tenant = core.leadership.reclaimer.tenants[demand.key]
+    fits_nowhere = tenant.state is State.UNSCHEDULABLE
+    ruled_out = why_unschedulable(core.ledger, demand).most_common(10) if fits_nowhere else []
     pools = core.observed.resources.served(GPUPool).values()
     notes = (note for pool in pools for note in pool.status.get("tenants", ()))
     # The operator also knows what was tried before, so what it has written comes first.
@@ -67,6 +71,7 @@ def _explain_demand(core: Core, demand: Demand, settings: ReclaimSettings) -> Fa
         ],
         "nominatedNode": demand.nominated,
         "roomOn": sorted(tenant.placement),
+        "nodesRuledOut": [{"nodes": n, "because": str(cause)} for cause, n in ruled_out],
         "inItsWay": victims,
         "alreadyDraining": [
             name

@@ -1,9 +1,7 @@
 """The flags that put `gpupoold run` under a remote control plane."""
 
-import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from yarl import URL
 
@@ -27,61 +25,45 @@ _FLAGS = (
 
 
 def remote_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds the flags, and hands them to the command as `remote: RemoteOptions | None`."""
-
-    @functools.wraps(command)
-    def with_remote(**flags: Any) -> None:
-        remote = _read(
-            flags.pop("control_plane_url"),
-            flags.pop("control_plane_token_file"),
-            flags.pop("control_plane_ca_file"),
-            flags.pop("cluster_name"),
-            flags.pop("allow_model"),
-            flags.pop("sync_interval"),
-            flags.pop("disconnect_timeout"),
-        )
-        command(remote=remote, **flags)
-
-    decorated: Callable[..., None] = with_remote
     for flag in reversed(_FLAGS):
-        decorated = flag(decorated)
-    return decorated
+        command = flag(command)
+    return command
 
 
-def _read(
-    url: str | None,
-    token_file: Path | None,
-    ca_file: Path | None,
-    cluster: str | None,
-    models: tuple[str, ...],
-    interval: float,
-    timeout: float,
+def read_remote_flags(
+    control_plane_url: str | None,
+    control_plane_token_file: Path | None,
+    control_plane_ca_file: Path | None,
+    cluster_name: str | None,
+    allow_model: tuple[str, ...],
+    sync_interval: float,
+    disconnect_timeout: float,
 ) -> RemoteOptions | None:
-    models = tuple(glob.strip() for text in models for glob in text.split(",") if glob.strip())
+    models = tuple(filter(None, map(str.strip, ",".join(allow_model).split(","))))
     needed = {
-        "--control-plane-token-file": token_file,
-        "--cluster-name": cluster,
+        "--control-plane-token-file": control_plane_token_file,
+        "--cluster-name": cluster_name,
         "--allow-model": models,
     }
-    if not url:
+    if not control_plane_url:
         # Ignoring these would let someone believe that an allow-list protects them.
-        given = {**needed, "--control-plane-ca-file": ca_file}
+        given = {**needed, "--control-plane-ca-file": control_plane_ca_file}
         if stray := [flag for flag, value in given.items() if value]:
             raise UserError(f"{stray[0]} has no effect without --control-plane-url")
         return None
-    address = _address(url)
-    if not (token_file and cluster and models):
+    address = _address(control_plane_url)
+    if not (control_plane_token_file and cluster_name and models):
         missing = ", ".join(flag for flag, value in needed.items() if not value)
         raise UserError(f"--control-plane-url also needs {missing}")
-    if not NAME.fullmatch(cluster):
+    if not NAME.fullmatch(cluster_name):
         raise UserError(f"--cluster-name {NAME_RULE}")
-    if interval > MAX_INTERVAL:
+    if sync_interval > MAX_INTERVAL:
         raise UserError(f"--sync-interval must be at most {format_duration(MAX_INTERVAL)}")
-    if timeout <= interval:
+    if disconnect_timeout <= sync_interval:
         raise UserError("--disconnect-timeout must be longer than --sync-interval")
-    plane = ControlPlane(address, token_file, ca_file)
-    plane.credentials()  # a wrong file is told now, not in status
-    return RemoteOptions(plane, cluster, models, interval, timeout)
+    plane = ControlPlane(address, control_plane_token_file, control_plane_ca_file)
+    plane.credentials()  # so that a wrong file is reported now, and not in a status
+    return RemoteOptions(plane, cluster_name, models, sync_interval, disconnect_timeout)
 
 
 def _address(text: str) -> URL:

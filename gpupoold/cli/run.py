@@ -1,22 +1,23 @@
 """`gpupoold run`."""
 
 from pathlib import Path
+from typing import Any
 
 import attrs
 import click
 
+from gpupoold.api.resources.crds import CustomResource
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options
 from gpupoold.cli.daemon import run_until_stopped
-from gpupoold.cli.remote_options import remote_flags
+from gpupoold.cli.remote_options import read_remote_flags, remote_flags
 from gpupoold.controller.operator import Operator, Options
-from gpupoold.controller.remote.syncer import RemoteOptions
 from gpupoold.kube.client import Client
 from gpupoold.kube.credentials import own_namespace
 from gpupoold.objects.files import read_declared
 from gpupoold.policy.settings import OperatorSettings
-from gpupoold.policy.state.resources import CustomResource
 from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
@@ -53,9 +54,10 @@ def command(
     lease_duration: float,
     dry_run: bool,
     filename: tuple[Path, ...],
-    remote: RemoteOptions | None,
+    **flags: Any,
 ) -> None:
     """Run the operator."""
+    remote = read_remote_flags(**flags)
     if filename and not dry_run:
         raise UserError("--filename needs --dry-run")
     if remote and dry_run:
@@ -81,8 +83,8 @@ def command(
 
 def _given(paths: tuple[Path, ...], namespace: str) -> tuple[CustomResource, ...]:
     declared = read_declared(paths, namespace)
-    if not declared.pools:
+    if not any(isinstance(each, GPUPool) for each in declared):
         raise UserError("--filename names no GPUPool")
-    workloads = declared.workloads or [InferenceWorkload("any", uid="any", spec=_ANY_WORKLOAD)]
-    given: tuple[CustomResource, ...] = (*declared.pools, *workloads, *declared.profiles)
-    return tuple(attrs.evolve(each, namespace=namespace) for each in given)
+    if not any(isinstance(each, InferenceWorkload) for each in declared):
+        declared.append(InferenceWorkload("any", uid="any", spec=_ANY_WORKLOAD))
+    return tuple(attrs.evolve(each, namespace=namespace) for each in declared)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
+from gpupoold.api import Json
 from gpupoold.cli import options
 from gpupoold.cli.daemon import run_until_stopped
 from gpupoold.cli.layout import LEGEND, print_warnings, table
 from gpupoold.cli.observer import Observer, timeout_option
-from gpupoold.kube.client import Json
 from gpupoold.policy.report.overview import node_facts, pool_facts
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError

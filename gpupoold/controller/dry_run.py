@@ -6,6 +6,7 @@ from collections.abc import Callable
 import attrs
 import structlog
 
+from gpupoold.api import Json
 from gpupoold.api.names import QoS
 from gpupoold.api.records import Borrower
 from gpupoold.api.resources.pool import GPUPool
@@ -13,7 +14,7 @@ from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.start import Start
 from gpupoold.borrower.record import as_borrower
 from gpupoold.controller.informers import Informers
-from gpupoold.kube.client import Fenced, Json
+from gpupoold.kube.client import Fenced
 
 log = structlog.get_logger(__name__)
 

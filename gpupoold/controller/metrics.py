@@ -2,10 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-
-from opentelemetry.metrics import Observation
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.resources.status import PoolStatus
@@ -28,27 +26,22 @@ class OperatorMetrics:
         self._statuses: Statuses = {}
         self._rates: dict[str, tuple[int, int]] = {}  # idle and lent GPUs by pool
         self._accrued = 0.0
-        meter, gauge = metrics.meter, metrics.gauge
-
-        def total(name: str, text: str, read: Callable[[], Iterable[_Sample]]) -> None:
-            callbacks = [lambda _: [Observation(*sample) for sample in read()]]
-            meter.create_observable_counter(name, callbacks, description=text)
+        counter, gauge = metrics.counter, metrics.gauge
+        histogram, total = partial(metrics.histogram, buckets=_SECONDS), partial(gauge, total=True)
 
         def single(name: str, text: str, read: Callable[[], float]) -> None:
             gauge(name, text, lambda: [(read(), {})])
 
-        counter = meter.create_counter
-        histogram = partial(meter.create_histogram, explicit_bucket_boundaries_advisory=_SECONDS)
-        self._starts = counter("gpupoold_starts", "", "Borrowers created")
-        self._drains = counter("gpupoold_drains", "", "Drains begun")
-        self._forced = counter("gpupoold_forced_deletes", "", "Drains that were forced")
-        self._idle = counter("gpupoold_idle_gpu_seconds", "", "GPU time that no tenant held")
-        self._lent = counter("gpupoold_lent_gpu_seconds", "", "GPU time that borrowers held")
+        self._starts = counter("gpupoold_starts", "Borrowers created")
+        self._drains = counter("gpupoold_drains", "Drains begun")
+        self._forced = counter("gpupoold_forced_deletes", "Drains that were forced")
+        self._idle = counter("gpupoold_idle_gpu_seconds", "GPU time that no tenant held")
+        self._lent = counter("gpupoold_lent_gpu_seconds", "GPU time that borrowers held")
         self._drain_duration = histogram(
-            "gpupoold_drain_duration_seconds", "", "From a drain's start until the pod is gone"
+            "gpupoold_drain_duration_seconds", "From a drain's start until the pod is gone"
         )
         self._tenant_wait = histogram(
-            "gpupoold_tenant_wait_seconds", "", "Until a tenant that needed a drain was bound"
+            "gpupoold_tenant_wait_seconds", "Until a tenant that needed a drain was bound"
         )
         single("gpupoold_tasks", "Asynchronous tasks", lambda: len(asyncio.all_tasks()))
         single("gpupoold_leader", "1 while this process leads", lambda: int(core.leading))

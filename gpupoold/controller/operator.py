@@ -1,6 +1,7 @@
 """Starts and stops the operator's parts, and moves it between standing by and leading."""
 
 import asyncio
+import gc
 import secrets
 import socket
 import time
@@ -10,10 +11,10 @@ import attrs
 import structlog
 from aiohttp import web
 
+from gpupoold.api.resources.crds import CustomResource
 from gpupoold.controller.dry_run import DryRunWriter
 from gpupoold.controller.informers import Informers
 from gpupoold.controller.leader import Leader
-from gpupoold.controller.memory import settle_memory
 from gpupoold.controller.metrics import OperatorMetrics
 from gpupoold.controller.preflight import check_reads, check_writes
 from gpupoold.controller.remote.syncer import RemoteOptions, Syncer
@@ -23,7 +24,6 @@ from gpupoold.kube.lease import Lease
 from gpupoold.net.serving import serving
 from gpupoold.policy.core import Core
 from gpupoold.policy.settings import OperatorSettings
-from gpupoold.policy.state.resources import CustomResource
 from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.metrics import Metrics
@@ -97,7 +97,7 @@ class Operator:
                 # Whoever leads before its first list needs no second one.
                 leading = not lease or await lease.try_acquire()
                 tasks.create_task(informers.run())
-                tasks.create_task(settle_memory(informers.synced))
+                tasks.create_task(self._tune_garbage_collector())
                 while True:
                     if lease and not leading:
                         await self._stand_by(lease)
@@ -106,6 +106,12 @@ class Operator:
         finally:
             if lease:
                 await lease.release()
+
+    async def _tune_garbage_collector(self) -> None:
+        """A full collection walks every record, and would hold up a reclaim for as long."""
+        gc.set_threshold(20_000, 10, 100)
+        await self._informers.synced()
+        gc.freeze()
 
     async def _stand_by(self, lease: Lease) -> None:
         log.info("standing by")

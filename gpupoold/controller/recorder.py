@@ -2,9 +2,10 @@
 
 import structlog
 
+from gpupoold.api import Json
 from gpupoold.api.names import DrainReason
 from gpupoold.controller.writer import Writer
-from gpupoold.kube.client import ApiError, Json
+from gpupoold.kube.client import ApiError
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.objects.events import pool_event
 from gpupoold.policy.actions import Event

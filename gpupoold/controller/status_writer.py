@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 
 import structlog
 
+from gpupoold.api import Json
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.controller.writer import Writer
-from gpupoold.kube.client import Json
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.policy.actions import Statuses
 from gpupoold.policy.state.resources import CustomResources

@@ -6,13 +6,14 @@ from typing import Protocol
 
 import msgspec
 
+from gpupoold.api import Json
 from gpupoold.api.records import Borrower
 from gpupoold.api.resources.crds import POOL, WORKLOAD
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.start import Start
 from gpupoold.borrower.manifest import borrower_manifest
-from gpupoold.kube.client import ApiError, Client, Json, path_of
+from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.objects.resources import CustomObject, read_pool
 from gpupoold.policy.state.resources import same_but_for_status
 

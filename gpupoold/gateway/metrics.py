@@ -21,16 +21,16 @@ class Outcome(StrEnum):
 class GatewayMetrics(Metrics):
     def __init__(self) -> None:
         super().__init__()
-        self.requests = self.meter.create_counter(
-            "gpupoold_gateway_requests", description="Requests that have ended, by how."
+        self.requests = self.counter(
+            "gpupoold_gateway_requests", "Requests that have ended, by how."
         )
-        self._tokens = self.meter.create_counter(
-            "gpupoold_gateway_tokens", description="Tokens as in usage, counted once across moves."
+        self._tokens = self.counter(
+            "gpupoold_gateway_tokens", "Tokens as in usage, counted once across moves."
         )
-        self.first_token = self.meter.create_histogram(
+        self.first_token = self.histogram(
             "gpupoold_gateway_time_to_first_token_seconds",
-            description="From a streamed request's arrival to its first event.",
-            explicit_bucket_boundaries_advisory=_BUCKETS,
+            "From a streamed request's arrival to its first event.",
+            _BUCKETS,
         )
 
     def add_model(self, model: str) -> None:

@@ -11,11 +11,12 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from gpupoold.api import Json
 from gpupoold.gateway.auth.authenticator import Authenticator
 from gpupoold.gateway.errors import RequestError
 from gpupoold.gateway.limits import Limit, Reserve
 from gpupoold.gateway.metrics import UNKNOWN_MODEL, GatewayMetrics, Outcome
-from gpupoold.gateway.protocols.base import ApiProtocol, Json
+from gpupoold.gateway.protocols.base import ApiProtocol
 from gpupoold.gateway.protocols.routes import PROTOCOLS
 from gpupoold.gateway.proxy.exchange import Exchange, ProxyContext
 from gpupoold.gateway.proxy.monitor import StallMonitor

@@ -4,17 +4,15 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import msgspec
 from aiohttp import web
 
+from gpupoold.api import Json
 from gpupoold.hub.cluster import GPU_KINDS, Cluster, Share
 from gpupoold.hub.config import HubWorkload
 from gpupoold.hub.fleet import Fleet
 from gpupoold.telemetry.metrics import Metrics, Samples
-
-Json = dict[str, Any]
 
 
 class Overview:

@@ -38,13 +38,9 @@ class SyncServer:
     def __init__(self, fleet: Fleet, metrics: Metrics) -> None:
         self._fleet = fleet
         self._due: dict[str, float] = {}  # when each cluster's bucket is full again
-        self._syncs = metrics.meter.create_counter("gpupoold_hub_syncs", description="Syncs heard")
-        for outcome in _OUTCOMES.values():
-            self._syncs.add(0, {"outcome": outcome})
-        self._duration = metrics.meter.create_histogram(
-            "gpupoold_hub_sync_duration_seconds",
-            description="From a sync's headers to its reply",
-            explicit_bucket_boundaries_advisory=_BUCKETS,
+        self._syncs = metrics.counter("gpupoold_hub_syncs", "Syncs heard", _OUTCOMES.values())
+        self._duration = metrics.histogram(
+            "gpupoold_hub_sync_duration_seconds", "From a sync's headers to its reply", _BUCKETS
         )
         self.app = web.Application()
         self.app.router.add_post(SYNC_PATH, self._handle)

@@ -7,19 +7,18 @@ from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
 
 import aiohttp
 import msgspec
 import structlog
 
+from gpupoold.api import Json
 from gpupoold.kube.credentials import Credentials
 from gpupoold.kube.library import Configuration, RESTClientObject
 from gpupoold.settings.errors import UserError
 
 log = structlog.get_logger(__name__)
 
-Json = dict[str, Any]
 Query = Mapping[str, str | int]
 
 TIMEOUT = 10.0

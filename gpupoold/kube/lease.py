@@ -17,7 +17,8 @@ from http import HTTPStatus
 
 import structlog
 
-from gpupoold.kube.client import ApiError, Client, Json, path_of
+from gpupoold.api import Json
+from gpupoold.kube.client import ApiError, Client, path_of
 
 log = structlog.get_logger(__name__)
 

@@ -3,8 +3,7 @@
 import secrets
 import time
 
-from gpupoold.api import names
-from gpupoold.kube.client import Json
+from gpupoold.api import Json, names
 from gpupoold.settings.units import format_time
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import attrs
 
 from gpupoold.api import Json
-from gpupoold.api.resources.crds import KINDS, POOL, PROFILE, WORKLOAD, Kind
+from gpupoold.api.resources.crds import KINDS, POOL, PROFILE, WORKLOAD, CustomResource, Kind
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
 from gpupoold.api.schema.checks import shown
 from gpupoold.api.schema.convert import Invalid, Problem, structure
 from gpupoold.api.schema.envelope import Envelope
@@ -17,8 +16,6 @@ from gpupoold.kube.wire import Meta
 from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import STDIN, name_of, read_documents
-
-Record = GPUPool | InferenceWorkload | InferenceProfile
 
 _READERS: dict[str, Any] = {
     POOL.name: read_pool,
@@ -34,7 +31,7 @@ class Declaration:
 
     kind: str = ""
     name: str = ""
-    record: Record | None = None
+    record: CustomResource | None = None
     errors: list[Problem] = attrs.Factory(list)
     warnings: list[Problem] = attrs.Factory(list)
     scales: str = ""  # the workload that an HPA or a KEDA ScaledObject is aimed at
@@ -45,19 +42,12 @@ class Declaration:
         return "invalid" if self.errors else "valid" if self.record else "skipped"
 
 
-@attrs.frozen
-class Declared:
-    pools: tuple[GPUPool, ...]
-    workloads: tuple[InferenceWorkload, ...]
-    profiles: tuple[InferenceProfile, ...]
-
-
-def read_declared(paths: Iterable[Path], namespace: str) -> Declared:
+def read_declared(paths: Iterable[Path], namespace: str) -> list[CustomResource]:
     """What `kubectl apply -n NAMESPACE` would leave in a cluster. Any fault is a UserError.
 
     Each record has a UID of its own, and pools are as old as their order in the files.
     """
-    records: dict[str, Record] = {}
+    records: dict[str, CustomResource] = {}
     for path in manifest_files(paths):
         for each in declarations(read_documents(path), namespace):
             if each.errors:
@@ -67,12 +57,10 @@ def read_declared(paths: Iterable[Path], namespace: str) -> Declared:
                 records[each.record.uid] = each.record
     if not records:
         raise UserError("the files hold no GPUPool, InferenceWorkload or InferenceProfile")
-    pools = (record for record in records.values() if isinstance(record, GPUPool))
-    return Declared(
-        tuple(attrs.evolve(pool, created=order) for order, pool in enumerate(pools)),
-        tuple(record for record in records.values() if isinstance(record, InferenceWorkload)),
-        tuple(record for record in records.values() if isinstance(record, InferenceProfile)),
-    )
+    return [
+        attrs.evolve(each, created=order) if isinstance(each, GPUPool) else each
+        for order, each in enumerate(records.values())
+    ]
 
 
 def manifest_files(paths: Iterable[Path]) -> Iterator[Path]:

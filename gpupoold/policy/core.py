@@ -13,6 +13,7 @@ import attrs
 
 from gpupoold.api.names import DrainReason, QoS
 from gpupoold.api.records import Borrower
+from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Start
 from gpupoold.borrower.record import as_borrower
@@ -37,7 +38,7 @@ from gpupoold.policy.report.pool_status import pool_statuses
 from gpupoold.policy.report.workload_status import workload_statuses
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.policy.state.ledger import Drain
-from gpupoold.policy.state.resources import CustomResource, same_but_for_status
+from gpupoold.policy.state.resources import same_but_for_status
 from gpupoold.policy.state.watches import Watches
 
 _CLOCK_CHECK = 5.0  # between plans under a schedule: the wall clock may jump, and no event says so
@@ -176,9 +177,19 @@ class Core:
             observed, lead.sync, lead.secrets, lead.availability, wall
         )
         return Snapshot(
-            *(now, wall, self.ledger, observed.inventory.pools, observed.health),
-            *(observed.resources, observed.watches, lead.sync, lead.desired, lead.availability),
-            *(self._sizer, lead.reclaimer.tenants.values(), lead.unplaced),
+            now,
+            wall,
+            self.ledger,
+            observed.inventory.pools,
+            observed.health,
+            observed.resources,
+            observed.watches,
+            lead.sync,
+            lead.desired,
+            lead.availability,
+            self._sizer,
+            lead.reclaimer.tenants.values(),
+            lead.unplaced,
         )
 
     def _plan(self, now: float, wall: float, suffixes: Iterator[str]) -> list[Action]:

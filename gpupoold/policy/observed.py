@@ -5,12 +5,13 @@ from collections import Counter
 from gpupoold.api.names import QoS
 from gpupoold.api.records import Borrower, Node, Tenant
 from gpupoold.api.records.schedulers import SchedulerObject
+from gpupoold.api.resources.crds import CustomResource
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.health import Health
 from gpupoold.policy.state.inventory import Inventory
 from gpupoold.policy.state.ledger import Drain, Ledger
-from gpupoold.policy.state.resources import CustomResource, CustomResources
+from gpupoold.policy.state.resources import CustomResources
 from gpupoold.policy.state.watches import Watches
 
 # A QoS level stands for its PriorityClass.

@@ -7,9 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from gpupoold.api import names
+from gpupoold.api import Json, names
 from gpupoold.api.resources.crds import cluster_manifests
-from gpupoold.kube.client import ApiError, Client, Json, path_of
+from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.control_plane import ControlPlane
 from gpupoold.sandbox.daemon import ANY_PORT, Daemon

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from gpupoold.api import Json
 from gpupoold.api.names import MODEL
-from gpupoold.kube.client import ApiError, Json, path_of
+from gpupoold.kube.client import ApiError, path_of
 from gpupoold.kube.wire import Meta, Wire
 from gpupoold.sandbox.container import Behaviour, Container
 from gpupoold.sandbox.engine import SimulatedEngine

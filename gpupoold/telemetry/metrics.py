@@ -1,9 +1,9 @@
 """OpenTelemetry metrics, read in Prometheus' format."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import Observation
+from opentelemetry.metrics import Counter, Histogram, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 
@@ -19,17 +19,28 @@ class Metrics:
         reader = PrometheusMetricReader(
             disable_target_info=True, scope_info_enabled=False, registry=self._registry
         )
-        self.meter = MeterProvider(
+        self._meter = MeterProvider(
             [reader], exemplar_filter=AlwaysOffExemplarFilter(), shutdown_on_exit=False
         ).get_meter("gpupoold")
 
-    def gauge(self, name: str, description: str, samples: Samples) -> None:
-        """Adds a gauge that calls `samples` for its values and labels at each scrape."""
-        self.meter.create_observable_gauge(
-            name,
-            [lambda _: [Observation(value, labels) for value, labels in samples()]],
-            description=description,
-        )
+    def counter(self, name: str, description: str, outcomes: Iterable[str] = ()) -> Counter:
+        """Each outcome starts at 0, since Prometheus sees no increase in what appears at 1."""
+        counter = self._meter.create_counter(name, description=description)
+        for outcome in outcomes:
+            counter.add(0, {"outcome": outcome})
+        return counter
+
+    def histogram(self, name: str, description: str, buckets: Sequence[float]) -> Histogram:
+        create = self._meter.create_histogram
+        return create(name, description=description, explicit_bucket_boundaries_advisory=buckets)
+
+    def gauge(self, name: str, description: str, samples: Samples, *, total: bool = False) -> None:
+        """Calls `samples` at each scrape. A `total` only grows, and is exported as a counter."""
+        callbacks = [lambda _: [Observation(*sample) for sample in samples()]]
+        if total:
+            self._meter.create_observable_counter(name, callbacks, description=description)
+        else:
+            self._meter.create_observable_gauge(name, callbacks, description=description)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -1,7 +1,7 @@
 import click
 import pytest
 
-from gpupoold.cli.remote_options import remote_flags
+from gpupoold.cli.remote_options import read_remote_flags, remote_flags
 from gpupoold.settings.errors import UserError
 
 GOOD = {
@@ -16,11 +16,9 @@ def parse(tmp_path):
     (token := tmp_path / "token").write_text("a-token\n")
 
     def parse(changes):
-        seen = []
-        command = click.command()(remote_flags(lambda remote: seen.append(remote)))
+        command = click.command()(remote_flags(lambda **flags: read_remote_flags(**flags)))
         flags = {**GOOD, "control-plane-token-file": token, **changes}
-        command([f"--{k}={v}" for k, v in flags.items() if v], standalone_mode=False)
-        return seen[0]
+        return command([f"--{k}={v}" for k, v in flags.items() if v], standalone_mode=False)
 
     return parse
 

@@ -113,6 +113,7 @@ async def test_explain_names_the_borrowers_that_the_operator_then_drains(cluster
     assert of_job["schedulerSays"] == "Unschedulable"
     assert "no operator holds the Lease" in of_job["warnings"][0]
     assert of_huge["summary"].startswith("it would not fit with every borrower gone")
+    assert of_huge["nodesRuledOut"] == [{"nodes": 1, "because": "too little nvidia.com/gpu"}]
     assert of_gated["summary"].startswith("it has a scheduling gate")
     await cluster.operator()
     await cluster.running(job)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.cli.main import main
 from gpupoold.objects.files import read_declared
 from gpupoold.settings.errors import UserError
@@ -157,12 +158,14 @@ def test_a_dry_run_gets_from_files_what_applying_them_would_leave():
 
     found = read_declared([Path("list.json"), Path("rest.yaml")], "here")
 
-    assert [(pool.name, pool.namespace, pool.created) for pool in found.pools] == [
-        ("z", "here", 0),
-        ("a", "here", 1),
-        ("nights", "lilac-system", 2),
+    pools = sorted((each for each in found if isinstance(each, GPUPool)), key=lambda p: p.created)
+    assert len({pool.created for pool in pools}) == 3
+    assert [(pool.name, pool.namespace) for pool in pools] == [
+        ("z", "here"),
+        ("a", "here"),
+        ("nights", "lilac-system"),
     ]
-    assert [each.name for each in (*found.workloads, *found.profiles)] == ["chat", "big"]
+    assert [each.name for each in found if each not in pools] == ["chat", "big"]
     Path("rest.yaml").write_text(POOL.replace("45s", "45"))
     with pytest.raises(UserError, match=r"^rest\.yaml: GPUPool nights: spec\.preemption\.grace"):
         read_declared([Path("rest.yaml")], "here")

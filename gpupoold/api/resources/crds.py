@@ -6,11 +6,18 @@ import attrs
 
 from gpupoold.api import Json
 from gpupoold.api.names import POOL_API, WORKLOAD_API, QoS
-from gpupoold.api.resources.pool import PoolSpec
+from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.status import PoolStatus, WorkloadStatus
-from gpupoold.api.resources.workload import SpecOfProfile, SpecOfWorkload
+from gpupoold.api.resources.workload import (
+    InferenceProfile,
+    InferenceWorkload,
+    SpecOfProfile,
+    SpecOfWorkload,
+)
 from gpupoold.api.schema.fields import ObjectName, ShortName, unwrap
 from gpupoold.api.schema.openapi import schema_of
+
+CustomResource = GPUPool | InferenceWorkload | InferenceProfile
 
 
 @attrs.frozen

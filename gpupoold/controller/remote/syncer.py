@@ -64,9 +64,7 @@ class Syncer:
         self._news = asyncio.Event()  # the next sync should not wait for the interval
         self._hurried = -math.inf  # when a changed reply last counted as news
         self._cost = 0.0  # of building the last report
-        self._syncs = metrics.meter.create_counter("gpupoold_syncs", description="Syncs tried")
-        for outcome in ("success", "failure"):
-            self._syncs.add(0, {"outcome": outcome})
+        self._syncs = metrics.counter("gpupoold_syncs", "Syncs tried", ("success", "failure"))
         metrics.gauge("gpupoold_connection", "1 for the leader's connection state", self._states)
         metrics.gauge(
             "gpupoold_refused_workloads",

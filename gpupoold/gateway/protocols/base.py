@@ -6,11 +6,10 @@ from typing import Any
 import attrs
 import msgspec
 
+from gpupoold.api import Json
 from gpupoold.gateway.errors import RequestError, invalid
 from gpupoold.gateway.protocols import chunks
 from gpupoold.gateway.protocols.media import has_remote_media
-
-Json = dict[str, Any]
 
 MAX_VALUES = 2_000_000  # in one body, because every stream waits while they are decoded
 

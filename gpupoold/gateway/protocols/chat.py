@@ -1,5 +1,6 @@
+from gpupoold.api import Json
 from gpupoold.gateway.errors import invalid
-from gpupoold.gateway.protocols.base import ApiProtocol, Json, Progress, is_list_of
+from gpupoold.gateway.protocols.base import ApiProtocol, Progress, is_list_of
 
 
 class ChatCompletions(ApiProtocol):

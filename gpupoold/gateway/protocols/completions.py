@@ -1,4 +1,5 @@
-from gpupoold.gateway.protocols.base import ApiProtocol, Json, Progress, is_list_of
+from gpupoold.api import Json
+from gpupoold.gateway.protocols.base import ApiProtocol, Progress, is_list_of
 
 
 class Completions(ApiProtocol):

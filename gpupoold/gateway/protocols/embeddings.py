@@ -1,4 +1,5 @@
-from gpupoold.gateway.protocols.base import ApiProtocol, Json
+from gpupoold.api import Json
+from gpupoold.gateway.protocols.base import ApiProtocol
 
 
 class Embeddings(ApiProtocol):

@@ -12,8 +12,9 @@ from typing import Any
 
 import msgspec
 
+from gpupoold.api import Json
 from gpupoold.gateway.errors import RequestError, UpstreamError
-from gpupoold.gateway.protocols.base import InferenceRequest, Json, Progress
+from gpupoold.gateway.protocols.base import InferenceRequest, Progress
 from gpupoold.gateway.protocols.chunks import DONE, PREEMPTED, Choice, Usage
 from gpupoold.gateway.protocols.fast_path import FastPath
 

@@ -69,7 +69,7 @@ def could_use(info: NodeInfo, shape: Shape, gone: Gone = ()) -> bool:
 def still_fits(ledger: Ledger, demand: Demand, info: NodeInfo) -> bool:
     """Whether the room that is reserved for a demand on a node will be there for it."""
     cycle = CycleState(ledger, demand)
-    for pod_set in info.reservations[demand.key].members:
+    for pod_set in info.reservations[demand.key].pod_sets:
         fit = Fit(cycle, pod_set, {}, meets_own_affinity(cycle, pod_set.shape))
         if not all(each.still_fits(info) for each in fit.filters) or blockers(info, pod_set):
             return False

@@ -49,7 +49,7 @@ class CycleState:
         yield from (each.shape for each in info.tenants.values() if not each.terminating)
         for key, reservation in info.reservations.items():
             if reservation.hard and key != self.demand.key:
-                yield from (each.shape for each in reservation.members)
+                yield from (each.shape for each in reservation.pod_sets)
 
 
 @attrs.define

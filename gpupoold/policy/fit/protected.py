@@ -28,5 +28,5 @@ def is_shut_out(info: NodeInfo, borrower: Shape) -> bool:
     return any(
         pod_set.whole_node or any(picks(term, borrower) for term in pod_set.shape.anti_affinity)
         for reservation in info.reservations.values()
-        for pod_set in reservation.members
+        for pod_set in reservation.pod_sets
     )

@@ -93,7 +93,7 @@ class Reclaimer:
 
     def is_deciding(self) -> bool:
         """Whether a tenant may need a drain at any moment."""
-        undecided = (each for each in self._active.values() if each.stage is State.UNDECIDED)
+        undecided = (each for each in self._active.values() if each.state is State.UNDECIDED)
         return bool(self._queue) or any(map(self._wants_gpus, undecided))
 
     def longest_wait(self, now: float) -> float:
@@ -105,7 +105,7 @@ class Reclaimer:
         for key in self._demands.refresh():
             if demand := self._demands.current.get(key):
                 self._demand_changed(demand, now)
-            elif (tenant := self.tenants.get(key)) and tenant.stage is not State.GONE:
+            elif (tenant := self.tenants.get(key)) and tenant.state is not State.GONE:
                 self._demand_ended(tenant, now)
         self._terminating_due = self._ledger.expire_terminating(now)
         nodes = [info for name in self._changed_nodes if (info := self._ledger.nodes.get(name))]
@@ -123,7 +123,7 @@ class Reclaimer:
         patient_until = now + self._settings.patience
         tenant = self.tenants.setdefault(demand.key, WaitingTenant(demand, now, patient_until))
         self._unindex(tenant.demand)
-        if demand.nominated != tenant.demand.nominated or tenant.stage is State.GONE:
+        if demand.nominated != tenant.demand.nominated or tenant.state is State.GONE:
             tenant.patient_until, tenant.free_since = patient_until, None
         tenant.demand = demand
         self._by_owner.setdefault(demand.owner, {})[demand.key] = tenant
@@ -150,7 +150,7 @@ class Reclaimer:
             # Whatever kept its owner's other tenants from binding may have passed.
             if self._backoff.reset(demand.owner) or tenant.drained_for:
                 for other in self._by_owner.get(demand.owner, {}).values():
-                    if other.stage is State.BACKING_OFF:
+                    if other.state is State.BACKING_OFF:
                         self._enqueue(other)
             self._ledger.release(demand.key)
         elif demand.linger and tenant.placement:
@@ -163,7 +163,7 @@ class Reclaimer:
         del self.tenants[demand.key]
 
     def _reserved_node_changed(self, tenant: WaitingTenant, info: NodeInfo, now: float) -> None:
-        if tenant.stage not in (State.RESERVED, State.UNUSED):
+        if tenant.state not in (State.RESERVED, State.UNUSED):
             return
         key, clearing = tenant.demand.key, tenant.free_since is None
         if clearing and not tenant.drained_for and not is_free(info, key):
@@ -193,15 +193,15 @@ class Reclaimer:
 
     def _decide(self, tenant: WaitingTenant, now: float) -> tuple[Borrower, ...]:
         demand, nodes = tenant.demand, self._ledger.nodes
-        if now < tenant.patient_until and (tenant.stage is State.GONE or not demand.urgent):
+        if now < tenant.patient_until and (tenant.state is State.GONE or not demand.urgent):
             self._deadlines.set(demand.key, tenant.patient_until)
-            if tenant.stage is State.RESERVED and demand.nominated:
+            if tenant.state is State.RESERVED and demand.nominated:
                 return unbound_borrowers(nodes[demand.nominated])
-        elif tenant.stage is State.GONE:
+        elif tenant.state is State.GONE:
             self._release_unused(tenant, now)
             del self.tenants[demand.key]
             self.version += 1
-        elif tenant.stage in (State.RESERVED, State.UNUSED) and all(
+        elif tenant.state in (State.RESERVED, State.UNUSED) and all(
             still_fits(self._ledger, demand, nodes[node]) for node in tenant.placement
         ):
             self._await_binding(tenant, now)
@@ -250,7 +250,7 @@ class Reclaimer:
         movable = {
             other.demand: other.placement
             for other in self._active.values()
-            if other.stage is State.RESERVED and other.placement and not other.demand.nominated
+            if other.state is State.RESERVED and other.placement and not other.demand.nominated
         }
         if not (places := repack(ledger, demand, movable)):
             return room
@@ -279,7 +279,7 @@ class Reclaimer:
         if now < since + self._unused_after:
             self._deadlines.set(demand.key, since + self._unused_after)
             return
-        if tenant.stage is State.RESERVED:
+        if tenant.state is State.RESERVED:
             self._ledger.reserve(demand.key, tenant.placement, hard=False)
             self._move(tenant, State.UNUSED)
             if tenant.drained_for:

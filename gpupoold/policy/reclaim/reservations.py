@@ -16,7 +16,7 @@ def is_free(info: NodeInfo, key: str) -> bool:
     return all(
         not (info.draining and (each.whole_node or each.shape.anti_affinity))
         and all(info.spare.get(r, 0) >= info.releasing(r) for r in each.shape.requests)
-        for each in info.reservations[key].members
+        for each in info.reservations[key].pod_sets
     )
 
 

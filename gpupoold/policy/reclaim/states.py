@@ -34,7 +34,7 @@ class WaitingTenant:
     demand: Demand
     since: float
     patient_until: float  # its scheduler has until then to act, or a GONE tenant to come back
-    stage: State = State.UNDECIDED
+    state: State = State.UNDECIDED
     placement: Placement = attrs.Factory(dict)
     drained_for: bool = False  # it has waited behind a borrower
     free_since: float | None = None  # when the last of its room became free
@@ -42,6 +42,6 @@ class WaitingTenant:
     tried: set[str] = attrs.Factory(set)  # nodes that were cleared for it in vain
 
     def move_to(self, state: State) -> None:
-        if state not in TRANSITIONS[self.stage]:
-            raise RuntimeError(f"{self.demand.name} cannot go from {self.stage} to {state}")
-        self.stage = state
+        if state not in TRANSITIONS[self.state]:
+            raise RuntimeError(f"{self.demand.name} cannot go from {self.state} to {state}")
+        self.state = state

@@ -1,7 +1,7 @@
 """Makes and reads the conditions of a status."""
 
+from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.status import Condition
-from gpupoold.policy.state.resources import CustomResource
 
 
 def condition(kind: str, holds: bool, reason: str, message: object) -> Condition:

@@ -4,22 +4,23 @@ from collections.abc import Hashable, Iterable
 
 import attrs
 
+from gpupoold.api import Json
 from gpupoold.api.records import Borrower, Node
+from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Size, Workload
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.conditions import stored_message
-from gpupoold.policy.report.overview import Facts, node_facts, pool_facts
+from gpupoold.policy.report.overview import node_facts, pool_facts
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.policy.state.nodes import selects
-from gpupoold.policy.state.resources import CustomResource
 
 _CONDITIONS = "conditions", "type", "status", "reason", "message"
 
 
-def explain_pool(pool: PoolInventory) -> Facts:
+def explain_pool(pool: PoolInventory) -> Json:
     facts, record = pool_facts(pool), pool.record
     return {
         "summary": facts.pop("message"),
@@ -32,7 +33,7 @@ def explain_pool(pool: PoolInventory) -> Facts:
     }
 
 
-def explain_node(snapshot: Snapshot, node: Node) -> Facts:
+def explain_node(snapshot: Snapshot, node: Node) -> Json:
     info, gpus = snapshot.ledger.nodes[node.name], snapshot.ledger.gpu_resources
     pools = [_in_pool(pool, node) for pool in snapshot.pools.values()]
     verdicts = [f"pool {each['name']}: {each['verdict']}" for each in pools if each["gpus"]]
@@ -54,7 +55,7 @@ def explain_node(snapshot: Snapshot, node: Node) -> Facts:
     }
 
 
-def _in_pool(pool: PoolInventory, node: Node) -> Facts:
+def _in_pool(pool: PoolInventory, node: Node) -> Json:
     gpus = None
     if counted := pool.nodes.get(node.name):
         facts = node_facts(pool, counted)
@@ -80,7 +81,7 @@ def _unselected(pool: PoolInventory, node: Node) -> str:
     return f"it has no {pool.spec.resource_name}"
 
 
-def explain_workload(snapshot: Snapshot, name: str) -> Facts:
+def explain_workload(snapshot: Snapshot, name: str) -> Json:
     borrowers = _borrowers(each for each in snapshot.ledger.borrowers() if each.workload == name)
     if not (resource := snapshot.resources.served(InferenceWorkload).get(name)):
         summary = "it has no InferenceWorkload: a remote control plane sets it, or it was deleted"
@@ -102,9 +103,9 @@ def explain_workload(snapshot: Snapshot, name: str) -> Facts:
     }
 
 
-def _hardware(snapshot: Snapshot, workload: Workload) -> list[Facts]:
+def _hardware(snapshot: Snapshot, workload: Workload) -> list[Json]:
     """A row for each kind of node in each pool."""
-    rows: dict[Hashable, Facts] = {}
+    rows: dict[Hashable, Json] = {}
     for pool in snapshot.pools.values():
         for name, node in sorted(pool.nodes.items()):
             if (kind := (pool, node.hardware)) not in rows:
@@ -123,7 +124,7 @@ def _fit(snapshot: Snapshot, workload: Workload, pool: PoolInventory, node: Node
     return str(size.cause)
 
 
-def _borrowers(borrowers: Iterable[Borrower]) -> list[Facts]:
+def _borrowers(borrowers: Iterable[Borrower]) -> list[Json]:
     return [
         {"name": b.name, "node": b.node, "gpus": b.gpus, "state": _state(b), "error": b.error}
         for b in sorted(borrowers, key=lambda each: each.name)
@@ -138,6 +139,6 @@ def _state(borrower: Borrower) -> str:
     return "Ready" if borrower.ready else "Starting" if borrower.bound else "Pending"
 
 
-def _stored(resource: CustomResource, field: str, *columns: str) -> list[Facts]:
+def _stored(resource: CustomResource, field: str, *columns: str) -> list[Json]:
     """A list in the status, whose keys the API server would otherwise put in its own order."""
     return [{key: row[key] for key in columns} for row in resource.status.get(field, ())]

@@ -4,17 +4,14 @@ Those commands count who holds which GPU themselves. What only the operator can 
 cooldowns, comes from the status that it wrote.
 """
 
-from typing import Any
-
+from gpupoold.api import Json
 from gpupoold.policy.report.conditions import stored_message
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
-
-Facts = dict[str, Any]
 
 _REMEMBERED = {"Kept": "kept", "Cooling": "cooling", "Resting": "skipped"}
 
 
-def pool_facts(pool: PoolInventory) -> Facts:
+def pool_facts(pool: PoolInventory) -> Json:
     record, gpus = pool.record, pool.gpus
     borrowers = (each for node in pool.nodes.values() for each in node.info.live.values())
     return {
@@ -31,7 +28,7 @@ def pool_facts(pool: PoolInventory) -> Facts:
     }
 
 
-def node_facts(pool: PoolInventory, node: PoolNode) -> Facts:
+def node_facts(pool: PoolInventory, node: PoolNode) -> Json:
     gpus, note = node.gpus._asdict(), str(node.skip or "")
     gpus["free"] += gpus.pop("cooling")  # this process has not been watching for long enough
     gpus["cooling"] = 0

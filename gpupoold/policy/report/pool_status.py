@@ -24,7 +24,7 @@ def pool_statuses(snapshot: Snapshot) -> dict[str, PoolStatus]:
     """By UID."""
     namespace = snapshot.resources.namespace
     borrowers = Counter(each.pool_uid for each in snapshot.ledger.live.values() if each.uid)
-    waiting = [t for t in snapshot.waiting if t.placement or t.stage is State.BACKING_OFF]
+    waiting = [t for t in snapshot.waiting if t.placement or t.state is State.BACKING_OFF]
     return {
         uid: PoolStatus(each.generation, "Inactive", conditions=(wrong_namespace(namespace),))
         for uid, each in snapshot.resources.by_uid.items()
@@ -48,7 +48,7 @@ def _status(
     tenants = (
         TenantNote(each.demand.name, describe_wait(each))
         for each in waiting
-        if each.stage is State.BACKING_OFF or not pool.nodes.keys().isdisjoint(each.placement)
+        if each.state is State.BACKING_OFF or not pool.nodes.keys().isdisjoint(each.placement)
     )
     return PoolStatus(
         observed_generation=pool.record.generation,
@@ -181,7 +181,7 @@ def _node_notes(pool: PoolInventory) -> Iterator[NodeNote]:
 def describe_wait(tenant: WaitingTenant) -> str:
     nodes = sorted(tenant.placement)
     where = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if nodes[3:] else "")
-    match tenant.stage:
+    match tenant.state:
         case State.UNDECIDED:
             return "its scheduler has the first word"
         case State.UNSCHEDULABLE:

@@ -34,7 +34,7 @@ class Drain:
 class Reservation:
     """Room on one node for a waiting tenant. It is never lent."""
 
-    members: tuple[PodSet, ...]
+    pod_sets: tuple[PodSet, ...]
     hard: bool  # no other tenant may count on it either
 
 
@@ -69,10 +69,10 @@ class NodeInfo:
 
     def softly_reserved(self, resource: str) -> int:
         return sum(
-            members.shape.requests.get(resource, 0) * members.count
+            pods.shape.requests.get(resource, 0) * pods.count
             for reservation in self.reservations.values()
             if not reservation.hard
-            for members in reservation.members
+            for pods in reservation.pod_sets
         )
 
     def shortfall(self, resource: str) -> int:
@@ -216,9 +216,9 @@ class Ledger:
     def reserve(self, key: str, placement: Placement, *, hard: bool) -> None:
         self.release(key)
         self._reservations[key] = placement
-        for node, members in placement.items():
+        for node, pod_sets in placement.items():
             info = self._touch(node)
-            info.reservations[key] = Reservation(members, hard)
+            info.reservations[key] = Reservation(pod_sets, hard)
             self._count_reservation(info, info.reservations[key], 1)
 
     def release(self, key: str) -> None:
@@ -229,8 +229,8 @@ class Ledger:
 
     def _count_reservation(self, info: NodeInfo, reservation: Reservation, sign: int) -> None:
         if reservation.hard:
-            for members in reservation.members:
-                add(info.spare, members.shape.requests, -sign * members.count)
+            for pods in reservation.pod_sets:
+                add(info.spare, pods.shape.requests, -sign * pods.count)
 
     def _count_tenant(self, info: NodeInfo, tenant: Tenant, sign: int) -> None:
         requests = tenant.shape.requests

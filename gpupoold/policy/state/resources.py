@@ -4,10 +4,9 @@ from typing import TypeVar
 
 import attrs
 
+from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
 
-CustomResource = GPUPool | InferenceWorkload | InferenceProfile
 R = TypeVar("R", bound=CustomResource)
 
 

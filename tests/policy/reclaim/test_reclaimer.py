@@ -130,7 +130,7 @@ def test_free_room_stays_unlent_for_a_stuck_tenant_but_does_not_strand_another()
     world.pool().workload("chat", 100).settle()
     assert world.lent() == 0
     assert world.settle(after=15).settle(after=10_000).lent() == 3
-    assert world.reclaim.tenants["stuck"].stage is State.UNUSED
+    assert world.reclaim.tenants["stuck"].state is State.UNUSED
     world.tenant("big", 4)
     assert world.think() == [RECLAIM] * 3
 

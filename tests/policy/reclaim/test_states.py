@@ -12,7 +12,7 @@ def test_only_reserved_room_can_go_unused():
     tenant = WaitingTenant(demand(shape(1)), since=0, patient_until=0)
     with pytest.raises(RuntimeError, match="cannot go from"):
         tenant.move_to(State.UNUSED)
-    assert tenant.stage is State.UNDECIDED
+    assert tenant.state is State.UNDECIDED
     tenant.move_to(State.RESERVED)
     tenant.move_to(State.UNUSED)
-    assert tenant.stage is State.UNUSED
+    assert tenant.state is State.UNUSED
