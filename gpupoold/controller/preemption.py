@@ -66,7 +66,7 @@ class PreemptionEngine:
         return self._urgent.working or self._core.leadership.reclaimer.is_deciding()
 
     async def _reclaim(self, key: str) -> None:
-        actions, wake = self._core.reclaim(time.monotonic())
+        actions, wake, _ = self._core.reclaim(time.monotonic())
         self._on_reclaim(actions)
         self._decisions.add_after(key, wake - time.monotonic())
 

@@ -50,7 +50,10 @@ class Reconciler:
                 self.queue.add(key)
                 return _SHORTEST_PAUSE / 4
             with tracer.start_as_current_span("plan"):
-                self._on_plan(core.lend(began, time.time(), self._suffixes).actions)
+                step = core.lend(began, time.time(), self._suffixes)
+                self._on_plan(step.actions)
+                if step.error:
+                    raise step.error  # the queue logs it, and tries again
             self._put_off_until, self._patience = math.inf, _pause_after(began)
             self._preemption.wake()
         self.queue.add_after(key, core.next_plan - time.monotonic())

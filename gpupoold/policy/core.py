@@ -48,6 +48,7 @@ _PLANNED_FOR = Borrower | CustomResource | QoS  # other records matter only thro
 class Step(NamedTuple):
     actions: list[Action]
     wake: float  # when to make the same call again, unless something changes first
+    error: Exception | None = None  # that cut a plan short; its actions so far must still be done
 
 
 @attrs.define
@@ -72,7 +73,7 @@ class Core:
         self.leading = False
         self._settings = settings
         self._sizer = Sizer(settings.cards)
-        self._pools_version = -1
+        self._pools_changed = False
         self.leadership = self._new_leadership()
 
     def take_over(self, now: float) -> list[Action]:
@@ -96,6 +97,7 @@ class Core:
         drain = self.observed.update(old, new, now)
         if isinstance(old, _PLANNED_FOR) or isinstance(new, _PLANNED_FOR):
             self._replan()
+            self._pools_changed |= isinstance(new or old, GPUPool)
         if not (drain and self.leading):
             return []
         return self.leadership.drains.pod_changed(drain, now, gone=not isinstance(new, Borrower))
@@ -149,8 +151,8 @@ class Core:
         `lend` and `view` do this themselves. A driver may do it first, in pieces.
         """
         resources, inventory = self.observed.resources, self.observed.inventory
-        if self._pools_version != resources.version:
-            self._pools_version = resources.version
+        if self._pools_changed:
+            self._pools_changed = False
             inventory.set_pools(resources.served(GPUPool).values())
         return inventory.refresh(now, most)
 
@@ -162,7 +164,13 @@ class Core:
 
     def lend(self, now: float, wall: float, suffixes: Iterator[str]) -> Step:
         """Plans for the whole cluster, if that is due. `suffixes` make pods' names unique."""
-        actions = self._plan(now, wall, suffixes) if self.is_plan_due(now) else []
+        actions: list[Action] = []
+        try:
+            for batch in self._plan(now, wall, suffixes) if self.is_plan_due(now) else ():
+                actions += batch
+        except Exception as error:
+            self._replan()
+            return Step(actions, now, error)
         return Step(actions, self.next_plan)
 
     @property
@@ -192,35 +200,37 @@ class Core:
             lead.unplaced,
         )
 
-    def _plan(self, now: float, wall: float, suffixes: Iterator[str]) -> list[Action]:
+    def _plan(self, now: float, wall: float, suffixes: Iterator[str]) -> Iterator[list[Action]]:
+        """Yields each batch of actions as soon as it is in the ledger."""
         lead = self.leadership
         if lead.planned is None:
             self._resume_cooldowns(now)
         snapshot = self.view(now, wall)
         over_limits, deadline = enforce_limits(snapshot)
-        actions = self._drain(over_limits, now)
+        yield self._drain(over_limits, now)
+        self.catch_up(now)
         plan = Plan(snapshot, lead.reclaimer.protected(), suffixes)
         for start in plan.starts:
             self.ledger.put_borrower(as_borrower(start, wall))
-            actions.append(Create(start))
-        actions += self._drain([*plan.drains.values()], now)
+            yield [Create(start)]
+        yield self._drain([*plan.drains.values()], now)
+        self.catch_up(now)
         lead.desired.stable |= plan.rolled_out
         lead.unplaced, lead.planned = plan.unplaced, self._versions()
         changes = (each.wake - wall for each in lead.availability.values() if each.next_change)
         sleep = min([LONGEST_SLEEP, *(min(seconds, _CLOCK_CHECK) for seconds in changes)])
         lead.plan_at = min(deadline, plan.wake, now + sleep)
         if lead.sync and not lead.sync.tried:  # a restart is no failed sync, so status stands
-            return [*actions, SetStatus({})]
-        snapshot = attrs.evolve(snapshot, unplaced=plan.unplaced)
-        return [*actions, SetStatus({**pool_statuses(snapshot), **workload_statuses(snapshot)})]
+            yield [SetStatus({})]
+        else:
+            snapshot = attrs.evolve(snapshot, unplaced=plan.unplaced)
+            yield [SetStatus({**pool_statuses(snapshot), **workload_statuses(snapshot)})]
 
     def _drain(self, drains: list[Drain], now: float) -> list[Action]:
         for drain in drains:
             if drain.cause and drain.reason is DrainReason.UNHEALTHY:
                 self.observed.health.record_failure(drain.borrower, drain.cause, now)
-        actions = self.leadership.drains.begin(drains, now)
-        self.catch_up(now)
-        return actions
+        return self.leadership.drains.begin(drains, now)
 
     def _resume_cooldowns(self, now: float) -> None:
         """Restarts what an earlier leader's status shows, since it does not show for how long."""

@@ -2,6 +2,7 @@ import pytest
 
 from gpupoold.api.names import QoS
 from gpupoold.policy.drains import FORCE_AFTER, REST
+from gpupoold.policy.report.overview import pool_facts
 from tests.support.world import MONDAY_NOON, World
 
 
@@ -89,3 +90,26 @@ def test_a_new_leader_resumes_cooldowns_and_rests_from_the_status(stored, wait):
     assert world.settle().lent() == (not wait)
     assert world.settle(after=max(wait - 1, 0)).lent() == (not wait)
     assert world.settle(after=1).lent() == 1
+
+
+def test_a_process_that_leads_again_resumes_from_the_latest_status():
+    world = World(a=1).pool(preemption={}).settle()
+    world.core.stand_by()
+    world.change("pool", status={"idle": 1, "cooling": 1})
+    world.act(world.core.take_over(world.now))
+    assert world.settle().statuses["pool"].cooling == 1
+
+
+def test_the_view_follows_a_change_of_status_alone():
+    world = World(a=1).pool().settle().change("pool", status={"phase": "Inactive"})
+    assert pool_facts(world.view().pools["pool"])["phase"] == "Inactive"
+
+
+def test_a_plan_that_fails_still_gives_the_actions_that_it_has_entered(monkeypatch):
+    world = World(a=2).pool().workload("old", 1).settle().remove("old").workload("new", 1)
+    monkeypatch.setattr("gpupoold.policy.core.pool_statuses", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        world.think()
+    assert [drain.borrower.workload for drain in world.drains] == ["old"]
+    assert [start.workload.name for start in world.starts] == ["old", "new"]
+    assert world.core.is_plan_due(world.now)

@@ -91,7 +91,10 @@ class World:
         self.now += after
         before = len(self.drains)
         self._reclaim()
-        self.act(self.core.lend(self.now, MONDAY_NOON + self.now, self._suffixes).actions)
+        step = self.core.lend(self.now, MONDAY_NOON + self.now, self._suffixes)
+        self.act(step.actions)
+        if step.error:
+            raise step.error
         self._reclaim()
         return [drain.reason for drain in self.drains[before:]]
 

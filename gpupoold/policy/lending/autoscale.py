@@ -49,7 +49,7 @@ class Autoscaler:
             if load.count(None) < len(load):
                 self._measured.add(name)
             if (after := self.recommended(workload)) != before:
-                yield Rescaled(name, after, sum(filter(None, load)))
+                yield Rescaled(name, after, math.fsum(filter(None, load)))
 
     def _current(self, workload: Workload, now: float) -> int:
         if workload.name not in self._peaks:  # for all that a new leader knows, what runs is needed

@@ -52,7 +52,7 @@ class Reclaimer:
         self._demands = demands
         self._settings = settings
         self._unused_after = min(_SCHEDULER_RETRY, settings.bind_timeout)
-        self._changed_nodes = ledger.subscribe()
+        self._changed_nodes: set[str] = set()
         self._unschedulable = Unschedulable()
         self._backoff = Backoff(settings.retry_after)
         self._queue: list[tuple[int, float, str]] = []  # a heap, by priority and then by age
@@ -66,6 +66,7 @@ class Reclaimer:
 
     def resume(self, now: float) -> None:
         """Takes on the tenants that are already waiting."""
+        self._changed_nodes = self._ledger.subscribe()
         self._demands.refresh()
         for demand in self._demands.current.values():
             self._demand_changed(demand, now)
