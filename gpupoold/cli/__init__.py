@@ -1,1 +1,1 @@
-"""The commands."""
+"""The commands. Each is in the file of its name, and `main` lists them."""

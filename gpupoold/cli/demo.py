@@ -1,5 +1,3 @@
-"""`gpupoold demo`."""
-
 from pathlib import Path
 
 import click

@@ -1,5 +1,3 @@
-"""`gpupoold explain`."""
-
 import asyncio
 import difflib
 import json

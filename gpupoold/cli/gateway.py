@@ -1,11 +1,8 @@
-"""`gpupoold gateway`."""
-
 import asyncio
 import resource
 from pathlib import Path
 
 import click
-from aiohttp import web
 
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options
@@ -19,8 +16,7 @@ from gpupoold.net.serving import serving
 from gpupoold.settings.address import Address, is_loopback
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
-from gpupoold.telemetry.logs import configure_logs
-from gpupoold.telemetry.probes import probe_routes
+from gpupoold.telemetry.probes import probe_app
 
 
 @click.command()
@@ -44,10 +40,8 @@ def command(
     api_keys_file: Path | None,
     allow_anonymous: bool,
     config_dir: Path | None,
-    log_level: str,
 ) -> None:
     """Serve the OpenAI API from borrowers, moving requests off those that drain."""
-    configure_logs(log_level)
     settings = read_settings(load_overlay(config_dir), "gateway", Settings)
     authenticated = bool(api_keys_file or settings.oidc)
     if authenticated and allow_anonymous:
@@ -59,31 +53,25 @@ def command(
         )
     gateway = Gateway(settings, api_keys_file)
     _prepare_for_many_streams()
-    run_until_stopped(
-        _serve(gateway, kubeconfig, namespace or own_namespace(), listen, http_address)
-    )
 
+    async def serve() -> None:
+        async with Client.connect(kubeconfig) as client:
+            discovery = Discovery(client, namespace or own_namespace(), gateway.router)
+            stopping = False
 
-async def _serve(
-    gateway: Gateway, kubeconfig: Path | None, namespace: str, listen: Address, probes: Address
-) -> None:
-    async with Client.connect(kubeconfig) as client:
-        discovery = Discovery(client, namespace, gateway.router)
-        stopping = False
-        app = web.Application()
-        app.add_routes(
-            probe_routes(
-                gateway.metrics, unready=lambda: "stopping" if stopping else discovery.unready()
-            )
-        )
-        async with (
-            serving(app, probes, "probes"),
-            gateway.serving(listen, discovery.jobs, discovery.synced),
-        ):
-            try:
-                await asyncio.Future()
-            finally:
-                stopping = True
+            def unready() -> str | None:
+                return "stopping" if stopping else discovery.unready()
+
+            async with (
+                serving(probe_app(gateway.metrics, unready=unready), http_address, "probes"),
+                gateway.serving(listen, discovery.jobs, discovery.synced),
+            ):
+                try:
+                    await asyncio.Future()
+                finally:
+                    stopping = True
+
+    run_until_stopped(serve())
 
 
 def _prepare_for_many_streams() -> None:

@@ -1,5 +1,3 @@
-"""`gpupoold hub`."""
-
 from pathlib import Path
 
 import click
@@ -10,7 +8,6 @@ from gpupoold.hub.service import run_hub
 from gpupoold.hub.tls import Certificate
 from gpupoold.settings.address import Address, is_loopback
 from gpupoold.settings.errors import UserError
-from gpupoold.telemetry.logs import configure_logs
 
 
 @click.command("hub")
@@ -28,7 +25,6 @@ def command(
     tls_cert_file: Path | None,
     tls_key_file: Path | None,
     plain_http: bool,
-    log_level: str,
 ) -> None:
     """Divide workloads among many clusters.
 
@@ -46,5 +42,4 @@ def command(
             f"--listen {listen} would take tokens in clear text: give --tls-cert-file and "
             "--tls-key-file, or --plain-http if a proxy in front ends TLS"
         )
-    configure_logs(log_level)
     run_until_stopped(run_hub(config_dir, listen, http_address, certificate))

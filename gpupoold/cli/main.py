@@ -8,25 +8,15 @@ import click
 from gpupoold.settings.errors import UserError
 
 # Each is `command` in the module of its name, imported on use so that none pays for the others.
-_COMMANDS = (
-    "run",
-    "gateway",
-    "hub",
-    "manifests",
-    "status",
-    "explain",
-    "validate",
-    "demo",
-    "sandbox",
-)
+_NAMES = ("run", "gateway", "hub", "manifests", "status", "explain", "validate", "demo", "sandbox")
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(_COMMANDS)
+        return list(_NAMES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _COMMANDS:
+        if cmd_name not in _NAMES:
             return None
         # What is imported stays for good, so no collection need walk it, now or in a daemon's life.
         gc.disable()

@@ -1,5 +1,3 @@
-"""`gpupoold manifests`."""
-
 import json
 
 import click

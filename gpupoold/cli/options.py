@@ -8,6 +8,7 @@ import click
 
 from gpupoold.settings.address import Address
 from gpupoold.settings.units import parse_duration
+from gpupoold.telemetry.logs import configure_logs
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -51,6 +52,8 @@ log_level = option(
     type=click.Choice(["debug", "info", "warning", "error"]),
     default="info",
     help="The least severe line to log.",
+    callback=lambda _context, _option, level: configure_logs(level),
+    expose_value=False,
 )
 output = option(
     "--output", "-o", type=click.Choice(["text", "json"]), default="text", help="Output format."

@@ -1,5 +1,3 @@
-"""`gpupoold run`."""
-
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,6 @@ from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
-from gpupoold.telemetry.logs import configure_logs
 
 # What a dry run lends to when its files name no workload: anything that fits one card.
 _ANY_WORKLOAD = WorkloadSpec(model="any", replicas=100_000)
@@ -49,7 +46,6 @@ def command(
     namespace: str | None,
     http_address: Address,
     config_dir: Path | None,
-    log_level: str,
     no_leader_elect: bool,
     lease_duration: float,
     dry_run: bool,
@@ -62,7 +58,6 @@ def command(
         raise UserError("--filename needs --dry-run")
     if remote and dry_run:
         raise UserError("--dry-run cannot sync: the control plane would count on its GPUs")
-    configure_logs(log_level)
     namespace = namespace or own_namespace()
     chosen = Options(
         namespace,

@@ -1,5 +1,3 @@
-"""`gpupoold sandbox`."""
-
 import asyncio
 import json
 import shlex
@@ -9,15 +7,8 @@ import click
 
 from gpupoold.cli.daemon import run_until_stopped
 from gpupoold.cli.options import FOLDER
+from gpupoold.sandbox import demo_cluster
 from gpupoold.sandbox.binaries import VARIABLE, find_binaries
-from gpupoold.sandbox.demo_cluster import (
-    MODEL,
-    NODES,
-    SECOND_TENANT,
-    WORKLOAD,
-    DemoCluster,
-    running,
-)
 from gpupoold.telemetry.logs import configure_logs
 
 bin_dir = click.option(
@@ -40,9 +31,9 @@ def command(bin_dir: Path | None) -> None:
 async def _run(bin_dir: Path | None) -> None:
     binaries = await find_binaries(bin_dir)
     click.echo("Starting a Kubernetes control plane, the operator and the gateway...", err=True)
-    async with running(binaries) as demo:
-        await demo.cluster.create(WORKLOAD)
-        while not (await demo.cluster.status(WORKLOAD)).get("readyReplicas"):
+    async with demo_cluster.running(binaries) as demo:
+        await demo.cluster.create(demo_cluster.WORKLOAD)
+        while not (await demo.cluster.status(demo_cluster.WORKLOAD)).get("readyReplicas"):
             demo.check()
             await asyncio.sleep(0.1)
         click.echo(_instructions(demo))
@@ -51,13 +42,14 @@ async def _run(bin_dir: Path | None) -> None:
             await asyncio.sleep(1)
 
 
-def _instructions(demo: DemoCluster) -> str:
+def _instructions(demo: demo_cluster.DemoCluster) -> str:
     plane = demo.cluster.plane
     tenant = plane.folder / "tenant.json"
-    tenant.write_text(json.dumps(SECOND_TENANT, indent=2))
-    question = {"model": MODEL, "messages": [{"role": "user", "content": "Hello"}], "stream": True}
+    tenant.write_text(json.dumps(demo_cluster.SECOND_TENANT, indent=2))
+    messages = [{"role": "user", "content": "Hello"}]
+    question = {"model": demo_cluster.MODEL, "messages": messages, "stream": True}
     return f"""
-The sandbox has {len(NODES)} simulated GPU nodes, and is lending. In another terminal:
+The sandbox has {len(demo_cluster.NODES)} simulated GPU nodes, and is lending. In another terminal:
 
   export KUBECONFIG={_quoted(plane.kubeconfig)}
   export PATH="$PATH":{_quoted(plane.binaries)}

@@ -1,5 +1,3 @@
-"""`gpupoold status`."""
-
 import asyncio
 import json
 import sys

@@ -1,5 +1,3 @@
-"""`gpupoold validate`."""
-
 import json
 from pathlib import Path
 

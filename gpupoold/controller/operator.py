@@ -9,7 +9,6 @@ from functools import partial
 
 import attrs
 import structlog
-from aiohttp import web
 
 from gpupoold.api.resources.crds import CustomResource
 from gpupoold.controller.dry_run import DryRunWriter
@@ -27,7 +26,7 @@ from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.metrics import Metrics
-from gpupoold.telemetry.probes import probe_routes
+from gpupoold.telemetry.probes import probe_app
 
 log = structlog.get_logger(__name__)
 
@@ -77,10 +76,7 @@ class Operator:
         await check_reads(self._client, self._informers)
         if not options.dry_run:
             await check_writes(self._client, options.namespace, lease=bool(self._lease))
-        app = web.Application()
-        app.add_routes(
-            probe_routes(self._metrics, unready=self._unready, unhealthy=lambda: self._failure)
-        )
+        app = probe_app(self._metrics, unready=self._unready, unhealthy=lambda: self._failure)
         async with serving(app, options.http_address, "probes"):
             try:
                 await self._operate()

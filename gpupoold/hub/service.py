@@ -4,7 +4,6 @@ import asyncio
 from pathlib import Path
 
 import structlog
-from aiohttp import web
 
 from gpupoold.hub.config import read_config
 from gpupoold.hub.fleet import Fleet
@@ -15,7 +14,7 @@ from gpupoold.net.serving import serving
 from gpupoold.settings.address import Address
 from gpupoold.settings.overlay import Overlay, load_overlay, watch_overlay
 from gpupoold.telemetry.metrics import Metrics
-from gpupoold.telemetry.probes import probe_routes
+from gpupoold.telemetry.probes import probe_app
 
 log = structlog.get_logger(__name__)
 
@@ -28,8 +27,8 @@ async def run_hub(
     metrics = Metrics()
     overview = Overview(fleet, metrics)
     # The fleet's state is served beside the probes, and not on the port that faces the clusters.
-    internal = web.Application()
-    internal.add_routes([*probe_routes(metrics), *overview.routes])
+    internal = probe_app(metrics)
+    internal.add_routes(overview.routes)
 
     def reconfigure(changed: Overlay) -> None:
         fleet.configure(read_config(changed))

@@ -10,9 +10,9 @@ from gpupoold.telemetry.metrics import Metrics
 Check = Callable[[], str | None]  # returns what is wrong, if anything
 
 
-def probe_routes(
+def probe_app(
     metrics: Metrics, *, unready: Check = lambda: None, unhealthy: Check = lambda: None
-) -> list[web.RouteDef]:
+) -> web.Application:
     def probe(check: Check) -> Handler:
         async def handle(_: web.Request) -> web.Response:
             problem = check()
@@ -24,8 +24,8 @@ def probe_routes(
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=metrics.render(), headers=headers)
 
-    return [
-        web.get("/healthz", probe(unhealthy)),
-        web.get("/readyz", probe(unready)),
-        web.get("/metrics", scrape),
-    ]
+    app = web.Application()
+    app.router.add_get("/healthz", probe(unhealthy))
+    app.router.add_get("/readyz", probe(unready))
+    app.router.add_get("/metrics", scrape)
+    return app

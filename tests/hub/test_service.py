@@ -143,7 +143,8 @@ async def test_reports_that_are_too_large_too_slow_or_too_many_are_refused(monke
         ("--tls-cert-file FILE --tls-key-file FILE", "are not a PEM certificate"),
     ],
 )
-def test_wrong_flags_end_in_one_line(tmp_path, flags, message):
+def test_wrong_flags_end_in_one_line(tmp_path, monkeypatch, flags, message):
+    monkeypatch.setattr("gpupoold.cli.options.configure_logs", lambda level: None)
     (file := tmp_path / "file").touch()
     flags = [str(file) if flag == "FILE" else flag for flag in flags.split()]
     result = CliRunner().invoke(main, ["hub", "--config-dir", str(tmp_path), *flags])
