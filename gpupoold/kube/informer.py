@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -44,7 +44,8 @@ class Informer(Generic[R]):
     """Calls `on_change(old, new)` for each change to a record; None stands for no record.
 
     Objects are decoded as `wire` and turned into records by `record`, which may return None for
-    those of no interest. An `optional` collection that is not served counts as empty.
+    those of no interest. An `optional` collection that is not served counts as empty. If the
+    path depends on which versions are served, `discover` gives it before each list.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Informer(Generic[R]):
         query: Query | None = None,
         optional: bool = False,
         on_health: Callable[[], None] = lambda: None,
+        discover: Callable[[], Awaitable[str]] | None = None,
     ) -> None:
         self.path = path
         self.records: dict[str, R] = {}  # by UID
@@ -75,6 +77,7 @@ class Informer(Generic[R]):
         self._on_health = on_health
         self._query = query or {}
         self._optional = optional
+        self._discover = discover
         self._listed = False
         self._version = ""  # the resourceVersion that the watch has reached
         self._current: set[str] | None = None  # while listing: UIDs that are up to date
@@ -186,6 +189,8 @@ class Informer(Generic[R]):
         return changes
 
     async def _page(self, token: str) -> Page:
+        if self._discover and not token:
+            self.path = await self._discover()
         query = {**self._query, "limit": _PAGE_SIZE, **({"continue": token} if token else {})}
         timeout = aiohttp.ClientTimeout(total=60, connect=5, sock_read=20)
         tries = 0

@@ -4,11 +4,12 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.kube.client import ApiError, Client
 from gpupoold.kube.informer import Informer
-from gpupoold.kube.wire import Page
 from gpupoold.objects.schedulers.integrations import SOURCES
 from gpupoold.objects.schedulers.wire import Source
 
@@ -41,29 +42,14 @@ class _Discovery:
         raise ApiError(404, f"{source.resource}.{source.group} is not served")
 
 
-class _Discovering(Informer[SchedulerObject]):
-    def __init__(
-        self,
-        client: Client,
-        discovery: _Discovery,
-        source: Source,
-        on_change: OnChange,
-        on_health: Callable[[], None],
-    ) -> None:
-        group, resource, versions, wire, record = source
-        path = f"/apis/{group}/{versions[0]}/{resource}"
-        super().__init__(client, path, wire, record, on_change, optional=True, on_health=on_health)
-        self._discovery = discovery
-        self._source = source
-
-    async def _page(self, token: str) -> Page:
-        if not token:
-            self.path = await self._discovery.served_path(self._source)
-        return await super()._page(token)
-
-
 def scheduler_informers(
     client: Client, on_change: OnChange, on_health: Callable[[], None]
 ) -> list[Informer[SchedulerObject]]:
     discovery = _Discovery(client)
-    return [_Discovering(client, discovery, source, on_change, on_health) for source in SOURCES]
+    watch = partial(Informer, client, on_change=on_change, optional=True, on_health=on_health)
+    informers: list[Informer[Any]] = []
+    for each in SOURCES:
+        newest = f"/apis/{each.group}/{each.versions[0]}/{each.resource}"
+        discover = partial(discovery.served_path, each)
+        informers.append(watch(newest, each.wire, each.record, discover=discover))
+    return informers
