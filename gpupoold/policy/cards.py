@@ -43,63 +43,44 @@ class Card:
     mig_slices: Annotated[int, Field(minimum=1)] = 7
 
 
+# The columns are product, TFLOPS, MiB, compute capability, MIG slices and aliases.
 # A name that stands for cards of several sizes (a100) is the alias of the smallest.
-CARDS = (
-    Card(
-        "Tesla-T4",
-        65,
-        15360 * MIB,
-        "7.5",
-        ("nvidia-tesla-t4", "t4", "g4dn.*", "standard_nc*_t4_v3"),
-    ),
-    Card("Tesla-V100", 125, 16160 * MIB, "7.0", ("nvidia-tesla-v100", "v100", "p3.*")),
-    Card("NVIDIA-A10", 125, 23028 * MIB, "8.6"),
-    Card("NVIDIA-A10G", 70, 23028 * MIB, "8.6", ("a10g", "g5.*")),
-    Card("NVIDIA-A30", 165, mig_slices=4),
-    Card("NVIDIA-A40", 150),
-    Card("NVIDIA-L4", 121, 23034 * MIB, "8.9", ("nvidia-l4", "l4", "g6.*", "gr6.*")),
-    Card("NVIDIA-L40", 181),
-    Card("NVIDIA-L40S", 365, 46068 * MIB, "8.9", ("l40s", "g6e.*")),
-    Card("NVIDIA-A100", 312),
-    Card(
-        "NVIDIA-A100-SXM4-40GB",
-        312,
-        40960 * MIB,
-        "8.0",
-        ("nvidia-tesla-a100", "a100", "p4d.*", "standard_nd96asr_v4"),
-    ),
-    Card(
-        "NVIDIA-A100-SXM4-80GB",
-        312,
-        81920 * MIB,
-        "8.0",
-        ("nvidia-a100-80gb", "p4de.*", "standard_nd96amsr_a100_v4"),
-    ),
-    Card("NVIDIA-A100-80GB-PCIe", 312, 81920 * MIB, "8.0", ("standard_nc*ads_a100_v4",)),
-    Card("NVIDIA-H100", 989),
-    Card(
-        "NVIDIA-H100-80GB-HBM3",
-        989,
-        81559 * MIB,
-        "9.0",
-        ("nvidia-h100-*80gb", "h100", "p5.*", "standard_nd*_h100_v5"),
-    ),
-    Card("NVIDIA-H100-PCIe", 756),
-    Card("NVIDIA-H100-NVL", 835, 95830 * MIB, "9.0", ("standard_nc*ads_h100_v5",)),
-    Card(
-        "NVIDIA-H200",
-        989,
-        143771 * MIB,
-        "9.0",
-        ("nvidia-h200-141gb", "h200", "p5e.*", "p5en.*", "standard_nd*_h200_v5"),
-    ),
-    Card("NVIDIA-H200-NVL", 835),
-    Card("NVIDIA-B200", 2250, 183359 * MIB, "10.0", ("nvidia-b200", "b200", "p6-b200.*")),
-    Card("NVIDIA-GB200", 2500),
-    Card("AMD-Instinct-MI210", 181),
-    Card("AMD-Instinct-MI300X", 1307, 196592 * MIB, aliases=("standard_nd*_mi300x_v5",)),
-    Card("AMD-Instinct-MI325X", 1307),
-)
+_TABLE = """\
+Tesla-T4                65  15360  7.5 7  nvidia-tesla-t4 t4 g4dn.* standard_nc*_t4_v3
+Tesla-V100             125  16160  7.0 7  nvidia-tesla-v100 v100 p3.*
+NVIDIA-A10             125  23028  8.6 7
+NVIDIA-A10G             70  23028  8.6 7  a10g g5.*
+NVIDIA-A30             165      -    - 4
+NVIDIA-A40             150      -    - 7
+NVIDIA-L4              121  23034  8.9 7  nvidia-l4 l4 g6.* gr6.*
+NVIDIA-L40             181      -    - 7
+NVIDIA-L40S            365  46068  8.9 7  l40s g6e.*
+NVIDIA-A100            312      -    - 7
+NVIDIA-A100-SXM4-40GB  312  40960  8.0 7  nvidia-tesla-a100 a100 p4d.* standard_nd96asr_v4
+NVIDIA-A100-SXM4-80GB  312  81920  8.0 7  nvidia-a100-80gb p4de.* standard_nd96amsr_a100_v4
+NVIDIA-A100-80GB-PCIe  312  81920  8.0 7  standard_nc*ads_a100_v4
+NVIDIA-H100            989      -    - 7
+NVIDIA-H100-80GB-HBM3  989  81559  9.0 7  nvidia-h100-*80gb h100 p5.* standard_nd*_h100_v5
+NVIDIA-H100-PCIe       756      -    - 7
+NVIDIA-H100-NVL        835  95830  9.0 7  standard_nc*ads_h100_v5
+NVIDIA-H200            989 143771  9.0 7  nvidia-h200-141gb h200 p5e.* p5en.* standard_nd*_h200_v5
+NVIDIA-H200-NVL        835      -    - 7
+NVIDIA-B200           2250 183359 10.0 7  nvidia-b200 b200 p6-b200.*
+NVIDIA-GB200          2500      -    - 7
+AMD-Instinct-MI210     181      -    - 7
+AMD-Instinct-MI300X   1307 196592    - 7  standard_nd*_mi300x_v5
+AMD-Instinct-MI325X   1307      -    - 7
+"""
+
+
+def _card(row: str) -> Card:
+    product, tflops, mebibytes, capability, slices, *aliases = row.split()
+    vram = None if mebibytes == "-" else int(mebibytes) * MIB
+    known = None if capability == "-" else capability
+    return Card(product, int(tflops), vram, known, tuple(aliases), int(slices))
+
+
+CARDS = tuple(map(_card, _TABLE.splitlines()))
 
 
 def hardware(node: Node, resource: str) -> Hashable:
