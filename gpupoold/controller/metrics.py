@@ -1,5 +1,3 @@
-"""The operator's metrics."""
-
 import asyncio
 import time
 from collections.abc import Callable, Iterator

@@ -49,15 +49,14 @@ class Overview:
             name: {"model": wanted.spec["model"], **_replicas(wanted, shares), **_reasons(shares)}
             for name, wanted, shares in self._shares()
         }
-        return _json(
-            {
-                "configError": self._problem,
-                "awaiting": sorted(fleet.awaited(time.monotonic())),
-                "gpus": self._gpus(),
-                "workloads": workloads,
-                "clusters": {name: self._summary(c) for name, c in fleet.clusters.items()},
-            }
-        )
+        state = {
+            "configError": self._problem,
+            "awaiting": sorted(fleet.awaited(time.monotonic())),
+            "gpus": self._gpus(),
+            "workloads": workloads,
+            "clusters": {name: self._summary(c) for name, c in fleet.clusters.items()},
+        }
+        return _json(state)
 
     async def _serve_cluster(self, request: web.Request) -> web.Response:
         if not (cluster := self._fleet.clusters.get(request.match_info["cluster"])):

@@ -127,9 +127,8 @@ def _failure(status: _Status) -> tuple[bool, str]:
         for container in _containers.decode(raw) or ():
             state, last = container.state or _State(), container.last_state or _State()
             ended, waiting = state.terminated or last.terminated, state.waiting
-            failed |= container.restart_count >= 2 or bool(
-                waiting and waiting.reason in _FATAL_REASONS
-            )
+            fatal = waiting is not None and waiting.reason in _FATAL_REASONS
+            failed |= fatal or container.restart_count >= 2
             if ended and ended.exit_code:
                 last_line = ended.message.strip().rpartition("\n")[2]
                 error = error or f"exit code {ended.exit_code}: {last_line or ended.reason}"
@@ -178,16 +177,13 @@ def _gang(spec: PodSpec) -> str:
 
 def _waiting(pod: Pod) -> Waiting:
     conditions = _conditions.decode(pod.status.conditions) or ()
-    verdict = next(
-        (each for each in conditions if (each.type, each.status) == ("PodScheduled", "False")),
-        Condition(),
-    )
+    refusals = (c.reason for c in conditions if (c.type, c.status) == ("PodScheduled", "False"))
     owner = pod.metadata.controller
     return Waiting(
         scheduler=pod.spec.scheduler_name,
         preempts=pod.spec.preemption_policy != "Never",
         gated=bool(pod.spec.scheduling_gates),
-        verdict=verdict.reason,
+        verdict=next(refusals, ""),
         nominated=pod.status.nominated_node_name,
         owner=owner.uid if owner else "",
     )

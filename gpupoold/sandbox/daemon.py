@@ -38,11 +38,8 @@ class Daemon(Program):
     def urls(self) -> dict[str, str]:
         """The URL of each server of the present run, by the name that it logs."""
         lines = self.lines()[self._earlier_lines :]
-        return {
-            line["server"]: f"http://{line['address']}"
-            for line in lines
-            if line["event"] == "listening"
-        }
+        servers = (line for line in lines if line["event"] == "listening")
+        return {line["server"]: f"http://{line['address']}" for line in servers}
 
     async def ready(self, path: str = "/readyz") -> None:
         while self.running:

@@ -175,17 +175,15 @@ class SimulatedEngine:
             for index, text in enumerate(texts)
         ]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return web.json_response(
-            {"object": "list", "model": self.model, "data": data, "usage": usage}
-        )
+        reply = {"object": "list", "model": self.model, "data": data, "usage": usage}
+        return web.json_response(reply)
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
 
     async def _models(self, _: web.Request) -> web.Response:
-        return web.json_response(
-            {"object": "list", "data": [{"id": self.model, "object": "model"}]}
-        )
+        model = {"id": self.model, "object": "model"}
+        return web.json_response({"object": "list", "data": [model]})
 
     async def _metrics(self, _: web.Request) -> web.Response:
         samples = [
@@ -193,12 +191,8 @@ class SimulatedEngine:
             *((f"{k}_tokens_total", "counter", self._tokens[k]) for k in ("prompt", "generation")),
         ]
         labels = f'{{engine="0",model_name="{self.model}"}}'
-        return web.Response(
-            text="".join(
-                f"# TYPE vllm:{name} {kind}\nvllm:{name}{labels} {value:.1f}\n"
-                for name, kind, value in samples
-            )
-        )
+        lines = (f"# TYPE vllm:{n} {kind}\nvllm:{n}{labels} {v:.1f}\n" for n, kind, v in samples)
+        return web.Response(text="".join(lines))
 
 
 def _embedding(text: str) -> list[float]:

@@ -52,11 +52,8 @@ def node(
 ) -> Json:
     """A ready node, labelled as GPU Feature Discovery does."""
     room = {"cpu": "128", "memory": "2Ti", "ephemeral-storage": "20Ti", "pods": "110"}
-    own = {
-        "kubernetes.io/hostname": name,
-        "kubernetes.io/os": "linux",
-        "kubernetes.io/arch": "amd64",
-    }
+    facts = {"hostname": name, "os": "linux", "arch": "amd64"}
+    own = {f"kubernetes.io/{fact}": value for fact, value in facts.items()}
     if gpus:
         room[resource] = str(gpus)
     if gpus and resource.startswith("nvidia.com/"):

@@ -75,11 +75,8 @@ class Program(ABC):
         self.log = group.folder / f"{name}.log"
         self._group = group
         # These programs read flags from the environment, and the user's are not meant for them.
-        inherited = {
-            key: value
-            for key, value in os.environ.items()
-            if not key.startswith(("ETCD_", "GPUPOOLD_", "KUBERNETES_", "OTEL_"))
-        }
+        prefixes = "ETCD_", "GPUPOOLD_", "KUBERNETES_", "OTEL_"
+        inherited = {key: text for key, text in os.environ.items() if not key.startswith(prefixes)}
         self._env = {**inherited, "NO_PROXY": "*", "no_proxy": "*", **env}
         self._child: subprocess.Popen[bytes] | None = None
 

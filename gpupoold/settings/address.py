@@ -1,6 +1,7 @@
 """HOST:PORT values."""
 
 import ipaddress
+import re
 
 import attrs
 
@@ -13,9 +14,7 @@ class Address:
     @classmethod
     def parse(cls, text: str) -> "Address":
         host, colon, port = text.rpartition(":")
-        if not (
-            colon and port.isascii() and port.isdigit() and len(port) < 6 and int(port) < 65536
-        ):
+        if not (colon and re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536):
             raise ValueError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:8080 or :8080")
         return cls(host.removeprefix("[").removesuffix("]"), int(port))
 

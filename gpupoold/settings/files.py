@@ -3,6 +3,7 @@
 import codecs
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,8 @@ def name_of(path: Path) -> str:
 def read_text(path: Path) -> str:
     """The text of a file, or with `-` of standard input, with no BOM and with \\n for line ends."""
     try:
-        if path == STDIN:
-            data = sys.stdin.buffer.read(MAX_BYTES + 1)
-        else:
-            with path.open("rb") as file:
-                data = file.read(MAX_BYTES + 1)
+        with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"{name_of(path)}: cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:

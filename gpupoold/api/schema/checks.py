@@ -1,7 +1,6 @@
 """Checks one JSON value as the API server would, and says in plain words what is wrong with it."""
 
 import json
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -41,7 +40,7 @@ def shown(value: Any) -> str:
 def of_kind(value: Any, kind: type) -> Any:
     """The value, if JSON's type for it is `kind`. Nothing is coerced but 2.0 to 2 and back."""
     if type(value) in (int, float) and kind in (int, float):
-        if not (math.fabs(value) < _INT64 if type(value) is float else abs(value) < _INT64):
+        if not abs(value) < _INT64:  # NaN too
             raise Wrong("is out of range")
         if kind is float or value == int(value):
             return kind(value)

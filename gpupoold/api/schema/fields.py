@@ -198,8 +198,7 @@ ShortName = Annotated[ObjectName, Field(max_size=63)]  # one that also serves as
 LabelValue = Annotated[
     str,
     Field(
-        pattern=f"({LABEL_WORD})?",
-        expects="a label value: up to 63 letters, digits, -, _ and .",
+        pattern=f"({LABEL_WORD})?", expects="a label value: up to 63 letters, digits, -, _ and ."
     ),
 ]
 LABEL_KEYS = Rule(

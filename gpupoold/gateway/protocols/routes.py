@@ -2,8 +2,4 @@
 
 from gpupoold.gateway.protocols import chat, completions, embeddings
 
-PROTOCOLS = (
-    chat.ChatCompletions(),
-    completions.Completions(),
-    embeddings.Embeddings(),
-)
+PROTOCOLS = (chat.ChatCompletions(), completions.Completions(), embeddings.Embeddings())

@@ -23,9 +23,8 @@ def demand(job: Job) -> Outcome:
         starting = job.has_demand and group.phase != "Running"
         if (queued or starting) and (templates := _templates(job, group)):
             # Every new group is Pending for a moment; only a condition says that it was refused.
-            return from_templates(
-                job, templates, group.priority, urgent=queued and bool(group.reasons)
-            )
+            refused = queued and bool(group.reasons)
+            return from_templates(job, templates, group.priority, urgent=refused)
     return from_pod_group(job)
 
 

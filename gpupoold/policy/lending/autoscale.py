@@ -26,9 +26,7 @@ class Autoscaler:
 
     def replicas(self, workload: Workload, now: float) -> int:
         """How many to run now."""
-        if not _is_automatic(workload):
-            return workload.replicas
-        return self._current(workload, now)
+        return self._current(workload, now) if _is_automatic(workload) else workload.replicas
 
     def recommended(self, workload: Workload) -> int | None:
         if workload.spec.autoscaling is None or workload.name not in self._measured:

@@ -8,12 +8,7 @@ from typing import Any
 import attrs
 
 from gpupoold.api.names import QoS
-from gpupoold.api.resources.workload import (
-    REVISED_FIELDS,
-    InferenceProfile,
-    Resources,
-    WorkloadSpec,
-)
+from gpupoold.api.resources.workload import REVISED_FIELDS, InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, Problem, merge_patch, structure, unstructure
 from gpupoold.api.start import Workload
 from gpupoold.engines import Engine
@@ -95,7 +90,7 @@ def _contradictions(spec: WorkloadSpec) -> Iterator[tuple[str, str]]:
         for index, each in enumerate(spec.allocations or ()):
             if each.min_compute_capability:
                 yield f"allocations[{index}].minComputeCapability", "AMD cards have none"
-    for field, bounds in unstructure(spec.resources or Resources()).items():
+    for field, bounds in unstructure(spec.resources).items() if spec.resources else ():
         if not bounds:
             yield f"resources.{field}", "needs a request or a limit"
     yield from _engine_contradictions(spec, VLLM)
@@ -121,13 +116,10 @@ def _engine_contradictions(spec: WorkloadSpec, engine: Engine) -> Iterator[tuple
 def _revision(spec: WorkloadSpec) -> str:
     """Hashes only what is set, so that a release can add a field and replace no borrower."""
 
-    def is_set(_: object, value: Any) -> bool:
-        return value not in (None, ())
-
     def plain(_instance: object, _field: object, value: Any) -> Any:
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
-    fields = attrs.asdict(spec, filter=is_set, value_serializer=plain)
+    fields = attrs.asdict(spec, filter=lambda _, v: v not in (None, ()), value_serializer=plain)
     # Spelling out a default changes nothing.
     defaults = {"gpus": 1, "qos": QoS.MEDIUM}
     kept = {k: v for k in REVISED_FIELDS if (v := fields.get(k)) and v != defaults.get(k)}

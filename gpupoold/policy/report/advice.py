@@ -48,11 +48,5 @@ def _gaps(schedule: Schedule) -> Iterator[str]:
 
 def _overnight_end(schedule: Schedule, day: int) -> int:
     """When an overnight window that lists this day ends, or 0: people read it as that morning."""
-    return max(
-        (
-            window.end or 0
-            for window in schedule.windows
-            if DAYS[day] in window.days and (window.end or 0) < (window.start or 0)
-        ),
-        default=0,
-    )
+    listed = (window for window in schedule.windows if DAYS[day] in window.days)
+    return max((w.end for w in listed if w.end and w.end < (w.start or 0)), default=0)

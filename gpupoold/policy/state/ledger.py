@@ -67,14 +67,6 @@ class NodeInfo:
     def releasing(self, resource: str) -> int:
         return self.leaving.get(resource, 0) + self.being_drained(resource)
 
-    def softly_reserved(self, resource: str) -> int:
-        return sum(
-            pods.shape.requests.get(resource, 0) * pods.count
-            for reservation in self.reservations.values()
-            if not reservation.hard
-            for pods in reservation.pod_sets
-        )
-
     def shortfall(self, resource: str) -> int:
         """How much borrowers must give up for its tenants to grow in place, if that will do."""
         if self.spare.get(resource, 0) >= 0 or not any(t.growing for t in self.tenants.values()):
@@ -89,8 +81,12 @@ class NodeInfo:
 
     def unreserved(self, resource: str) -> int:
         """What is unused this moment, and asked for by no tenant."""
-        spare = self.spare.get(resource, 0)
-        return spare - self.releasing(resource) - self.softly_reserved(resource)
+        room = self.spare.get(resource, 0) - self.releasing(resource)
+        for reservation in self.reservations.values():
+            if not reservation.hard:  # a hard one is already out of what is spare
+                for pods in reservation.pod_sets:
+                    room -= pods.shape.requests.get(resource, 0) * pods.count
+        return room
 
 
 class Ledger:
@@ -266,14 +262,8 @@ class Ledger:
         return self.nodes[node]
 
     def _drop_if_empty(self, info: NodeInfo) -> None:
-        if not (
-            info.node
-            or info.tenants
-            or info.live
-            or info.draining
-            or info.stuck
-            or info.reservations
-        ):
+        in_use = info.node or info.tenants or info.reservations
+        if not (in_use or info.live or info.draining or info.stuck):
             del self.nodes[info.name]
 
 
