@@ -2,19 +2,16 @@ from pathlib import Path
 
 import click
 
-from gpupoold.cli.daemon import run_until_stopped
+from gpupoold.cli import daemon, demo_story, options, sandbox
 from gpupoold.cli.demo_screen import Screen
-from gpupoold.cli.demo_story import tell
-from gpupoold.cli.options import option
-from gpupoold.cli.sandbox import bin_dir
 from gpupoold.sandbox.binaries import find_binaries
 from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.logs import configure_logs
 
 
 @click.command("demo")
-@bin_dir
-@option(
+@sandbox.bin_dir
+@options.option(
     "--svg",
     type=click.Path(dir_okay=False, writable=True, path_type=Path),
     help="Save the screen as it is just after the reclaim.",
@@ -24,10 +21,10 @@ def command(bin_dir: Path | None, svg: Path | None) -> None:
     if svg and not svg.parent.is_dir():
         raise UserError(f"--svg: there is no folder {svg.parent}")
     configure_logs("error")
-    run_until_stopped(_run(bin_dir, svg))
+    daemon.run_until_stopped(_run(bin_dir, svg))
 
 
 async def _run(bin_dir: Path | None, svg: Path | None) -> None:
     binaries = await find_binaries(bin_dir)
     with Screen(svg) as screen:
-        await tell(binaries, screen)
+        await demo_story.tell(binaries, screen)

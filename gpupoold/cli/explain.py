@@ -10,9 +10,8 @@ import click
 from gpupoold.api import Json
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import read_settings
-from gpupoold.cli import options
+from gpupoold.cli import layout, options
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
-from gpupoold.cli.layout import describe, print_warnings
 from gpupoold.cli.observer import Observer, timeout_option
 from gpupoold.policy.report.explain import explain_node, explain_pool, explain_workload
 from gpupoold.policy.settings import OperatorSettings
@@ -69,8 +68,8 @@ def command(
         click.echo(json.dumps(facts, indent=2))
     else:
         warnings = facts.pop("warnings")
-        click.echo("\n".join(describe(facts)))
-        print_warnings(warnings)
+        click.echo("\n".join(layout.describe(facts)))
+        layout.print_warnings(warnings)
 
 
 def _parse(words: tuple[str, ...]) -> tuple[str | None, str]:

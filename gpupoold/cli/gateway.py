@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from gpupoold.api.schema.convert import read_settings
-from gpupoold.cli import options
-from gpupoold.cli.daemon import run_until_stopped
+from gpupoold.cli import daemon, options
 from gpupoold.gateway.routing.discovery import Discovery
 from gpupoold.gateway.service import Gateway
 from gpupoold.gateway.settings import Settings
@@ -71,7 +70,7 @@ def command(
                 finally:
                     stopping = True
 
-    run_until_stopped(serve())
+    daemon.run_until_stopped(serve())
 
 
 def _prepare_for_many_streams() -> None:

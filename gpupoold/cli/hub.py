@@ -2,8 +2,7 @@ from pathlib import Path
 
 import click
 
-from gpupoold.cli import options
-from gpupoold.cli.daemon import run_until_stopped
+from gpupoold.cli import daemon, options
 from gpupoold.hub.service import run_hub
 from gpupoold.hub.tls import Certificate
 from gpupoold.settings.address import Address, is_loopback
@@ -42,4 +41,4 @@ def command(
             f"--listen {listen} would take tokens in clear text: give --tls-cert-file and "
             "--tls-key-file, or --plain-http if a proxy in front ends TLS"
         )
-    run_until_stopped(run_hub(config_dir, listen, http_address, certificate))
+    daemon.run_until_stopped(run_hub(config_dir, listen, http_address, certificate))

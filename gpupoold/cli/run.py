@@ -8,9 +8,7 @@ from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import read_settings
-from gpupoold.cli import options
-from gpupoold.cli.daemon import run_until_stopped
-from gpupoold.cli.remote_options import read_remote_flags, remote_flags
+from gpupoold.cli import daemon, options, remote_options
 from gpupoold.controller.operator import Operator, Options
 from gpupoold.kube.client import Client
 from gpupoold.kube.credentials import own_namespace
@@ -40,7 +38,7 @@ _ANY_WORKLOAD = WorkloadSpec(model="any", replicas=100_000)
     multiple=True,
     help="With --dry-run: take pools, workloads and profiles from here. No CRD is needed.",
 )
-@remote_flags
+@remote_options.remote_flags
 def command(
     kubeconfig: Path | None,
     namespace: str | None,
@@ -53,7 +51,7 @@ def command(
     **flags: Any,
 ) -> None:
     """Run the operator."""
-    remote = read_remote_flags(**flags)
+    remote = remote_options.read_remote_flags(**flags)
     if filename and not dry_run:
         raise UserError("--filename needs --dry-run")
     if remote and dry_run:
@@ -73,7 +71,7 @@ def command(
         async with Client.connect(kubeconfig) as client:
             await Operator(client, chosen).run()
 
-    run_until_stopped(operate())
+    daemon.run_until_stopped(operate())
 
 
 def _given(paths: tuple[Path, ...], namespace: str) -> tuple[CustomResource, ...]:

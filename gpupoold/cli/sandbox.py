@@ -5,15 +5,14 @@ from pathlib import Path
 
 import click
 
-from gpupoold.cli.daemon import run_until_stopped
-from gpupoold.cli.options import FOLDER
+from gpupoold.cli import daemon, options
 from gpupoold.sandbox import demo_cluster
 from gpupoold.sandbox.binaries import VARIABLE, find_binaries
 from gpupoold.telemetry.logs import configure_logs
 
 bin_dir = click.option(
     "--bin-dir",
-    type=FOLDER,
+    type=options.FOLDER,
     envvar=VARIABLE,
     show_envvar=True,
     help="Holds etcd, kube-apiserver and kube-scheduler. Default: fetch them once.",
@@ -25,7 +24,7 @@ bin_dir = click.option(
 def command(bin_dir: Path | None) -> None:
     """Run the demo's cluster on this machine until Ctrl-C, to try things out."""
     configure_logs("error")
-    run_until_stopped(_run(bin_dir))
+    daemon.run_until_stopped(_run(bin_dir))
 
 
 async def _run(bin_dir: Path | None) -> None:

@@ -6,9 +6,7 @@ from pathlib import Path
 import click
 
 from gpupoold.api import Json
-from gpupoold.cli import options
-from gpupoold.cli.daemon import run_until_stopped
-from gpupoold.cli.layout import LEGEND, print_warnings, table
+from gpupoold.cli import daemon, layout, options
 from gpupoold.cli.observer import Observer, timeout_option
 from gpupoold.policy.report.overview import node_facts, pool_facts
 from gpupoold.policy.settings import OperatorSettings
@@ -55,7 +53,7 @@ def command(
                 await observer.next_change(_LONGEST_SLEEP)
 
     # Interrupting a watch is how it ends. Interrupting anything else is a failure.
-    (run_until_stopped if watch else asyncio.run)(show())
+    (daemon.run_until_stopped if watch else asyncio.run)(show())
 
 
 async def _report(observer: Observer, only: tuple[str, ...]) -> Json:
@@ -76,13 +74,13 @@ def _print(report: Json, output: str, watch: bool) -> None:
     if watch:
         click.clear()  # on a terminal only
     if report["pools"]:
-        click.echo("\n".join(table([_brief(pool) for pool in report["pools"]])))
+        click.echo("\n".join(layout.table([_brief(pool) for pool in report["pools"]])))
     else:
         click.echo(f"No pools found in namespace {report['namespace']}.", err=True)
     if report["nodes"]:
         nodes = [{"node": node["name"], **node, "name": None} for node in report["nodes"]]
-        click.echo("\n".join(["", *table(nodes), "", LEGEND]))
-    print_warnings(report["warnings"])
+        click.echo("\n".join(["", *layout.table(nodes), "", layout.LEGEND]))
+    layout.print_warnings(report["warnings"])
     if watch and not sys.stdout.isatty():
         click.echo("---")
 

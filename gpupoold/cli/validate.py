@@ -9,8 +9,7 @@ from gpupoold.api.names import DEFAULT_NAMESPACE
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
 from gpupoold.api.schema.convert import Invalid, Problem
-from gpupoold.cli import options
-from gpupoold.cli.layout import print_warnings
+from gpupoold.cli import layout, options
 from gpupoold.cli.week import open_hours, week_grid
 from gpupoold.objects.files import Declaration, declarations, manifest_files
 from gpupoold.policy.lending.workloads import resolve
@@ -121,4 +120,4 @@ def _print(each: Declaration) -> None:
             click.echo("".join(f"  {line}\n" for line in week_grid(schedule)), nl=False)
     for problem in each.errors:
         click.echo(f"{click.style('error:', fg='red')} {subject}: {problem}", err=True)
-    print_warnings([f"{subject}: {problem}" for problem in each.warnings])
+    layout.print_warnings([f"{subject}: {problem}" for problem in each.warnings])

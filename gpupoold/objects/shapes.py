@@ -6,17 +6,8 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from gpupoold.api.records import (
-    RESIZABLE,
-    HostPort,
-    Labels,
-    PodTerm,
-    Requirement,
-    Resources,
-    Selector,
-    Shape,
-    Toleration,
-)
+from gpupoold.api import records
+from gpupoold.api.records import Labels, PodTerm, Resources, Selector, Shape
 from gpupoold.kube.wire import Wire
 from gpupoold.settings.units import parse_quantity
 
@@ -51,12 +42,12 @@ class ContainerResourceStatus(Wire):
 
 class _LabelSelector(Wire):
     match_labels: dict[str, str] = {}
-    match_expressions: tuple[Requirement, ...] = ()
+    match_expressions: tuple[records.Requirement, ...] = ()
 
 
 class _NodeTerm(Wire):
-    match_expressions: tuple[Requirement, ...] = ()
-    match_fields: tuple[Requirement, ...] = ()
+    match_expressions: tuple[records.Requirement, ...] = ()
+    match_fields: tuple[records.Requirement, ...] = ()
 
 
 class _NodeSelector(Wire):
@@ -106,7 +97,7 @@ class PodSpec(Wire):
     node_name: str = ""
     node_selector: dict[str, str] = {}
     affinity: _Affinity | None = None
-    tolerations: tuple[Toleration, ...] = ()
+    tolerations: tuple[records.Toleration, ...] = ()
     scheduler_name: str = "default-scheduler"
     scheduling_gates: tuple[Any, ...] = ()
     scheduling_group: _SchedulingGroup | None = None
@@ -163,7 +154,7 @@ def apply_resize(
             wanted = container.resources = container.resources or _Resources()
             counted = [status.resources.requests, status.allocated_resources]
             counted += [] if infeasible else [wanted.limits | wanted.requests]
-            for name in RESIZABLE:
+            for name in records.RESIZABLE:
                 amounts = (str(each.get(name, 0)) for each in counted)
                 wanted.requests[name] = max(amounts, key=lambda text: parse_quantity(text, 1000))
 
@@ -203,19 +194,19 @@ def _add(total: dict[str, int], more: Resources) -> None:
         total[name] = total.get(name, 0) + amount
 
 
-def _host_ports(spec: PodSpec) -> tuple[HostPort, ...]:
-    ports: tuple[HostPort, ...] = ()
+def _host_ports(spec: PodSpec) -> tuple[records.HostPort, ...]:
+    ports: tuple[records.HostPort, ...] = ()
     sidecars = [each for each in spec.init_containers if each.restart_policy == "Always"]
     for container in (*spec.containers, *sidecars):
         for port in container.ports:
             if number := port.host_port or (spec.host_network and port.container_port):
                 ip = "" if port.host_ip == "0.0.0.0" else port.host_ip
-                ports += (HostPort(number, port.protocol, ip),)
+                ports += (records.HostPort(number, port.protocol, ip),)
     return ports
 
 
 def equalities(labels: Labels) -> Selector:
-    return tuple(Requirement(key, "In", (value,)) for key, value in sorted(labels.items()))
+    return tuple(records.Requirement(key, "In", (value,)) for key, value in sorted(labels.items()))
 
 
 def _selector(selector: _LabelSelector) -> Selector:
@@ -223,7 +214,7 @@ def _selector(selector: _LabelSelector) -> Selector:
 
 
 _NAMESPACE_NAME = "kubernetes.io/metadata.name"
-_NO_NODE = (Requirement("metadata.name", "In"),)
+_NO_NODE = (records.Requirement("metadata.name", "In"),)
 
 
 def _node_terms(affinity: _NodeAffinity | None) -> tuple[Selector, ...]:

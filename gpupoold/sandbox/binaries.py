@@ -25,10 +25,8 @@ _ADVICE = f"name a folder that holds {', '.join(_NEEDED)} with --bin-dir or {VAR
 async def find_binaries(folder: Path | None = None) -> Path:
     """The folder of the control plane's programs. One that we fetched has kubectl and helm too."""
     if named := folder or os.environ.get(VARIABLE):
-        if missing := [name for name in _NEEDED if not os.access(Path(named, name), os.X_OK)]:
-            raise UserError(f"{Path(named)} has no {', '.join(missing)}; {_ADVICE}")
-        return Path(named).absolute()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpupoold").absolute()
+        return _checked(Path(named))
+    cache = _cache()
     prefix = cache / f"kubernetes-{KUBERNETES}"
     complete = prefix / ".complete"  # an interrupted fetch leaves programs, but not this
     try:
@@ -40,6 +38,16 @@ async def find_binaries(folder: Path | None = None) -> Path:
     except OSError as error:
         raise UserError(f"cannot write to {cache}: {error.strerror}; set XDG_CACHE_HOME") from None
     return prefix / "bin"
+
+
+def _checked(folder: Path) -> Path:
+    if missing := [name for name in _NEEDED if not os.access(folder / name, os.X_OK)]:
+        raise UserError(f"{folder} has no {', '.join(missing)}; {_ADVICE}")
+    return folder.absolute()
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpupoold").absolute()
 
 
 @asynccontextmanager

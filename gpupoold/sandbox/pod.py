@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from gpupoold.api import Json
-from gpupoold.api.names import MODEL
+from gpupoold.api import Json, names
 from gpupoold.kube.client import ApiError, path_of
 from gpupoold.kube.wire import Meta, Wire
 from gpupoold.sandbox.container import Behaviour, Container
@@ -145,7 +144,7 @@ class SimulatedPod:
     async def _start_container(self) -> Container:
         ports = {each.get("name"): each["containerPort"] for each in self._spec.get("ports", ())}
         engines, engine = self._kubelets.engines, None
-        if engines and "http" in ports and MODEL in self._pod.metadata.annotations:
+        if engines and "http" in ports and names.MODEL in self._pod.metadata.annotations:
             engine = engines(self._pod)
             try:
                 await engine.start(self.ip, ports["http"])

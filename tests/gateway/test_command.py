@@ -21,7 +21,7 @@ USAGE = {"stream_options": {"include_usage": True}}
     ],
 )
 def test_it_does_not_start_open_by_accident(flags, message, monkeypatch):
-    monkeypatch.setattr("gpupoold.cli.gateway.configure_logs", lambda level: None)
+    monkeypatch.setattr("gpupoold.cli.options.configure_logs", lambda level: None)
     result = CliRunner().invoke(main, ["gateway", *flags])
     assert (result.exit_code, message in result.stderr) == (1, True)
 

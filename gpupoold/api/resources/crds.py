@@ -6,18 +6,13 @@ import attrs
 
 from gpupoold.api import Json
 from gpupoold.api.names import POOL_API, WORKLOAD_API, QoS
+from gpupoold.api.resources import workload
 from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.status import PoolStatus, WorkloadStatus
-from gpupoold.api.resources.workload import (
-    InferenceProfile,
-    InferenceWorkload,
-    SpecOfProfile,
-    SpecOfWorkload,
-)
 from gpupoold.api.schema.fields import ObjectName, ShortName, unwrap
 from gpupoold.api.schema.openapi import schema_of
 
-CustomResource = GPUPool | InferenceWorkload | InferenceProfile
+CustomResource = GPUPool | workload.InferenceWorkload | workload.InferenceProfile
 
 
 @attrs.frozen
@@ -66,7 +61,7 @@ WORKLOAD = Kind(
     "InferenceWorkload",
     "A model to serve on idle GPUs.",
     ShortName,
-    SpecOfWorkload,
+    workload.SpecOfWorkload,
     (
         _column("Model", "string", ".spec.model"),
         _column("Desired", "integer", ".status.desiredReplicas"),
@@ -83,7 +78,7 @@ PROFILE = Kind(
     "InferenceProfile",
     "Settings that InferenceWorkloads share.",
     ObjectName,
-    SpecOfProfile,
+    workload.SpecOfProfile,
     (_AGE,),
 )
 KINDS = (POOL, WORKLOAD, PROFILE)

@@ -4,23 +4,11 @@ from typing import Annotated, ClassVar, Literal
 
 import attrs
 
-from gpupoold.api import records
-from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api import names, records
 from gpupoold.api.resources import Resource
 from gpupoold.api.resources.schedule import Schedule
-from gpupoold.api.schema.fields import (
-    DNS_NAME,
-    LABEL_KEY,
-    LABEL_WORD,
-    Bytes,
-    Duration,
-    Field,
-    Labels,
-    LabelValue,
-    ObjectName,
-    Rule,
-    exclusive,
-)
+from gpupoold.api.schema import fields
+from gpupoold.api.schema.fields import Bytes, Duration, Field, Labels, LabelValue, ObjectName, Rule
 
 DEFAULT_CACHE_PATH = "/var/lib/gpupoold"
 
@@ -36,7 +24,7 @@ class Toleration(records.Toleration):
         str,
         "The taint's key. Empty, with Exists, matches every taint.",
         Field(
-            pattern=f"({LABEL_KEY})?",
+            pattern=f"({fields.LABEL_KEY})?",
             expects="a taint key such as example.com/dedicated",
             max_size=253,
         ),
@@ -126,7 +114,7 @@ class Cache:
         takes_self=True,
     )
 
-    RULES: ClassVar = (exclusive("hostPath", "claimName"),)
+    RULES: ClassVar = (fields.exclusive("hostPath", "claimName"),)
 
 
 @attrs.frozen
@@ -158,13 +146,13 @@ class PoolSpec:
     ] = attrs.field(factory=dict)
     resource_name: Annotated[
         str,
-        f"The extended resource that is lent. Default: {NVIDIA_GPU}.",
+        f"The extended resource that is lent. Default: {names.NVIDIA_GPU}.",
         Field(
-            pattern=f"{DNS_NAME}/{LABEL_WORD}",
+            pattern=f"{fields.DNS_NAME}/{fields.LABEL_WORD}",
             expects="an extended resource such as nvidia.com/gpu",
             max_size=253,
         ),
-    ] = NVIDIA_GPU
+    ] = names.NVIDIA_GPU
     tolerations: Annotated[
         tuple[Toleration, ...],
         "Taints that borrowers tolerate, beyond the one keyed by resourceName.",

@@ -10,19 +10,8 @@ import attrs
 
 from gpupoold.api.names import QoS
 from gpupoold.api.resources import Resource
-from gpupoold.api.schema.fields import (
-    Bytes,
-    Duration,
-    Field,
-    Millicores,
-    ObjectName,
-    Rule,
-    ShortName,
-    Unit,
-    exclusive,
-    marked,
-    ordered,
-)
+from gpupoold.api.schema import fields
+from gpupoold.api.schema.fields import Bytes, Duration, Field, Millicores, Rule, ShortName
 
 _Cards = Annotated[int, Field(minimum=1, maximum=64)]
 _Replicas = Annotated[int, Field(minimum=0, maximum=100_000)]
@@ -32,7 +21,7 @@ _Word = Annotated[str, Field(min_size=1, max_size=63)]
 _Tflops = Annotated[
     float,
     Field(
-        unit=Unit(float, "{:.10g}".format, "double", or_integer=True),
+        unit=fields.Unit(float, "{:.10g}".format, "double", or_integer=True),
         pattern=r"[0-9]{1,6}(\.[0-9]{1,3})?",
         expects='a number such as 120 or "62.5"',
         minimum=0,
@@ -68,7 +57,7 @@ class Allocation:
         Field(pattern=r"[0-9]{1,2}(\.[0-9]{1,2})?", expects='a compute capability such as "8.9"'),
     ] = None
 
-    RULES: ClassVar = (ordered("minVRAM", "maxVRAM", Bytes),)
+    RULES: ClassVar = (fields.ordered("minVRAM", "maxVRAM", Bytes),)
 
 
 @attrs.frozen
@@ -76,7 +65,7 @@ class Tflops:
     request: Annotated[_Tflops | None, _REQUEST] = None
     limit: Annotated[_Tflops | None, "The expected peak. It is not enforced."] = None
 
-    RULES: ClassVar = (ordered("request", "limit", _Tflops),)
+    RULES: ClassVar = (fields.ordered("request", "limit", _Tflops),)
 
 
 @attrs.frozen
@@ -84,7 +73,7 @@ class ComputePercent:
     request: Annotated[_Percent | None, _REQUEST] = None
     limit: Annotated[_Percent | None, "The expected peak. It is not enforced."] = None
 
-    RULES: ClassVar = (ordered("request", "limit", _Percent),)
+    RULES: ClassVar = (fields.ordered("request", "limit", _Percent),)
 
 
 @attrs.frozen
@@ -92,7 +81,7 @@ class Vram:
     request: Annotated[Bytes | None, _REQUEST] = None
     limit: Annotated[Bytes | None, "Sets the engine's share of the memory."] = None
 
-    RULES: ClassVar = (ordered("request", "limit", Bytes),)
+    RULES: ClassVar = (fields.ordered("request", "limit", Bytes),)
 
 
 Bounds = Tflops | ComputePercent | Vram
@@ -106,7 +95,7 @@ class Resources:
     ] = None
     vram: Annotated[Vram | None, "GPU memory."] = None
 
-    RULES: ClassVar = (exclusive("computePercent", "tflops"),)
+    RULES: ClassVar = (fields.exclusive("computePercent", "tflops"),)
 
 
 @attrs.frozen
@@ -171,7 +160,7 @@ class WorkloadSpec:
         ShortName | None, "The only pool to borrow from. Default: any.", OnChange.KEEP, Hub.ALLOWED
     ] = None
     profile: Annotated[
-        ObjectName | None,
+        fields.ObjectName | None,
         "An InferenceProfile of shared settings. Fields set here win.",
         OnChange.KEEP,
         Hub.RESTRICTED,
@@ -259,7 +248,7 @@ class WorkloadSpec:
     ] = None
 
     RULES: ClassVar = (
-        exclusive("gpus", "allocations"),
+        fields.exclusive("gpus", "allocations"),
         Rule(  # zero is let through, so that `kubectl scale` can always stop a workload
             "must not be below autoscaling.minReplicas, unless it is 0",
             lambda self: (
@@ -274,8 +263,8 @@ class WorkloadSpec:
     )
 
 
-REVISED_FIELDS = marked(WorkloadSpec, OnChange.REPLACE)
-RESTRICTED_FIELDS = marked(WorkloadSpec, Hub.RESTRICTED)
+REVISED_FIELDS = fields.marked(WorkloadSpec, OnChange.REPLACE)
+RESTRICTED_FIELDS = fields.marked(WorkloadSpec, Hub.RESTRICTED)
 
 
 def _not_in_profile(name: str) -> Rule:
