@@ -36,9 +36,7 @@ _TAKE_OVER = 13 / 15
 class Lease:
     """One contender. No two live processes may share an `identity`."""
 
-    def __init__(
-        self, client: Client, namespace: str, identity: str, duration: float = 15.0
-    ) -> None:
+    def __init__(self, client: Client, namespace: str, identity: str, duration: float) -> None:
         self._client = client
         self._leases = path_of(_API, "leases", namespace)
         self._path = f"{self._leases}/{NAME}"

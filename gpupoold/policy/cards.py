@@ -90,12 +90,12 @@ def hardware(node: Node, resource: str) -> Hashable:
     return resource, node.allocatable.get(resource, 0), *map(node.labels.get, labels)
 
 
-def product_of(labels: Labels, cards: Sequence[Card] = CARDS) -> str:
+def product_of(labels: Labels) -> str:
     """A node's card as GPU Feature Discovery would name it, or "" if no label tells."""
     for key in _PRODUCTS.values():
         if key in labels:
             return labels[key]
-    card = _cloud_card(labels, cards)
+    card = _cloud_card(labels, CARDS)
     return card.product if card else ""
 
 

@@ -123,13 +123,13 @@ class Cluster:
         page = await self._call("GET", path, query=query)
         return [{**head, **item} for item in page["items"]]
 
-    async def token(self, account: str, namespace: str = NAMESPACE) -> str:
-        path = path_of("v1", "serviceaccounts", namespace, account)
+    async def token(self, account: str) -> str:
+        path = path_of("v1", "serviceaccounts", NAMESPACE, account)
         granted = await self._call("POST", f"{path}/token", {"spec": {"expirationSeconds": 86400}})
         return str(granted["status"]["token"])
 
-    async def kubeconfig_of(self, account: str, namespace: str = NAMESPACE) -> Path:
-        return self.plane.kubeconfig_for(account, await self.token(account, namespace))
+    async def kubeconfig_of(self, account: str) -> Path:
+        return self.plane.kubeconfig_for(account, await self.token(account))
 
     def daemon(self, command: str, *flags: object, env: Mapping[str, str] = {}) -> Daemon:
         """`gpupoold COMMAND`, not yet started, with its probes on a free port."""

@@ -41,10 +41,10 @@ class Daemon(Program):
         servers = (line for line in lines if line["event"] == "listening")
         return {line["server"]: f"http://{line['address']}" for line in servers}
 
-    async def ready(self, path: str = "/readyz") -> None:
+    async def ready(self) -> None:
         while self.running:
             with suppress(aiohttp.ClientError, LookupError):
-                if (await self.get(path))[0] == 200:
+                if (await self.get("/readyz"))[0] == 200:
                     return
             await asyncio.sleep(0.05)
         raise self.failure("has exited")

@@ -26,7 +26,7 @@ class Kubelets:
     """Pods run no engine until `engines` is set."""
 
     def __init__(
-        self, client: Client, processes: ProcessGroup, speed: float = 1, label_selector: str = ""
+        self, client: Client, processes: ProcessGroup, speed: float, label_selector: str
     ) -> None:
         self.client = client
         self.processes = processes

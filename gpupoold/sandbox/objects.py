@@ -117,18 +117,11 @@ def pool(name: str = "pool", *, namespace: str = names.DEFAULT_NAMESPACE, **spec
     return _manifest(names.POOL_API, "GPUPool", meta, spec=merge_patch(defaults, spec))
 
 
-def workload(
-    name: str = "chat",
-    replicas: int = 1,
-    *,
-    namespace: str = names.DEFAULT_NAMESPACE,
-    behaviour: str = "",
-    **spec: Any,
-) -> Json:
+def workload(name: str = "chat", replicas: int = 1, *, behaviour: str = "", **spec: Any) -> Json:
     """Serves the model `sandbox/NAME`. Keywords are merged into its spec."""
     defaults: Json = {"model": f"sandbox/{name}", "replicas": replicas}
     if behaviour:
         defaults["env"] = [{"name": BEHAVIOUR, "value": behaviour}]
-    meta = {"name": name, "namespace": namespace}
+    meta = {"name": name, "namespace": names.DEFAULT_NAMESPACE}
     spec = merge_patch(defaults, spec)
     return _manifest(names.WORKLOAD_API, "InferenceWorkload", meta, spec=spec)
