@@ -24,7 +24,7 @@ test-system: .venv/dev
 
 # Downloads llama.cpp and a small model.
 test-engine: .venv/engine
-	$(BIN)/pytest tests/engine
+	$(BIN)/pytest tests/real_engine
 
 crds: .venv/dev
 	$(BIN)/gpupoold manifests > crds/gpupoold.yaml

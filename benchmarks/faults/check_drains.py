@@ -52,9 +52,9 @@ def check_drains(history: History, verdict: Verdict) -> None:
         elif excuse := _excuse(history, drain, window, calm):
             verdict.allowances[excuse] += 1
         else:
-            claim = " ".join(filter(None, (reason or "no Event", named)))
+            stated = " ".join(filter(None, (reason or "no Event", named)))
             where = f"on {borrower.place} at revision {change.after.revision}"
-            verdict.broke(3, f"{borrower.name} was drained {where} without cause ({claim})")
+            verdict.broke(3, f"{borrower.name} was drained {where} without cause ({stated})")
     for write in history.writes:
         ours = write.user in history.operators and write.verb == "delete" and write.granted
         if not ours or write.name not in grace:

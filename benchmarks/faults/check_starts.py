@@ -22,7 +22,7 @@ def check_starts(history: History, verdict: Verdict) -> None:
         for write in history.writes
         if write.resource == "leases" and write.request
     }
-    strays: set[str] = set()  # those that landed in the next leader's term, unknown to it
+    strays: set[str] = set()  # those that landed under the next leader, unknown to it
     for change in history.changes():
         borrower, before = change.pod, change.before
         if not borrower.pool or borrower.name in before.pods:

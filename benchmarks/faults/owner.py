@@ -107,10 +107,10 @@ class Owner:
         elif len(self._tenants) >= chance.randint(1, _MOST_TENANTS):
             await self.delete(self._tenants.pop(chance.randrange(len(self._tenants))))
         else:
-            hopeless = [(5, ""), (4, IMPOSTOR["spec"]["nodeName"])]
+            unschedulable = [(5, ""), (4, IMPOSTOR["spec"]["nodeName"])]
             pinned = chance.randint(1, 3), chance.choice(list(NODES))
             gpus, node = chance.choice(
-                [*hopeless, pinned, pinned, *((n, "") for n in (1, 2, 3, 4, 4))]
+                [*unschedulable, pinned, pinned, *((n, "") for n in (1, 2, 3, 4, 4))]
             )
             await self.submit(gpus, preempts=chance.random() < 0.4, node=node)
 

@@ -79,7 +79,7 @@ async def reclaim_under_churn(rig, rate, count):
 
 
 async def reclaim_during_relists(rig, count):
-    """A new term of leadership lists afresh, so the lease is taken away until there are samples."""
+    """A new leader lists afresh, so the lease is taken away until there are samples."""
     audit_log(rig.cluster.plane).forget()
     lease = path_of("coordination.k8s.io/v1", "leases", NAMESPACE, "gpupoold")
     stolen = {"spec": {"holderIdentity": "someone-else", "leaseDurationSeconds": 1}}
@@ -88,10 +88,10 @@ async def reclaim_during_relists(rig, count):
         return rig.operator.output.count(text)
 
     async def probe_through_one():
-        terms, lists = logged('"leading"'), logged(_PODS_LISTED)
+        takeovers, lists = logged('"leading"'), logged(_PODS_LISTED)
 
         async def leads_again():
-            return logged('"leading"') > terms
+            return logged('"leading"') > takeovers
 
         await rig.cluster.client.patch(lease, stolen)
         await until(leads_again, 0.05)

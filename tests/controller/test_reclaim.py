@@ -123,20 +123,20 @@ async def test_a_tenant_with_no_verdict_is_drained_for_once_and_its_room_is_lent
     assert len(cluster.drains()) == 2
 
 
-async def test_gated_and_hopeless_tenants_drain_nothing_and_lending_goes_on(cluster):
+async def test_gated_and_unschedulable_tenants_drain_nothing_and_lending_goes_on(cluster):
     chat = workload("chat", 2)
     await cluster.create(node("a", 4), pool(), chat)
     await cluster.operator(overlay=QUICK)
     await cluster.lent(2)
     gated = tenant("gated", 4, preempts=False, schedulingGates=[{"name": "example.com/quota"}])
-    hopeless = [
+    unschedulable = [
         tenant("too-big", 5, preempts=False),
         tenant("ordinary", 5),
         tenant("elsewhere", 4, preempts=False, nodeSelector={"zone": "far"}),
         tenant("hungry", 4, preempts=False, requests={"cpu": "500"}),
     ]
-    await cluster.create(gated, *hopeless)
-    for pod in hopeless:
+    await cluster.create(gated, *unschedulable)
+    for pod in unschedulable:
         await cluster.unschedulable(pod)
 
     await cluster.patch(chat, spec={"replicas": 4})
@@ -148,7 +148,7 @@ async def test_gated_and_hopeless_tenants_drain_nothing_and_lending_goes_on(clus
     await eventually(lambda: len(cluster.drains()), 4)
 
 
-async def test_a_hopeless_tenant_is_drained_for_when_another_tenant_leaves(cluster):
+async def test_a_unschedulable_tenant_is_drained_for_when_another_tenant_leaves(cluster):
     first = tenant("first", 2, nodeName="a")
     await cluster.create(node("a", 4), first, pool(), workload("chat", 4))
     await cluster.operator()

@@ -6,11 +6,13 @@ from pathlib import Path
 import click
 import pytest
 
+from gpupoold.api.names import DrainReason
 from gpupoold.api.resources.pool import PoolSpec
 from gpupoold.api.resources.status import PoolStatus
 from gpupoold.api.schema.convert import structure
 from gpupoold.api.schema.openapi import schema_of
 from gpupoold.cli.main import main
+from gpupoold.gateway.protocols.routes import PROTOCOLS
 from gpupoold.objects.files import declarations
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.documents import parse_documents
@@ -65,3 +67,13 @@ def test_every_field_of_a_pool_is_documented(title, cls):
     }
     first_column = re.findall(r"^\| (`[a-z].*?) \|", section(RESOURCES, title), re.M)
     assert set(re.findall("`(.*?)`", " ".join(first_column))) == fields
+
+
+def test_every_drain_reason_is_documented():
+    page = (DOCS / "reference" / "reasons.md").read_text()
+    assert [reason for reason in DrainReason if f"`{reason}`" not in page] == []
+
+
+def test_every_route_of_the_gateway_is_documented():
+    page = (DOCS / "reference" / "http.md").read_text()
+    assert [each.route for each in PROTOCOLS if f"/v1/{each.route}`" not in page] == []

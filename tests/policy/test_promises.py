@@ -17,7 +17,7 @@ def gpus(tenant):
     return tenant.shape.requests[NVIDIA_GPU]
 
 
-class Cluster(RuleBasedStateMachine):
+class Promises(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.world = World(**NODES).workload("chat", 6).workload("wide", 2, gpus=2)
@@ -143,5 +143,5 @@ class Cluster(RuleBasedStateMachine):
         assert counted.lent + counted.draining == self.borrowed()
 
 
-TestPromises = Cluster.TestCase
+TestPromises = Promises.TestCase
 TestPromises.settings = settings(max_examples=60, stateful_step_count=40)

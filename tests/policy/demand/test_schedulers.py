@@ -5,6 +5,8 @@ import random
 
 import pytest
 
+from gpupoold.api.records.schedulers import Scheduler
+from gpupoold.policy.demand.schedulers import SCHEDULERS
 from tests.support import scheduler_objects as o
 from tests.support.feed import Feed
 
@@ -326,3 +328,7 @@ def test_the_order_of_events_is_of_no_account_and_nothing_is_left_behind(objects
     for made in shuffled:
         feed.delete(made)
     assert not any(vars(feed.demands)[name] for name in ("current", "_jobs", "_unbound"))
+
+
+def test_every_scheduler_says_what_its_jobs_need():
+    assert set(SCHEDULERS) == set(Scheduler)

@@ -142,7 +142,7 @@ def test_a_delete_by_name_alone_is_caught(story, options):
 
 
 @pytest.mark.parametrize(("gpus", "broken"), [(2, [2]), (3, [])])
-def test_only_a_hopeless_tenant_may_wait_through_a_calm_spell(story, gpus, broken):
+def test_only_a_unschedulable_tenant_may_wait_through_a_calm_spell(story, gpus, broken):
     story.tenant(gpus)
     story.calm()
     assert story.broken() == broken
@@ -190,7 +190,7 @@ def test_a_tenant_outwaits_no_doubt_and_no_outage_that_it_could_preempt_in(
 @pytest.mark.parametrize(
     "reason", ["", "TenantReclaim", "OverCapacity", "PoolRemoved", "ScaleDown"]
 )
-def test_no_reason_excuses_a_drain_for_a_hopeless_tenant(story, reason):
+def test_no_reason_excuses_a_drain_for_a_unschedulable_tenant(story, reason):
     story.tenant(3)
     story.drain("new", reason)
     assert story.broken() == [3]

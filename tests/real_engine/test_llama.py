@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, suppress
 import aiohttp
 import pytest
 
-from tests.engine.parts import fetch_model, fetch_server
 from tests.gateway.rig import MODEL, Rig
+from tests.real_engine.parts import fetch_model, fetch_server
 from tests.support import eventually
 
 GREEDY = {"model": MODEL, "temperature": 0, "stream_options": {"include_usage": True}}
