@@ -7,7 +7,7 @@ from yarl import URL
 
 from gpupoold.api.sync import MAX_INTERVAL, NAME, NAME_RULE
 from gpupoold.cli.options import FILE, duration_option, option
-from gpupoold.controller.remote.client import ControlPlane
+from gpupoold.controller.remote.client import SyncClient
 from gpupoold.controller.remote.syncer import RemoteOptions
 from gpupoold.settings.address import is_loopback
 from gpupoold.settings.errors import UserError
@@ -61,9 +61,9 @@ def read_remote_flags(
         raise UserError(f"--sync-interval must be at most {format_duration(MAX_INTERVAL)}")
     if disconnect_timeout <= sync_interval:
         raise UserError("--disconnect-timeout must be longer than --sync-interval")
-    plane = ControlPlane(address, control_plane_token_file, control_plane_ca_file)
-    plane.credentials()  # so that a wrong file is reported now, and not in a status
-    return RemoteOptions(plane, cluster_name, models, sync_interval, disconnect_timeout)
+    client = SyncClient(address, control_plane_token_file, control_plane_ca_file)
+    client.credentials()  # so that a wrong file is reported now, and not in a status
+    return RemoteOptions(client, cluster_name, models, sync_interval, disconnect_timeout)
 
 
 def _address(text: str) -> URL:

@@ -84,6 +84,6 @@ class Creator:
         if not await self._writer.exists(name):
             self._act(self._core.not_created(name))
         elif ledger.is_unseen(name):
-            if pods.fresh:  # it only seems so, since it has missed this pod
+            if pods.fresh:  # the watch looks healthy, but has missed this pod
                 pods.relist()
             self._unseen.add_after(name, _SETTLED)

@@ -13,7 +13,7 @@ from gpupoold.controller.writer import Writer
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.policy.actions import Delete, SetTimer
 from gpupoold.policy.core import Core
-from gpupoold.policy.drains import Request
+from gpupoold.policy.drains import DrainRequest
 from gpupoold.telemetry.traces import tracer
 
 # A tenant may be waiting, so a silent connection is given up on early. But an admission webhook
@@ -82,11 +82,11 @@ class PreemptionEngine:
     async def _send(self, name: str, sender: _Sender) -> None:
         while due := self._core.next_request(name):
             request, drain = due
-            if request is Request.CHECK:
+            if request is DrainRequest.CHECK:
                 exists = await self._writer.exists(name)
                 self._act(self._core.checked(name, time.monotonic(), exists=exists))
                 continue
-            began, force = time.monotonic(), request is Request.FORCE_DELETE
+            began, force = time.monotonic(), request is DrainRequest.FORCE_DELETE
             attributes = {"borrower": name, "reason": drain.reason or ""}
             try:
                 with tracer.start_as_current_span("drain", attributes=attributes):

@@ -13,8 +13,8 @@ from gpupoold.policy.core import Core
 from gpupoold.telemetry.traces import tracer
 
 _NODES_AT_ONCE = 50  # about a millisecond of counting
-# A plan holds the event loop, so it is followed by a pause twenty times as long. For as long
-# again, the next plan gives way to a reclaim that is under way.
+# A plan blocks the event loop, so a pause twenty times as long follows each. A reclaim that is
+# under way may delay the next plan by as much again.
 _PAUSE_FACTOR = 20
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
 
@@ -30,7 +30,7 @@ class Reconciler:
         self._preemption = preemption
         self._on_plan = on_plan
         self._suffixes = (secrets.token_hex(4) for _ in itertools.count())
-        self._patience = 0.0
+        self._longest_delay = 0.0
         self._put_off_until = math.inf
 
     def wake(self) -> None:
@@ -45,7 +45,7 @@ class Reconciler:
             await asyncio.sleep(0)
         began = time.monotonic()
         if core.is_plan_due(began):
-            self._put_off_until = min(self._put_off_until, began + self._patience)
+            self._put_off_until = min(self._put_off_until, began + self._longest_delay)
             if began < self._put_off_until and self._preemption.is_reclaiming():
                 self.queue.add(key)
                 return _SHORTEST_PAUSE / 4
@@ -54,7 +54,7 @@ class Reconciler:
                 self._on_plan(step.actions)
                 if step.error:
                     raise step.error  # the queue logs it, and tries again
-            self._put_off_until, self._patience = math.inf, _pause_after(began)
+            self._put_off_until, self._longest_delay = math.inf, _pause_after(began)
             self._preemption.wake()
         self.queue.add_after(key, core.next_plan - time.monotonic())
         return max(_SHORTEST_PAUSE, _pause_after(began))

@@ -6,7 +6,7 @@ A running replica is never moved. Only those that are new, lost or stuck are ass
 from collections.abc import Callable, Sequence
 
 from gpupoold.hub.apportion import Party, apportion
-from gpupoold.hub.cluster import Share
+from gpupoold.hub.member import Share
 
 Limit = Callable[[Share], int]
 

@@ -5,8 +5,8 @@ from collections import deque
 
 from gpupoold.api.sync import Entry, Report
 from gpupoold.hub.balance import fill, settled, trim
-from gpupoold.hub.cluster import LATE, Cluster, Share
 from gpupoold.hub.config import Config
+from gpupoold.hub.member import LATE, MemberCluster, Share
 
 # Each sync balances the next few workloads in turn, visiting about this many shares. So a small
 # fleet is balanced whole at every sync, and a large one costs each sync no more.
@@ -17,7 +17,7 @@ _WAITS = 5
 
 class Fleet:
     def __init__(self, config: Config) -> None:
-        self.clusters: dict[str, Cluster] = {}
+        self.clusters: dict[str, MemberCluster] = {}
         self._first_sync = math.inf
         self._last_sync = -math.inf
         self._awaited: set[str] = set()
@@ -27,7 +27,9 @@ class Fleet:
 
     def configure(self, config: Config) -> None:
         self.config = config
-        self.clusters = {name: self.clusters.get(name) or Cluster() for name in config.clusters}
+        self.clusters = {
+            name: self.clusters.get(name) or MemberCluster() for name in config.clusters
+        }
         self._awaited &= self.clusters.keys()
         wanted = config.workloads
         self._turns = deque(sorted(wanted, key=lambda name: -wanted[name].qos.priority))
@@ -36,7 +38,7 @@ class Fleet:
         """Clusters that may run replicas unknown to us. We assign no more until they report."""
         return self._awaited if now < self._awaited_until else set()
 
-    def live(self, cluster: Cluster, now: float) -> bool:
+    def live(self, cluster: MemberCluster, now: float) -> bool:
         return cluster.live(now, self.config.silence_timeout)
 
     def sync(self, report: Report, now: float) -> list[Entry]:

@@ -9,9 +9,9 @@ import msgspec
 from aiohttp import web
 
 from gpupoold.api import Json
-from gpupoold.hub.cluster import GPU_KINDS, Cluster, Share
 from gpupoold.hub.config import HubWorkload
 from gpupoold.hub.fleet import Fleet
+from gpupoold.hub.member import GPU_KINDS, MemberCluster, Share
 from gpupoold.telemetry.metrics import Metrics, Samples
 
 
@@ -74,7 +74,7 @@ class Overview:
         }
         return _json({**self._summary(cluster), "workloads": workloads})
 
-    def _summary(self, cluster: Cluster) -> Json:
+    def _summary(self, cluster: MemberCluster) -> Json:
         age = time.monotonic() - cluster.last_sync
         return {
             "state": self._state(cluster),
@@ -84,7 +84,7 @@ class Overview:
             "drains": cluster.drains,
         }
 
-    def _state(self, cluster: Cluster) -> str:
+    def _state(self, cluster: MemberCluster) -> str:
         if self._fleet.live(cluster, time.monotonic()):
             return "live"
         return "silent" if math.isfinite(cluster.last_sync) else "unheard"
@@ -93,7 +93,7 @@ class Overview:
         counts = Counter(map(self._state, self._fleet.clusters.values()))
         return {state: counts[state] for state in ("live", "silent", "unheard")}
 
-    def _live(self) -> list[Cluster]:
+    def _live(self) -> list[MemberCluster]:
         return [each for each in self._fleet.clusters.values() if self._state(each) == "live"]
 
     def _shares(self) -> Iterator[tuple[str, HubWorkload, list[Share]]]:

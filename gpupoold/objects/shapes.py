@@ -244,6 +244,6 @@ def _namespaces(term: _PodTerm, own: str) -> tuple[tuple[str, ...] | None, tuple
     # Namespaces are not watched, so only the selector's conditions on their names can be applied.
     named = [each for each in _selector(term.namespace_selector) if each.key == _NAMESPACE_NAME]
     among = [set(each.values) for each in named if each.operator == "In"]
-    spared = {name for each in named if each.operator == "NotIn" for name in each.values}
+    excluded = {name for each in named if each.operator == "NotIn" for name in each.values}
     looked_in = term.namespaces + tuple(sorted(set.intersection(*among))) if among else None
-    return looked_in, tuple(sorted(spared.difference(term.namespaces)))
+    return looked_in, tuple(sorted(excluded.difference(term.namespaces)))

@@ -18,7 +18,7 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Start
 from gpupoold.borrower.record import as_borrower
 from gpupoold.policy.actions import Action, Create, Delete, Event, SetStatus, TenantBound
-from gpupoold.policy.drains import REST, Drains, Request
+from gpupoold.policy.drains import REST, DrainRequest, Drains
 from gpupoold.policy.lending.autoscale import Load
 from gpupoold.policy.lending.availability import (
     Availability,
@@ -293,7 +293,7 @@ class Core:
         neighbours = self.ledger.nodes[drain.borrower.node].draining.values()
         return [*(each.name for each in neighbours if not each.bound), name]
 
-    def next_request(self, name: str) -> tuple[Request, Drain] | None:
+    def next_request(self, name: str) -> tuple[DrainRequest, Drain] | None:
         """Answer with `deleted` or `checked`, and ask again. After a failure, just ask again."""
         return self.leadership.drains.next_request(name)
 

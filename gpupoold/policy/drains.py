@@ -15,7 +15,7 @@ FORCE_AFTER = 5.0  # seconds past its grace period at which a borrower is force-
 REST = 300.0  # for which its node is then not lent: the process may live on, and hold its GPUs
 
 
-class Request(Enum):
+class DrainRequest(Enum):
     DELETE = auto()
     CHECK = auto()  # whether the pod still exists, since the watch may be what is late
     FORCE_DELETE = auto()
@@ -24,7 +24,7 @@ class Request(Enum):
 @attrs.define
 class _Progress:
     began: float
-    request: Request | None = Request.DELETE  # that is to be sent next
+    request: DrainRequest | None = DrainRequest.DELETE  # that is to be sent next
     accepted: float | None = None  # when its grace period was known to have started
     extended: bool = False  # it has had extra time because of a gap in the watch
     forcing: bool = False  # a forced delete may have been sent
@@ -70,11 +70,11 @@ class Drains:
         self._progress.pop(name, None)
         return [SetTimer(name, math.inf)]
 
-    def next_request(self, name: str) -> tuple[Request, Drain] | None:
+    def next_request(self, name: str) -> tuple[DrainRequest, Drain] | None:
         if not (progress := self._progress.get(name)) or not (request := progress.request):
             return None
-        if request is Request.FORCE_DELETE:
-            progress.request = Request.CHECK  # so that it is decided afresh if it fails
+        if request is DrainRequest.FORCE_DELETE:
+            progress.request = DrainRequest.CHECK  # so that it is decided afresh if it fails
         drain = self._ledger.drains[name]
         return (request, drain) if drain.borrower.uid else None
 
@@ -94,7 +94,7 @@ class Drains:
         # This is later than was thought if someone's earlier delete gave a longer grace period.
         if now < (deadline := progress.accepted + drain.borrower.grace + FORCE_AFTER):
             return [SetTimer(name, deadline)]
-        progress.request = Request.CHECK
+        progress.request = DrainRequest.CHECK
         return [Delete(drain, urgent=True)]
 
     def checked(self, name: str, now: float, *, exists: bool) -> list[Action]:
@@ -112,9 +112,9 @@ class Drains:
             self._ledger.give_up_on(name)
             why = Why.STUCK_AFTER_FORCE if progress.forced else Why.STUCK_UNFORCED
             return [Event(borrower, why())]
-        # The rest starts first, since the watch may show the GPUs as free before the reply comes.
+        # Lending is blocked first, since the watch may show the GPUs free before the reply comes.
         self._ledger.rest(borrower.node, now + REST)
-        progress.request, progress.forcing = Request.FORCE_DELETE, True
+        progress.request, progress.forcing = DrainRequest.FORCE_DELETE, True
         return []
 
     def overdue(self, now: float) -> float:

@@ -57,7 +57,7 @@ class Observed:
         self.health.keep_only({each.workload for each in borrowers}, borrowers)
 
     def _pod_changed(self, old: _Pod, new: _Pod, now: float) -> Drain | None:
-        # A pod can be a tenant on one side only: someone may edit its labels or its owner.
+        # Editing a pod's labels or owner can turn a tenant into a borrower, or back.
         was = old if isinstance(old, Tenant) else None
         tenant = new if isinstance(new, Tenant) else None
         if was or tenant:

@@ -9,7 +9,7 @@ from enum import Enum, unique
 import attrs
 
 from gpupoold.api import names
-from gpupoold.api.names import DrainReason as Drain
+from gpupoold.api.names import DrainReason as Reason
 
 _SECRET = "spec.hfTokenSecretRef"
 
@@ -19,14 +19,14 @@ class Why(Enum):
     """A row is a sentence, any drain that it causes, and any reason of its condition or Event."""
 
     # Why a pool starts no borrower.
-    POOL_DELETING = "the pool is being deleted", Drain.POOL_REMOVED, "Removed"
-    POOL_INVALID = "{}", Drain.INFERENCE_DISABLED, "Invalid"
-    PAUSED = f"the annotation {names.PAUSED} is set", Drain.INFERENCE_DISABLED, "Paused"
-    DISABLED = "spec.workloads.inference is not true", Drain.INFERENCE_DISABLED, "Disabled"
-    CLOSED = "the schedule is closed", Drain.SCHEDULE_INACTIVE, "Closed"
-    CLOSED_UNTIL = "the schedule is closed until {}", Drain.SCHEDULE_INACTIVE, "Closed"
-    CLOSING = "the schedule closes at {}", Drain.SCHEDULE_INACTIVE, "Closing"
-    DISCONNECTED = "no sync with the control plane: {}", Drain.DISCONNECTED, "Disconnected"
+    POOL_DELETING = "the pool is being deleted", Reason.POOL_REMOVED, "Removed"
+    POOL_INVALID = "{}", Reason.INFERENCE_DISABLED, "Invalid"
+    PAUSED = f"the annotation {names.PAUSED} is set", Reason.INFERENCE_DISABLED, "Paused"
+    DISABLED = "spec.workloads.inference is not true", Reason.INFERENCE_DISABLED, "Disabled"
+    CLOSED = "the schedule is closed", Reason.SCHEDULE_INACTIVE, "Closed"
+    CLOSED_UNTIL = "the schedule is closed until {}", Reason.SCHEDULE_INACTIVE, "Closed"
+    CLOSING = "the schedule closes at {}", Reason.SCHEDULE_INACTIVE, "Closing"
+    DISCONNECTED = "no sync with the control plane: {}", Reason.DISCONNECTED, "Disconnected"
     DEGRADED = "no sync with the control plane: {}", None, "Degraded"
     STALE_CACHE = "{} is not being watched just now", None, "StaleCache"
     SECRET_UNCHECKED = _SECRET + ": not checked yet", None, "SecretMissing"
@@ -46,28 +46,28 @@ class Why(Enum):
     )
 
     # Why one borrower is drained.
-    FOR_TENANT = "for {}", Drain.TENANT_RECLAIM
-    PREEMPTED = "preempted by the scheduler", Drain.TENANT_RECLAIM
-    TENANT_TOOK_ROOM = "a tenant took its room before it was bound", Drain.TENANT_RECLAIM
-    TENANT_RESIZED = "a tenant on its node needs its {}", Drain.TENANT_RECLAIM
-    POOL_DELETED = "its pool was deleted", Drain.POOL_REMOVED
-    NODE_LEFT_POOL = "the node is no longer in the pool", Drain.NODE_UNAVAILABLE
-    NODE_SKIPPED = "the node is skipped: {}", Drain.NODE_UNAVAILABLE
-    OVER_NODE_CAPACITY = "the node has only {} GPUs", Drain.OVER_CAPACITY
-    OVER_POOL_LIMIT = "the pool may lend {} GPUs", Drain.OVER_CAPACITY
-    OVER_REPLICAS = "{} replicas are wanted", Drain.SCALE_DOWN
-    WORKLOAD_DELETED = "its workload is gone", Drain.SCALE_DOWN
-    NOT_ALLOWED = "the control plane may not keep it running", Drain.SCALE_DOWN
-    DISPLACED = "for workload {}", Drain.DISPLACED
-    SPEC_CHANGED = "its workload's spec changed", Drain.SPEC_CHANGED
-    ROLLOUT_LOWERED = "spec.rollout.enabledReplicas was lowered", Drain.SPEC_CHANGED
-    MOVED_TO_POOL = "its workload moved to pool {}", Drain.SPEC_CHANGED
-    POOL_CHANGED = "its pool's grace period or next close changed", Drain.SPEC_CHANGED
-    CLOSE_MOVED = "its deadline was set for a close that has moved", Drain.SPEC_CHANGED
-    FAILED = "{}", Drain.UNHEALTHY
-    ENGINE_ENDED = "the engine ended", Drain.UNHEALTHY
-    NEVER_READY = "not ready in {}", Drain.UNHEALTHY
-    NO_LONGER_READY = "no longer ready", Drain.UNHEALTHY
+    FOR_TENANT = "for {}", Reason.TENANT_RECLAIM
+    PREEMPTED = "preempted by the scheduler", Reason.TENANT_RECLAIM
+    TENANT_TOOK_ROOM = "a tenant took its room before it was bound", Reason.TENANT_RECLAIM
+    TENANT_RESIZED = "a tenant on its node needs its {}", Reason.TENANT_RECLAIM
+    POOL_DELETED = "its pool was deleted", Reason.POOL_REMOVED
+    NODE_LEFT_POOL = "the node is no longer in the pool", Reason.NODE_UNAVAILABLE
+    NODE_SKIPPED = "the node is skipped: {}", Reason.NODE_UNAVAILABLE
+    OVER_NODE_CAPACITY = "the node has only {} GPUs", Reason.OVER_CAPACITY
+    OVER_POOL_LIMIT = "the pool may lend {} GPUs", Reason.OVER_CAPACITY
+    OVER_REPLICAS = "{} replicas are wanted", Reason.SCALE_DOWN
+    WORKLOAD_DELETED = "its workload is gone", Reason.SCALE_DOWN
+    NOT_ALLOWED = "the control plane may not keep it running", Reason.SCALE_DOWN
+    DISPLACED = "for workload {}", Reason.DISPLACED
+    SPEC_CHANGED = "its workload's spec changed", Reason.SPEC_CHANGED
+    ROLLOUT_LOWERED = "spec.rollout.enabledReplicas was lowered", Reason.SPEC_CHANGED
+    MOVED_TO_POOL = "its workload moved to pool {}", Reason.SPEC_CHANGED
+    POOL_CHANGED = "its pool's grace period or next close changed", Reason.SPEC_CHANGED
+    CLOSE_MOVED = "its deadline was set for a close that has moved", Reason.SPEC_CHANGED
+    FAILED = "{}", Reason.UNHEALTHY
+    ENGINE_ENDED = "the engine ended", Reason.UNHEALTHY
+    NEVER_READY = "not ready in {}", Reason.UNHEALTHY
+    NO_LONGER_READY = "no longer ready", Reason.UNHEALTHY
 
     # What became of a create or a drain.
     LENT = "{} x {} for {}", None, "Lent"
@@ -128,7 +128,7 @@ class Why(Enum):
     POD_AFFINITY = "ruled out by {}"
     PORT_TAKEN = "a host port that it needs is taken"
 
-    def __init__(self, sentence: str, drain: Drain | None = None, reason: str = "") -> None:
+    def __init__(self, sentence: str, drain: Reason | None = None, reason: str = "") -> None:
         self.sentence, self.drain, self.reason = sentence, drain, reason
 
     def __call__(self, *facts: object, quoting: str = "") -> "Cause":

@@ -24,7 +24,7 @@ def picks(term: PodTerm, pod: Shape) -> bool:
     return (
         term.selector is not None
         and (term.namespaces is None or pod.namespace in term.namespaces)
-        and pod.namespace not in term.spared
+        and pod.namespace not in term.excluded
         and matches(term.selector, pod.labels)
     )
 

@@ -15,7 +15,7 @@ from yarl import URL
 from benchmarks.reporting_cluster import ReportingCluster
 from gpupoold.api.sync import MAX_REPORT_BYTES, decode_reply
 from gpupoold.cli.main import main
-from gpupoold.controller.remote.client import ControlPlane, SyncFailed
+from gpupoold.controller.remote.client import SyncClient, SyncFailed
 from gpupoold.hub import server
 from gpupoold.hub.config import Config
 from gpupoold.hub.fleet import Fleet
@@ -59,7 +59,7 @@ async def hub(tmp_path):
 async def test_the_hub_assigns_refuses_reloads_and_shows_the_fleet(hub, tmp_path):
     (tmp_path / "token").write_text(TOKEN)
     url = URL(hub.urls["sync"]).with_scheme("https")
-    plane = ControlPlane(url, tmp_path / "token", tmp_path / "ca.pem")
+    plane = SyncClient(url, tmp_path / "token", tmp_path / "ca.pem")
     cluster = ReportingCluster("a", 16)
 
     async def sync():

@@ -13,7 +13,7 @@ from gpupoold.api.resources.workload import InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import structure
 from gpupoold.policy import actions
 from gpupoold.policy.core import Core
-from gpupoold.policy.drains import Request
+from gpupoold.policy.drains import DrainRequest
 from gpupoold.policy.settings import OperatorSettings
 
 MONDAY_NOON = datetime(2027, 1, 4, 12, tzinfo=UTC).timestamp()
@@ -118,7 +118,7 @@ class World:
         sent = []
         while due := self.core.next_request(name):
             sent.append(due[0])
-            if due[0] is Request.CHECK:
+            if due[0] is DrainRequest.CHECK:
                 self.act(self.core.checked(name, self.now, exists=True))
             else:
                 self.act(self.core.deleted(name, self.now))

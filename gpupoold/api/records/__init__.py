@@ -45,7 +45,7 @@ class PodTerm:
     selector: Selector | None  # None matches no pod
     topology_key: str
     namespaces: tuple[str, ...] | None  # None: any
-    spared: tuple[str, ...] = ()  # namespaces that it does not look in
+    excluded: tuple[str, ...] = ()  # namespaces that it does not look in
 
 
 @attrs.frozen

@@ -1,1 +1,1 @@
-"""Field declarations, and the checks, converters and CRD schemas that are made from them."""
+"""Field declarations (`fields`), and the checks, converters and CRD schemas made from them."""

@@ -29,7 +29,7 @@ class SyncFailed(Exception):
 
 
 @attrs.frozen
-class ControlPlane:
+class SyncClient:
     url: URL
     token_file: Path
     ca_file: Path | None = None

@@ -16,7 +16,7 @@ from gpupoold.api.names import Connection
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.sync import Malformed, Report, decode_reply
 from gpupoold.controller.informers import Act
-from gpupoold.controller.remote.client import ControlPlane, SyncFailed
+from gpupoold.controller.remote.client import SyncClient, SyncFailed
 from gpupoold.controller.remote.watchdog import Watchdog
 from gpupoold.policy.actions import Event
 from gpupoold.policy.core import Core
@@ -37,7 +37,7 @@ _MAX_UNREPORTED = 5000
 
 @attrs.frozen
 class RemoteOptions:
-    plane: ControlPlane
+    client: SyncClient
     cluster: str
     allow_models: tuple[str, ...]
     interval: float = 30
@@ -131,7 +131,7 @@ class Syncer:
         self._syncs.add(1, {"outcome": "failure" if self.state.error else "success"})
 
     async def _exchange(self, report: Report) -> Assignment:
-        reply = await self._options.plane.exchange(report, self._options.request_timeout)
+        reply = await self._options.client.exchange(report, self._options.request_timeout)
         if (last := self.state.assignment) and reply == self._reply:
             return last
         try:

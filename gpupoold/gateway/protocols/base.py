@@ -87,6 +87,7 @@ class ApiProtocol:
 
     route: str  # below /v1, both here and upstream
     streams = True
+    media_fields: tuple[str, ...] = ("messages", "input")  # which are searched for remote URLs
     token_limits: tuple[str, ...] = _TOKEN_LIMITS  # the first that is set wins
     empty_choice: Json = {}  # how an event's choice says that it has no text
     read_chunk = staticmethod(chunks.read_chunk)
@@ -120,7 +121,7 @@ class ApiProtocol:
         self.prepare(body)
         if body.get("encoding_format") in ("bytes", "bytes_only"):  # the reply would not be JSON
             raise invalid("encoding_format", "must be float or base64")
-        if not allow_remote_media and has_remote_media([body.get("messages"), body.get("input")]):
+        if not allow_remote_media and has_remote_media([*map(body.get, self.media_fields)]):
             cause = "Remote media URLs are switched off here. Send the media as a data: URL."
             raise RequestError(400, "remote_media", cause, "messages")
 

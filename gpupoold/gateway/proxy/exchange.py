@@ -169,8 +169,8 @@ class Exchange:
     def _worth_keeping(self, attempt: Attempt) -> bool:
         if self._stream.begun:
             return attempt.accepted
-        # A reply that is not streamed is accepted only at its end, so the tenant would wait out
-        # the whole overlap. We pay that to try a fallback, which may well refuse, but no replica.
+        # Keeping an unstreamed attempt open delays the tenant for the whole overlap. So we do it
+        # only when moving to a fallback, which may well refuse the request.
         better = self._retries.pick(attempt.upstream)
         return attempt.shielded and not (better and better.is_replica)
 

@@ -28,7 +28,7 @@ class RetryState:
         self._failures = 0
         self._failed_at: dict[Upstream, float] = {}
         self._moved_from: list[Upstream] = []  # these were still working on it
-        self._futile: list[Upstream] = []  # it restarted for these, and had to go back
+        self._futile: list[Upstream] = []  # moves to these failed, and it went back
         self._deadline: float | None = None  # of the present wait for an upstream
 
     def pick(self, current: Upstream | None = None) -> Upstream | None:

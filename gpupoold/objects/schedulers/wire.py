@@ -36,7 +36,10 @@ class Integration:
     sources: list[Source] = attrs.Factory(list)
 
     def watch(self, group: str, resource: str, *versions: str) -> Callable[[Reader], None]:
-        """Decorates a `read(meta, spec, status)`, whose annotations say what to decode."""
+        """Decorates a `read(meta, spec, status)`, whose annotations say what to decode.
+
+        All three and the result must be annotated. `Wire` stands for a part that is not read.
+        """
 
         def declare(read: Reader) -> None:
             _, spec, status, _ = get_type_hints(read).values()

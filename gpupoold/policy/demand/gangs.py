@@ -14,7 +14,7 @@ from gpupoold.policy.demand.reshape import devices, tolerating
 
 # The job needs no more pods at once, so each that waits is a demand of its own.
 PER_POD: Final = "per pod"
-Outcome = Demand | Literal["per pod"] | None
+JobDemand = Demand | Literal["per pod"] | None
 
 
 class PodSignature(NamedTuple):
@@ -43,7 +43,7 @@ class Job:
     held: int = 0  # pods that are gated, or wait for quota
     refused: int = 0  # pending pods that their scheduler has turned down
     urgent: int = 0  # those of them that it will not preempt for either
-    outcome: Outcome = None  # the last one
+    outcome: JobDemand = None  # the last one
 
     @property
     def pods(self) -> int:
@@ -62,14 +62,14 @@ class Job:
         return isinstance(self.outcome, Demand)
 
 
-def from_pod_group(job: Job, *, urgent: bool = False) -> Outcome:
+def from_pod_group(job: Job, *, urgent: bool = False) -> JobDemand:
     if group := job.objects.get("PodGroup"):
         return from_pods(job, group.minimum, group, urgent=urgent or job.refused > 0)
-    # The group may be on its way, or unreadable. It gets a few seconds, and then every pod counts.
+    # With no readable PodGroup, all of its pods count as one gang once `patience` has passed.
     return from_pods(job, job.pods + job.held, urgent=False)
 
 
-def from_pods(job: Job, minimum: int, group: Group | None = None, *, urgent: bool) -> Outcome:
+def from_pods(job: Job, minimum: int, group: Group | None = None, *, urgent: bool) -> JobDemand:
     """The pending pods that bring the job to its minimum, or None if there are too few."""
     kinds = sorted(job.pending, key=_scheduling_order)
     taken = Counter[PodSignature]()
@@ -101,7 +101,7 @@ def from_pods(job: Job, minimum: int, group: Group | None = None, *, urgent: boo
 
 def from_templates(
     job: Job, templates: Mapping[str, PodSet], priority: int, urgent: bool
-) -> Outcome:
+) -> JobDemand:
     """The demand of a job whose pods may not exist yet, less those that have their room."""
     unknown = sum(count for role, count in job.placed.items() if role not in templates)
     pod_sets = []
@@ -118,7 +118,7 @@ def from_templates(
 
 def _demand(
     job: Job, pod_sets: list[PodSet], priority: int, urgent: bool, owner: str = ""
-) -> Outcome:
+) -> JobDemand:
     if not pod_sets:
         return PER_POD
     name = f"{job.scheduler} job {job.namespace}/{job.name}"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Tenant, Waiting, schedulers
 from gpupoold.api.records.demand import PodSet
-from gpupoold.policy.demand.gangs import Job, Outcome, from_pod_group
+from gpupoold.policy.demand.gangs import Job, JobDemand, from_pod_group
 from gpupoold.policy.demand.reshape import on_cards
 
 _QUOTA = {"NonPreemptibleOverQuota", "OverLimit", "QueueDoesNotExist"}
@@ -18,7 +18,7 @@ def job_of(pod: Tenant) -> tuple[str | None, str]:
     return pod.annotations.get(schedulers.KAI_GROUP), role
 
 
-def demand(job: Job) -> Outcome:
+def demand(job: Job) -> JobDemand:
     reasons = group.reasons if (group := job.objects.get("PodGroup")) else ()
     return None if _QUOTA.intersection(reasons) else from_pod_group(job, urgent=bool(reasons))
 
@@ -27,7 +27,7 @@ def needs(pod: Tenant, waiting: Waiting) -> PodSet | None:
     """A fraction needs a whole card that no borrower is on."""
     asked = pod.annotations
     fraction = schedulers.KAI_FRACTION in asked or schedulers.KAI_MEMORY in asked
-    # `gpu-memory` is anyone's name, so it takes another sign that KAI is the one to read it.
+    # `gpu-memory` has no prefix, so we also check that the pod is KAI's.
     ours = waiting.scheduler == "kai-scheduler" or schedulers.KAI_GROUP in asked
     if not (fraction and ours):
         return None

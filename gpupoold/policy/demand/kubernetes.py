@@ -2,14 +2,14 @@
 
 from gpupoold.api.records import Tenant
 from gpupoold.api.records.schedulers import GangSizes
-from gpupoold.policy.demand.gangs import Job, Outcome, from_pod_group, from_pods
+from gpupoold.policy.demand.gangs import Job, JobDemand, from_pod_group, from_pods
 
 
 def job_of(pod: Tenant) -> tuple[str | None, str]:
     return pod.group, ""
 
 
-def demand(job: Job) -> Outcome:
+def demand(job: Job) -> JobDemand:
     workload, _, rest = job.name.partition("/")
     if rest and isinstance(sizes := job.shared.get(f"{job.namespace}/{workload}"), GangSizes):
         return from_pods(job, sizes.minimums.get(rest.partition("/")[0], 0), urgent=job.refused > 0)

@@ -1,4 +1,4 @@
-"""Kueue. With topologies it counts borrowers' room as taken, and never lets the pods out."""
+"""Kueue. With topologies, it counts borrowers' room as used, so jobs stay queued."""
 
 import re
 
@@ -7,7 +7,7 @@ import attrs
 from gpupoold.api.records import Tenant, schedulers
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.api.records.schedulers import Flavor, Group
-from gpupoold.policy.demand.gangs import PER_POD, Job, Outcome, from_pods, from_templates
+from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, from_pods, from_templates
 from gpupoold.policy.demand.reshape import on_any, tolerating
 
 _LINGER = 15.0  # it looks at freed room in batches, ten seconds apart
@@ -25,7 +25,7 @@ def places(pod: Tenant) -> bool:
     return not schedulers.KUEUE_TOPOLOGY.isdisjoint(pod.annotations)
 
 
-def demand(job: Job) -> Outcome:
+def demand(job: Job) -> JobDemand:
     workload = job.objects.get("Workload")
     queued = workload is not None and _lacks_room(workload) and not job.pods
     if workload and (queued or (job.has_demand and _starting(job, workload))):
@@ -47,7 +47,7 @@ def _lacks_room(workload: Group) -> bool:
 
 
 def _starting(job: Job, workload: Group) -> bool:
-    """Each pod is pinned to a node that Kueue saw free, so templates do until one is refused."""
+    """Whether to go on sizing the job by its templates: until all pods exist and one is refused."""
     # Its pods can be seen before the admission that they follow from.
     admitted = workload.phase == "Admitted" or _lacks_room(workload)
     return admitted and (job.pods < workload.minimum or not job.refused)

@@ -1,6 +1,5 @@
 """The list of schedulers, and what they say about one pod."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpupoold.api.records import Tenant, Waiting
@@ -26,7 +25,6 @@ SCHEDULERS = {
     Scheduler.COSCHEDULING: (coscheduling.job_of, coscheduling.demand),
     Scheduler.KUEUE: (kueue.job_of, kueue.demand),
 }
-_BY_LABEL = Scheduler.COSCHEDULING, Scheduler.KUEUE  # nearly every pod has nothing else to go by
 _REFUSALS = ("Unschedulable", "Schedulable")  # Volcano says the second if only its gang fails
 
 
@@ -37,10 +35,8 @@ class Membership(NamedTuple):
 
 
 def membership(pod: Tenant) -> Membership | None:
-    order: Iterable[Scheduler] = _BY_LABEL
-    if pod.annotations or pod.group:
-        order = (Scheduler.KUEUE, *SCHEDULERS) if kueue.places(pod) else SCHEDULERS
-    for scheduler in order:
+    kueue_first = pod.annotations and kueue.places(pod)
+    for scheduler in (Scheduler.KUEUE, *SCHEDULERS) if kueue_first else SCHEDULERS:
         job_of, _ = SCHEDULERS[scheduler]
         name, role = job_of(pod)
         if name:

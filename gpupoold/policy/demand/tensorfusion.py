@@ -9,7 +9,7 @@ from gpupoold.policy.selectors import IS_MODEL
 from gpupoold.policy.state.nodes import FUSION_COMPONENT, PRODUCT
 from gpupoold.settings.units import parse_quantity
 
-# Beside a worker every card looks free, and TensorFusion would have used one that is.
+# On a worker's node every card looks free to us, but TensorFusion has found none that is.
 _AWAY_FROM_WORKERS = PodTerm(
     (Requirement(FUSION_COMPONENT, "In", ("worker",)),), "kubernetes.io/hostname", None
 )

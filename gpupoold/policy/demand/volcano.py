@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from gpupoold.api.records import Resources, Shape, Tenant
 from gpupoold.api.records.demand import PodSet
 from gpupoold.api.records.schedulers import VOLCANO_GROUP, VOLCANO_TASK, Group, Queue
-from gpupoold.policy.demand.gangs import Job, Outcome, from_pod_group, from_templates
+from gpupoold.policy.demand.gangs import Job, JobDemand, from_pod_group, from_templates
 from gpupoold.policy.demand.reshape import devices
 
 
@@ -14,7 +14,7 @@ def job_of(pod: Tenant) -> tuple[str | None, str]:
     return pod.annotations.get(VOLCANO_GROUP), role
 
 
-def demand(job: Job) -> Outcome:
+def demand(job: Job) -> JobDemand:
     group = job.objects.get("PodGroup")
     if group and _waits_for_quota(job, group):
         return None

@@ -1,7 +1,7 @@
 """Apache YuniKorn, which reserves a gang's room with placeholder pods and then swaps them."""
 
 from gpupoold.api.records import Tenant, Waiting, schedulers
-from gpupoold.policy.demand.gangs import Job, Outcome, from_pods
+from gpupoold.policy.demand.gangs import Job, JobDemand, from_pods
 
 
 def job_of(pod: Tenant) -> tuple[str | None, str]:
@@ -17,7 +17,7 @@ def holds(pod: Tenant, waiting: Waiting) -> bool:
     return waiting.verdict == "SchedulingSkipped" or (stood_in_for and unseen)
 
 
-def demand(job: Job) -> Outcome:
+def demand(job: Job) -> JobDemand:
     size = max(int(job.annotations.get(schedulers.YUNIKORN_TASK_GROUPS, 0)), job.pods + job.held)
     return from_pods(job, size, urgent=job.refused > 0)
 

@@ -91,7 +91,7 @@ class Filter:
         return ()
 
     def exclusive_domain(self, info: NodeInfo) -> str | None:
-        """A name for the nodes around this one, if together they take only one of the pods."""
+        """The node's topology domain, if only one of the pods may run in it."""
         return None
 
 

@@ -115,7 +115,7 @@ def has_match(cycle: CycleState, shape: Shape, info: NodeInfo | None = None, key
 
 
 def meets_own_affinity(cycle: CycleState, shape: Shape) -> bool:
-    """Whether the demand's own pods will do. For a lone pod they do until a tenant matches."""
+    """Whether the demand's own pods meet the affinity. A lone pod does if no tenant matches."""
     pod_sets = cycle.demand.pod_sets
     return (
         bool(shape.affinity)

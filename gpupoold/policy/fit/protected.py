@@ -24,7 +24,7 @@ class Protected:
 
 
 def is_shut_out(info: NodeInfo, borrower: Shape) -> bool:
-    """Whether a tenant with room on the node could not use it beside such a borrower."""
+    """Whether such a borrower would block a tenant that has room reserved on the node."""
     return any(
         pod_set.whole_node or any(picks(term, borrower) for term in pod_set.shape.anti_affinity)
         for reservation in info.reservations.values()

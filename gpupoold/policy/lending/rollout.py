@@ -61,7 +61,7 @@ def _runs_stable(snapshot: Snapshot, wanted: Wanted, replicas: Replicas) -> bool
         return False
     if failures.times >= _TRIES and not replicas.updated_ready:
         return True
-    # The last place is kept for the next try, so that no working replica need go for it.
+    # One replica is left unfilled for the retry, so that it drains no working one.
     return snapshot.now < failures.retry_at and replicas.count + 1 < wanted.replicas
 
 

@@ -15,7 +15,7 @@ from gpupoold.policy.state.ledger import NodeInfo
 class PodSetInfo:
     pod_set: PodSet
     topology_keys: set[str] = attrs.Factory(set)  # labels whose values it shares with its group
-    colocated: bool = False  # its group meets its affinity, as no tenant does
+    colocated: bool = False  # its affinity is met by its group, and by no running pod
 
     def nodes_near(self, cycle: CycleState, info: NodeInfo, nodes: Nodes) -> Nodes:
         narrowest, *rest = sorted((cycle.domain(info, key) for key in self.topology_keys), key=len)

@@ -131,7 +131,7 @@ class Reclaimer:
         if demand.nominated:
             self._reserve(tenant, {demand.nominated: demand.pod_sets}, now)
             if not still_fits(self._ledger, demand, self._ledger.nodes[demand.nominated]):
-                # Those that overlap share one deadline, or a run of them would hold up all others.
+                # Preemptions that overlap share a deadline, so they cannot block reclaim for ever.
                 ends = self._preempting.values()
                 self._preempting[demand.key] = min(ends, default=now + _PREEMPTION_LAG)
         else:
@@ -176,7 +176,7 @@ class Reclaimer:
                 tenant.free_since = now
                 self._deadlines.set(key, now + self._unused_after)
         elif tenant.demand.nominated:
-            # Deciding for it changes the node too, so queueing it at once would never end.
+            # A decision changes the node, so queueing the tenant at once would be a loop.
             self._deadlines.set(key, max(tenant.patient_until, now + self._settings.patience / 2))
         else:
             self._enqueue(tenant)
@@ -286,7 +286,7 @@ class Reclaimer:
             if tenant.drained_for:
                 tenant.backoff_until = self._backoff.start(demand.owner, now)
         if not tenant.drained_for:
-            return  # this room cost no drain, and lending it is what would make it cost one
+            return  # lending this room would only force a drain when the tenant binds
         if now < since + self._settings.bind_timeout:
             self._deadlines.set(demand.key, since + self._settings.bind_timeout)
             return

@@ -133,7 +133,7 @@ class _Search:
 def _in_turn(
     items: Sequence[T], start: _Plan, place: Callable[[T, _Plan], _Plan | None]
 ) -> _Plan | None:
-    """Places one after another, and in other orders if an earlier one is in a later one's way."""
+    """Places the items in order, and tries other orders if one blocks another."""
     for order in islice(permutations(items), _MAX_ORDERS):
         plan = start
         for item in order:

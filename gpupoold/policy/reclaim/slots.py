@@ -30,7 +30,7 @@ def free_nodes(nodes: Nodes, pod_set: PodSet) -> Nodes:
 
 
 class Slots:
-    """The `Need` for a slot for every pod."""
+    """A `Need` that is met once every pod of the set fits."""
 
     def __init__(self, fit: Fit, nodes: Nodes, free: Nodes, gone: GoneByNode) -> None:
         self.gone = {name: list(borrowers) for name, borrowers in gone.items()}
@@ -80,7 +80,7 @@ class Slots:
         if room // self._amount > self._slots.get(node, 0):
             self._recount(self._nodes[node])
 
-    def spare(self, borrower: Borrower) -> bool:
+    def reprieve(self, borrower: Borrower) -> bool:
         if not (slots := self._slots.get(node := borrower.node)):
             return True  # no pod goes there
         info, gone = self._nodes[node], self.gone[node]

@@ -64,7 +64,7 @@ class Unschedulable:
         if not equals or not equals.demands.pop(demand.key, None):
             return
         if equals.demands:
-            if equals.hints or equals.polled:  # the next of the class has its turn
+            if equals.hints or equals.polled:  # so the next equal demand is tried
                 self.deadlines.set(equals, equals.not_before)
             return
         del self._classes[demand.pod_sets]

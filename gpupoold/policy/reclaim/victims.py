@@ -24,7 +24,7 @@ class Need(Protocol):
     def take(self, borrower: Borrower) -> None:
         """Counts the borrower as gone."""
 
-    def spare(self, borrower: Borrower) -> bool:
+    def reprieve(self, borrower: Borrower) -> bool:
         """Puts a borrower back if the need is met without it, and says whether it did."""
 
 
@@ -41,7 +41,7 @@ def select_victims(need: Need, order: Iterable[Borrower]) -> list[Borrower]:
         taken.append(borrower)
     if not need.is_met():
         return taken[::-1]
-    return [borrower for borrower in reversed(taken) if not need.spare(borrower)]
+    return [borrower for borrower in reversed(taken) if not need.reprieve(borrower)]
 
 
 class Shortage:
@@ -57,7 +57,7 @@ class Shortage:
         for name in self._missing:
             self._missing[name] -= borrower.shape.requests.get(name, 0)
 
-    def spare(self, borrower: Borrower) -> bool:
+    def reprieve(self, borrower: Borrower) -> bool:
         held = borrower.shape.requests
         for name, amount in self._missing.items():
             if amount + held.get(name, 0) > 0:

@@ -73,7 +73,7 @@ def sync_report(
 
 
 def _awaits_sync(availability: Availability) -> bool:
-    """That ends with the very sync that is being sent, so the report leaves it out."""
+    """Whether the pool is blocked only until this sync succeeds. The report ignores that."""
     blocked = availability.blocked
     return bool(blocked and blocked.why in (Why.DEGRADED, Why.DISCONNECTED))
 

@@ -1,1 +1,1 @@
-"""What is known of the cluster: the ledger of every node, and each pool's inventory of GPUs."""
+"""What is known of the cluster. Start at `ledger`, from which `inventory` counts pools' GPUs."""

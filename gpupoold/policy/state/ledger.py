@@ -25,6 +25,9 @@ class Drain:
     cause: Cause | None  # None: someone else deleted it, for no reason of ours
     stuck: bool = False
 
+    def __attrs_post_init__(self) -> None:
+        assert not self.cause or self.reason, f"{self.cause.why} names no DrainReason"
+
     @property
     def reason(self) -> DrainReason | None:
         return self.cause.why.drain if self.cause else None

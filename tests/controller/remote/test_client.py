@@ -11,7 +11,7 @@ import trustme
 from yarl import URL
 
 from gpupoold.api.sync import MAX_REPLY_BYTES, Report
-from gpupoold.controller.remote.client import ControlPlane, SyncFailed
+from gpupoold.controller.remote.client import SyncClient, SyncFailed
 
 REPORT = Report("here", ())
 PATIENCE = 60
@@ -40,7 +40,7 @@ async def serve(tmp_path):
         stack.callback(server.close)
         port = server.sockets[0].getsockname()[1]
         (token := tmp_path / "token").write_text("first-token\n")
-        plane = ControlPlane(URL(f"http{'s' if tls else ''}://127.0.0.1:{port}/base/"), token)
+        plane = SyncClient(URL(f"http{'s' if tls else ''}://127.0.0.1:{port}/base/"), token)
         return SimpleNamespace(plane=plane, heard=heard, server=server)
 
     async with AsyncExitStack() as stack:

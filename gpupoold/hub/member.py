@@ -21,7 +21,7 @@ GPU_KINDS = ("total", "idle", "capacity", "lent")
 class Share:
     """One workload in one cluster."""
 
-    cluster: "Cluster"
+    cluster: "MemberCluster"
     report: WorkloadReport
     announced: float  # when the cluster was first told of the workload; -inf once it has answered
     assigned: int = 0
@@ -43,7 +43,7 @@ class Share:
 
 
 @attrs.define(eq=False)
-class Cluster:
+class MemberCluster:
     last_sync: float = -math.inf
     interval: float = 0
     nodes: int = 0
@@ -90,8 +90,8 @@ class Cluster:
             share = self.shares[name] = before.get(name) or Share(self, report, now)
             if name in reports:
                 share.announced = -math.inf
-            # We keep the last capacity for one more sync, or an operator's restart would
-            # withdraw the replicas that its autoscaler has scaled in.
+            # A restarted operator omits the workload once. We keep its last capacity, or the
+            # replicas that its autoscaler has scaled in would be withdrawn.
             capacity = (report if name in reports else share.report).capacity
             share.report, share.placed, share.ready = report, placed[name], ready[name]
             # A borrower that is being replaced leaves its GPUs to its successor.
