@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The tests start the commands a hundred times, and must not compile them each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-system test-engine crds constraints
+.PHONY: demo test lint test-system test-engine fuzz crds constraints
 
 demo: .venv/demo
 	@$(BIN)/gpupoold demo
@@ -26,6 +26,10 @@ test-system: .venv/dev
 test-engine: .venv/engine
 	$(BIN)/pytest tests/real_engine
 
+# Runs each test of tests/fuzz for a minute, guided by coverage.
+fuzz: .venv/fuzz
+	$(BIN)/python -m tests.fuzz
+
 crds: .venv/dev
 	$(BIN)/gpupoold manifests > crds/gpupoold.yaml
 
@@ -33,7 +37,7 @@ crds: .venv/dev
 constraints:
 	rm -rf .venv
 	: > constraints.txt
-	$(MAKE) .venv/engine
+	$(MAKE) .venv/engine .venv/fuzz
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
 $(BIN)/pip:
@@ -42,6 +46,7 @@ $(BIN)/pip:
 .venv/demo: EXTRAS = sandbox
 .venv/dev: EXTRAS = dev
 .venv/engine: EXTRAS = engine
-.venv/demo .venv/dev .venv/engine: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/fuzz: EXTRAS = fuzz
+.venv/demo .venv/dev .venv/engine .venv/fuzz: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	@touch $@
