@@ -1,12 +1,20 @@
+import math
 import re
 from contextlib import suppress
+from fractions import Fraction
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpupoold.api.schema.fields import Duration, format_bytes, unwrap
-from gpupoold.settings.units import format_duration, parse_duration, parse_quantity
+from gpupoold.settings.units import (
+    MAX_QUANTITY,
+    format_duration,
+    format_time,
+    parse_duration,
+    parse_quantity,
+)
 
 NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6, "s": 10**9, "m": 60 * 10**9, "h": 3600 * 10**9}
 NEAR_MISSES = st.text("0123456789.+-eEnumshµkKMGi \n٣", max_size=8)
@@ -78,7 +86,11 @@ def test_quantities_are_exact_and_round_up(text, scale, amount):
     assert parse_quantity(text, scale) == amount
 
 
-@pytest.mark.parametrize("text", ["", "Gi", "1GB", "1K", "-1", "1 Gi", "1Gi\n", "٣", "1e999999999"])
+@pytest.mark.parametrize(
+    "text",
+    ["", "Gi", "1GB", "1K", "-1", "1 Gi", "1Gi\n", "٣", "1_0", "nan", "1e3k", "9" * 10**6 + "x"],
+    ids=lambda text: text[:8],
+)
 def test_anything_else_is_not_a_quantity(text):
     with pytest.raises(ValueError, match="is not a quantity"):
         parse_quantity(text)
@@ -94,4 +106,41 @@ def test_a_size_survives_being_written(count, shift):
 def test_any_text_is_a_whole_quantity_or_a_value_error(text):
     with suppress(ValueError):
         amount = parse_quantity(text)
-        assert isinstance(amount, int) and amount >= 0 and text.isascii()
+        assert isinstance(amount, int) and 0 <= amount <= MAX_QUANTITY and text.isascii()
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"),
+    [
+        ("1e70", MAX_QUANTITY),
+        ("8Ei", MAX_QUANTITY),
+        ("1e999999999", MAX_QUANTITY),
+        ("1e" + "9" * 5000, MAX_QUANTITY),
+        ("9" * 10**6, MAX_QUANTITY),
+        ("0e999999999", 0),
+        ("1e-999999999", 1),
+        ("1e-" + "9" * 5000, 1),
+        ("0" * 5000 + "2", 2),
+        ("2e" + "0" * 5000 + "3", 2000),
+        ("1." + "0" * 5000 + "1", 2),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_quantity_of_any_size_or_length_is_read_and_capped(text, amount):
+    assert parse_quantity(text) == amount
+
+
+@given(
+    st.integers(0, 10**25),
+    st.integers(0, 70),
+    st.sampled_from([("n", Fraction(1, 10**9)), ("", 1), ("Ei", 2**60)]),
+)
+def test_a_quantity_agrees_with_exact_arithmetic(digits, places, unit):
+    padded = f"{digits:0{places + 1}}"
+    text = f"{padded[: len(padded) - places]}.{padded[len(padded) - places :]}{unit[0]}"
+    exact = math.ceil(Fraction(digits, 10**places) * unit[1] * 1000)
+    assert parse_quantity(text, 1000) == min(exact, MAX_QUANTITY)
+
+
+def test_the_longest_duration_can_be_added_to_a_date():
+    assert format_time(parse_duration("9" * 63 + "h")) == "2262-04-11T23:47:16Z"
