@@ -1,4 +1,5 @@
 import json
+from collections import defaultdict
 from pathlib import Path
 
 import attrs
@@ -11,11 +12,10 @@ from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
 from gpupoold.api.schema.convert import Invalid, Problem
 from gpupoold.cli import layout, options
 from gpupoold.cli.week import open_hours, week_grid
-from gpupoold.objects.files import Declaration, declarations, manifest_files
+from gpupoold.objects.files import Declaration, manifest_files, read_declarations
 from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.advice import advise
-from gpupoold.settings.errors import UserError
-from gpupoold.settings.files import name_of, read_documents
+from gpupoold.settings.files import FileError, name_of
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
 
@@ -56,18 +56,21 @@ def command(files: tuple[Path, ...], filename: tuple[Path, ...], output: str) ->
 def _check_file(path: Path) -> list[Declaration]:
     whole = Declaration(file=name_of(path))
     try:
-        documents = read_documents(path, lambda text: whole.warnings.append(Problem("", text)))
-    except UserError as error:
-        whole.errors.append(Problem("", str(error).removeprefix(f"{whole.file}: ")))
+        objects = read_declarations(
+            path, DEFAULT_NAMESPACE, lambda text: whole.warnings.append(Problem("", text))
+        )
+    except FileError as error:
+        whole.errors.append(Problem("", error.cause))
         return [whole]
-    found = declarations(documents, DEFAULT_NAMESPACE)
-    objects = [attrs.evolve(each, file=whole.file) for each in found]
     return [whole, *objects] if whole.warnings else objects
 
 
 def _check_together(objects: list[Declaration]) -> None:
     """Adds what the operator would say of objects that the API server accepts."""
-    profiles = [each.record for each in objects if isinstance(each.record, InferenceProfile)]
+    profiles: defaultdict[str, dict[str, InferenceProfile]] = defaultdict(dict)
+    for each in objects:
+        if isinstance(each.record, InferenceProfile):
+            profiles[each.record.namespace][each.record.name] = each.record
     scaled = {each.scales for each in objects}
     files: dict[str, str] = {}
     for each in objects:
@@ -82,7 +85,7 @@ def _check_together(objects: list[Declaration]) -> None:
             if record.spec.replicas is None and record.name in scaled:
                 unreadable = "must be set here, or its autoscaler cannot read the scale subresource"
                 each.warnings.append(Problem("spec.replicas", unreadable))
-            near = {p.name: p for p in profiles if p.namespace == record.namespace}
+            near = profiles[record.namespace]
             if record.spec.profile and record.spec.profile not in near:
                 unchecked = "is not among these files, so the merged settings are not checked"
                 each.warnings.append(Problem("spec.profile", unchecked))

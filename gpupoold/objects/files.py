@@ -1,6 +1,7 @@
 """Pools, workloads and profiles from manifest files, judged as the API server would judge them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from gpupoold.api.schema.envelope import Envelope
 from gpupoold.kube.wire import Meta
 from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
 from gpupoold.settings.errors import UserError
-from gpupoold.settings.files import STDIN, name_of, read_documents
+from gpupoold.settings.files import STDIN, FileError, name_of, read_documents
 
 _READERS: dict[str, Any] = {
     POOL.name: read_pool,
     WORKLOAD.name: read_workload,
     PROFILE.name: read_profile,
 }
+_MAX_OBJECTS = 20_000  # in one file
 _LOOKALIKE_GROUPS = ("tensor-fusion.ai/",)  # they have a kind with the name of one of ours
 
 
@@ -49,10 +51,10 @@ def read_declared(paths: Iterable[Path], namespace: str) -> list[CustomResource]
     """
     records: dict[str, CustomResource] = {}
     for path in manifest_files(paths):
-        for each in declarations(read_documents(path), namespace):
+        for each in read_declarations(path, namespace):
             if each.errors:
                 subject = f"{each.kind} {each.name}".strip()
-                raise UserError(f"{name_of(path)}: {subject}: {Invalid(each.errors)}")
+                raise FileError(path, f"{subject}: {Invalid(each.errors)}")
             if each.record:
                 records[each.record.uid] = each.record
     if not records:
@@ -72,18 +74,34 @@ def manifest_files(paths: Iterable[Path]) -> Iterator[Path]:
             yield from sorted(p for p in path.glob("*") if p.suffix in (".yaml", ".yml", ".json"))
 
 
+def read_declarations(
+    path: Path, namespace: str, warn: Callable[[str], None] | None = None
+) -> list[Declaration]:
+    """Raises `FileError` for a fault of the file as a whole."""
+    documents = read_documents(path, warn)
+    if any(islice(_objects(documents), _MAX_OBJECTS, None)):
+        raise FileError(path, f"holds more than {_MAX_OBJECTS} objects")
+    return [attrs.evolve(each, file=name_of(path)) for each in declarations(documents, namespace)]
+
+
 def declarations(documents: list[Any], namespace: str) -> Iterator[Declaration]:
+    return (_declaration(document, number, namespace) for number, document in _objects(documents))
+
+
+def _objects(documents: list[Any]) -> Iterator[tuple[int, Any]]:
+    """Each object, with its number in its file or List."""
     for number, document in enumerate(documents, 1):
-        if not isinstance(document, dict):
-            problem = Problem("", f"must be a Kubernetes object, not {shown(document)}")
-            yield Declaration("document", str(number), errors=[problem])
-        elif str(document.get("kind")).endswith("List") and isinstance(document.get("items"), list):
-            yield from declarations(document["items"], namespace)
-        else:
-            yield _declaration(document, number, namespace)
+        match document:
+            case {"kind": str(kind), "items": list(items)} if kind.endswith("List"):
+                yield from _objects(items)
+            case _:
+                yield number, document
 
 
-def _declaration(document: Json, number: int, namespace: str) -> Declaration:
+def _declaration(document: Any, number: int, namespace: str) -> Declaration:
+    if not isinstance(document, dict):
+        problem = Problem("", f"must be a Kubernetes object, not {shown(document)}")
+        return Declaration("document", str(number), errors=[problem])
     metadata = document.get("metadata")
     name = _printable(metadata.get("name")) if isinstance(metadata, dict) else ""
     problems: list[Problem] = []

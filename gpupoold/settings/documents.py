@@ -8,12 +8,18 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
+# These three are of the file with its aliases expanded.
 _MAX_DEPTH = 64
-_MAX_VALUES = 1_000_000  # with aliases expanded
+_MAX_VALUES = 1_000_000
+_MAX_CHARACTERS = 16 << 20
+_MAX_ALIASED = 100_000  # values, so that a small file is always quick to read
+_MAX_DIRECTIVES = 1000
+_TOO_DEEP = f"is nested more than {_MAX_DEPTH} deep"
+_TOO_MANY = f"the file holds more than {_MAX_VALUES} values"
 
 _WORDS: dict[str, bool | None] = {
     spelling: value
@@ -28,6 +34,8 @@ _INTEGERS = (
 )
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
+_NEXT_OBJECT = re.compile(r"\s*(?=\{)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _TYPED = {f"tag:yaml.org,2002:{name}" for name in ("bool", "int", "float", "null")}
 _HINTS = {  # for common mistakes that PyYAML's messages do not name
     r"^ *\t": "indent with spaces, not tabs",
@@ -41,6 +49,9 @@ class Unreadable(ValueError):
 
 
 def parse_documents(text: str, warn: Callable[[str], None]) -> list[Any]:
+    """Returns plain JSON values, small and shallow enough to walk or print with no further care."""
+    if text.count("%TAG") > _MAX_DIRECTIVES:  # the parser compares each with all the others
+        raise Unreadable(f"has more than {_MAX_DIRECTIVES} %TAG directives")
     try:
         documents = _Builder(text, warn).documents()
     except yaml.YAMLError as error:
@@ -48,19 +59,38 @@ def parse_documents(text: str, warn: Callable[[str], None]) -> list[Any]:
         documents = _json_stream(text)
         if not documents:
             raise Unreadable(_explain(error, text)) from None
+        _check_json(documents)
     return [document for document in documents if document is not None]
 
 
 def _json_stream(text: str) -> list[Any]:
-    documents, rest = [], text.strip()
+    documents, decoder, end = [], json.JSONDecoder(), 0
     try:
-        while rest.startswith("{"):
-            document, end = json.JSONDecoder().raw_decode(rest)
+        while start := _NEXT_OBJECT.match(text, end):
+            document, end = decoder.raw_decode(text, start.end())
             documents.append(document)
-            rest = rest[end:].lstrip()
     except (ValueError, RecursionError):
         return []
-    return [] if rest else documents
+    return [] if text[end:].strip() else documents
+
+
+def _check_json(level: list[Any]) -> None:
+    """Python's decoder takes more than the YAML reader does."""
+    count = 0
+    for _ in range(_MAX_DEPTH + 1):
+        if (count := count + len(level)) > _MAX_VALUES:
+            raise Unreadable(_TOO_MANY)
+        below: list[Any] = []
+        for value in level:
+            if isinstance(value, dict | list):
+                below += (*value, *value.values()) if isinstance(value, dict) else value
+            elif isinstance(value, float) and not math.isfinite(value):
+                raise Unreadable(f"{value} is not a number that JSON can hold")
+            elif isinstance(value, str) and _SURROGATE.search(value):
+                raise Unreadable("a \\u escape is half of a surrogate pair")
+        level = below
+    if level:
+        raise Unreadable(_TOO_DEEP)
 
 
 def _explain(error: yaml.YAMLError, text: str) -> str:
@@ -85,13 +115,23 @@ def _plain(text: str) -> Any:
     return text
 
 
+class _Anchored(NamedTuple):
+    """A value, and what each alias of it adds to the file."""
+
+    value: Any
+    values: int
+    characters: int
+    depth: int
+
+
 class _Builder:
     def __init__(self, text: str, warn: Callable[[str], None]) -> None:
         loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
         self._events: Iterator[Any] = yaml.parse(text, loader)
         self._warn = warn
-        self._anchors: dict[str, tuple[Any, int]] = {}  # the value, and how many it holds
-        self._values = 0
+        self._anchors: dict[str, _Anchored | None] = {}  # None while its value is being read
+        self._values = self._aliased = self._characters = 0
+        self._deepest = 0  # within the value being read
 
     def documents(self) -> list[Any]:
         return [
@@ -101,31 +141,54 @@ class _Builder:
         ]
 
     def _value(self, event: Any, depth: int) -> Any:
-        before = self._values
-        self._values += 1
-        if depth > _MAX_DEPTH:
-            raise _at(event, f"is nested more than {_MAX_DEPTH} deep")
-        if self._values > _MAX_VALUES:
-            raise _at(event, f"the file holds more than {_MAX_VALUES} values")
         if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._anchors:
-                raise _at(event, "* begins an alias that has no anchor: put the value in quotes")
-            value, size = self._anchors[event.anchor]
-            self._values += size
-            return value
+            return self._alias(event, depth)
+        if not event.anchor:
+            return self._written(event, depth)
+        self._anchors[event.anchor] = None
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = depth
+        value = self._written(event, depth)
+        self._anchors[event.anchor] = _Anchored(
+            value, self._values - values, self._characters - characters, self._deepest - depth
+        )
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _alias(self, event: Any, depth: int) -> Any:
+        if event.anchor not in self._anchors:
+            raise _at(event, "* begins an alias that has no anchor: put the value in quotes")
+        if (anchored := self._anchors[event.anchor]) is None:
+            raise _at(event, "an alias cannot be inside the value that it stands for")
+        self._aliased += anchored.values
+        if self._aliased > _MAX_ALIASED:
+            raise _at(event, f"aliases stand for more than {_MAX_ALIASED} values")
+        self._count(event, anchored.values, anchored.characters, depth + anchored.depth)
+        return anchored.value
+
+    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
+        self._values += values
+        self._characters += characters
+        self._deepest = max(self._deepest, depth)
+        if depth > _MAX_DEPTH:
+            raise _at(event, _TOO_DEEP)
+        if self._values > _MAX_VALUES:
+            raise _at(event, _TOO_MANY)
+        if self._characters > _MAX_CHARACTERS:
+            raise _at(event, f"the file expands to more than {_MAX_CHARACTERS >> 20} MiB")
+
+    def _written(self, event: Any, depth: int) -> Any:
+        # A tag counts too, since a %TAG directive lets a short one stand for a long one.
+        self._count(event, 1, len(getattr(event, "value", "")) + len(event.tag or ""), depth)
         if isinstance(event, yaml.SequenceStartEvent):
-            value = [self._value(item, depth + 1) for item in self._until(yaml.SequenceEndEvent)]
-        elif isinstance(event, yaml.MappingStartEvent):
-            value = self._map(depth + 1)
-        elif event.tag in _TYPED or (event.tag is None and not event.style):
+            return [self._value(item, depth + 1) for item in self._until(yaml.SequenceEndEvent)]
+        if isinstance(event, yaml.MappingStartEvent):
+            return self._map(depth + 1)
+        if event.tag in _TYPED or (event.tag is None and not event.style):
             if _NOT_FINITE.fullmatch(event.value):
                 raise _at(event, f"{event.value} is not a number that JSON can hold")
-            value = _plain(event.value)
-        else:
-            value = event.value
-        if event.anchor:
-            self._anchors[event.anchor] = value, self._values - before
-        return value
+            return _plain(event.value)
+        return event.value
 
     def _map(self, depth: int) -> dict[str, Any]:
         entries: dict[str, Any] = {}
@@ -142,7 +205,7 @@ class _Builder:
                 continue
             key = key if isinstance(key, str) else json.dumps(key)
             if key in written:
-                self._warn(f"line {event.start_mark.line + 1}: {key!r} is set again; the last wins")
+                self._warn(str(_at(event, f"{key[:64]!r} is set again; the last wins")))
             written.add(key)
             entries[key] = value
         return entries

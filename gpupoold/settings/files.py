@@ -23,8 +23,15 @@ _ENCODINGS = (
 )
 
 
+class FileError(UserError):
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{name_of(path)}: {cause}")
+        self.cause = cause
+
+
 def name_of(path: Path) -> str:
-    return "<stdin>" if path == STDIN else str(path)
+    name = "<stdin>" if path == STDIN else str(path)
+    return name if name.isprintable() else ascii(name)
 
 
 def read_text(path: Path) -> str:
@@ -33,17 +40,17 @@ def read_text(path: Path) -> str:
         with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"{name_of(path)}: cannot be read: {error.strerror}") from None
+        raise FileError(path, f"cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:
-        raise UserError(f"{name_of(path)}: is larger than {MAX_BYTES >> 20} MiB")
+        raise FileError(path, f"is larger than {MAX_BYTES >> 20} MiB")
     encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{name_of(path)}: line {line}: save the file as UTF-8") from None
+        raise FileError(path, f"line {line}: save the file as UTF-8") from None
     if "\0" in text:
-        raise UserError(f"{name_of(path)}: holds NUL bytes: save the file as UTF-8")
+        raise FileError(path, "holds NUL bytes: save the file as UTF-8")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # one for each file joined
 
@@ -57,4 +64,4 @@ def read_documents(path: Path, warn: Callable[[str], None] | None = None) -> lis
     try:
         return parse_documents(read_text(path), warn or log_warning)
     except Unreadable as error:
-        raise UserError(f"{name_of(path)}: {error}") from None
+        raise FileError(path, str(error)) from None

@@ -18,6 +18,7 @@ log = structlog.get_logger(__name__)
 
 SECTIONS = ("operator", "gateway", "hub")
 
+_MAX_FIELD = 256  # of a dotted path; one long key would be kept again for every key below it
 _LAST_STEP = re.compile(r"(\.[^.\[]*|\[[^\[]*|^[^.\[]*)$")
 
 
@@ -33,6 +34,7 @@ class Overlay:
 
     def source(self, field: str) -> str:
         """The file that set a dotted field, or if none did, the block that it belongs in."""
+        field = field[:_MAX_FIELD]
         while field and field not in self.sources:
             field = _LAST_STEP.sub("", field, count=1)
         return self.sources.get(field, str(self.directory or "--config-dir"))
@@ -114,7 +116,7 @@ def _merge(
 ) -> None:
     """Maps are merged, anything else is replaced, and null brings back the default."""
     for key, value in layer.items():
-        field = prefix + key
+        field = (prefix + key)[:_MAX_FIELD]
         if key in into and not (isinstance(value, dict) and isinstance(into[key], dict)):
             log.warning("a key is set twice", key=field, first=sources[field], winner=file)
             del into[key]

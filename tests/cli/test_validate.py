@@ -169,3 +169,19 @@ def test_a_dry_run_gets_from_files_what_applying_them_would_leave():
     Path("rest.yaml").write_text(POOL.replace("45s", "45"))
     with pytest.raises(UserError, match=r"^rest\.yaml: GPUPool nights: spec\.preemption\.grace"):
         read_declared([Path("rest.yaml")], "here")
+
+
+def test_a_file_of_too_many_objects_is_one_error_and_the_next_file_is_still_checked():
+    Path("many.json").write_text("{}" * 20_001)
+    result = validate("many.json", "-", stdin=PROFILE)
+    assert result.stderr == "error: many.json: holds more than 20000 objects\n"
+    assert result.stdout == "<stdin>: InferenceProfile big is valid\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("line 2", "line 2"), ("a: a", "a: a"), ("a\nb", r"'a\nb'")]
+)
+def test_an_odd_file_name_is_shown_once_and_leaves_the_cause_whole(name, shown):
+    Path(name).write_text("a: [")
+    (line,) = validate(name).stderr.splitlines()
+    assert line.startswith(f"error: {shown}: line 2: not valid YAML")

@@ -46,6 +46,10 @@ def test_a_file_reads_the_same_however_it_was_saved(file, data):
         ("1_000", 1000),
         ("1e3", 1000.0),
         ("=", "="),
+        ("1:30:00", "1:30:00"),
+        ("1e999", "1e999"),
+        pytest.param("9" * 5000, "9" * 5000, id="5000 digits"),
+        ("!!python/name:os.system x", "x"),
         ("!!str 1", "1"),
         ("{on: ~}", {"true": None}),
     ],
@@ -62,7 +66,24 @@ def test_a_repeated_key_is_a_warning_and_the_last_wins(file):
     assert warnings == ["line 3: 'a' is set again; the last wins"]
 
 
-ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(20))
+def chain(first, link, length):
+    """Anchors, each of which is `link` with the one before in place of `*`."""
+    links = (f"a{n + 1}: &a{n + 1} {link.replace('*', f'*a{n} ')}\n" for n in range(length))
+    return f"a0: &a0 {first}\n{''.join(links)}".encode()
+
+
+def test_anchors_and_merge_keys_work(file):
+    file.write_text("a: &a {x: 1, z: &z [2]}\nb: &b {<<: *a, x: 3}\nc: {<<: [*b, *a], w: *z}")
+    b = {"x": 3, "z": [2]}
+    assert read_documents(file) == [{"a": {"x": 1, "z": [2]}, "b": b, "c": b | {"w": [2]}}]
+
+
+def test_an_alias_is_as_deep_as_its_own_value_and_no_deeper(file):
+    file.write_text(f"- {'[' * 63}x{']' * 63}\n- &a [x]\n- {'[' * 62}*a {']' * 62}")
+    ((written, _, aliased),) = read_documents(file)
+    assert written == aliased
+
+
 UNREADABLE = {
     "line 2: not valid YAML.*not tabs": b"a:\n\tb: s3cret",
     "no-break space": "a:\xa0s3cret\nb: 1".encode(),
@@ -72,7 +93,20 @@ UNREADABLE = {
     "line 2: save the file as UTF-8": "a: 1\nb: é".encode("cp1252"),
     "holds NUL bytes": "a: 1".encode("utf-16-le"),
     "nested more than 64 deep": b"[" * 200,
-    "more than 1000000 values": ALIASES.encode(),
+    "line 3: is nested more than 64 deep": chain("x", "[" * 60 + "*" + "]" * 60, 29),
+    "line 2: is nested more than 64": chain(
+        f"[&b {'[' * 40}{']' * 40}]", "[" * 40 + "*" + "]" * 40, 1
+    ),
+    "yaml: is nested more than 64 deep": b"{}" + b'{"a":' * 400 + b"1" + b"}" * 400,
+    "aliases stand for more than 100000 values": chain("x", f"[{'*,' * 9}]", 20),
+    "aliases stand for more": chain("{a: b}", f"{{<<: [{'*,' * 9}]}}", 20),
+    "line 4: the file expands to more than 16 MiB": chain("s3cret" * 9000, f"[{'*,' * 9}]", 5),
+    "line 3: the file expands": b"%TAG !a! " + b"x" * 10**6 + b"\n---\n[" + b"!a!b 1," * 20 + b"]",
+    "more than 1000 %TAG directives": b"".join(b"%%TAG !a%d! x\n" % n for n in range(1001)),
+    "more than 1000000 values": b'{}{"a":[' + b"1," * 10**6 + b"1]}",
+    "line 1: an alias cannot be inside the value": b"&a [&b 1, *a]",
+    "nan is not a number that JSON can hold": b'{}{"a": NaN}',
+    "half of a surrogate pair": b'{"s3cret\\ud800": 1}',
     "larger than 8 MiB": b"#" * (MAX_BYTES + 1),
 }
 

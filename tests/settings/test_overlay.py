@@ -126,3 +126,12 @@ async def test_a_mounted_config_map_is_followed_and_a_bad_version_changes_nothin
         assert waits == [2]
     finally:
         task.cancel()
+
+
+def test_a_long_key_is_not_kept_again_for_each_key_below_it(tmp_path):
+    long, below = "k" * 100_000, ", ".join(f"a{n}: 1" for n in range(1000))
+    (tmp_path / "a.yaml").write_text(f"gateway:\n  ? {long}\n  : {{{below}}}")
+    overlay = load_overlay(tmp_path)
+    assert len(overlay.section("gateway")[long]) == 1000
+    assert sum(map(len, overlay.sources)) < 1000
+    assert overlay.source(f"gateway.{long}.a7") == str(tmp_path / "a.yaml")

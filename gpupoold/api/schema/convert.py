@@ -4,7 +4,7 @@ import difflib
 import enum
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from types import GenericAlias
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -113,13 +113,15 @@ def _renames(cls: type) -> Json:
 
 def _class_reader(cls: type, converter: cattrs.Converter, ignore_unknown: bool) -> Hook:
     build: Hook = make_dict_structure_fn(cls, converter, **_renames(cls))
-    known = [member.name for member in members(cls)]
+    known = tuple(member.name for member in members(cls))
 
     def read(value: Any, _: Any) -> Any:
         data = _set_members(value)
         errors: list[Exception] = []
         if not ignore_unknown:
-            errors += [_unknown(key, known) for key in value if key not in known]
+            unknown = [key for key in value if key not in known]
+            hinted = known if len(unknown) <= _MAX_NAMED else ()  # a hint is slow to find
+            errors += [_unknown(key[:64], hinted) for key in unknown]
         try:
             built = build(data, cls)
             checks.check_rules(data, getattr(cls, "RULES", ()))
@@ -132,11 +134,15 @@ def _class_reader(cls: type, converter: cattrs.Converter, ignore_unknown: bool) 
     return read
 
 
-def _unknown(key: str, known: list[str]) -> Wrong:
+def _unknown(key: str, known: tuple[str, ...]) -> Wrong:
+    return Wrong(f"unknown field{_hint(key, known)}", _as_member(key))
+
+
+@lru_cache(maxsize=1024)  # an alias repeats one mistake many times
+def _hint(key: str, known: tuple[str, ...]) -> str:
     by_lower = {name.lower(): name for name in known}
-    near = difflib.get_close_matches(key[:64].lower(), by_lower, n=1, cutoff=0.7)
-    hint = f" (did you mean {by_lower[near[0]]}?)" if near else ""
-    return Wrong(f"unknown field{hint}", _as_member(key))
+    near = difflib.get_close_matches(key.lower(), by_lower, n=1, cutoff=0.7)
+    return f" (did you mean {by_lower[near[0]]}?)" if near else ""
 
 
 def _as_member(key: str) -> str:
