@@ -97,7 +97,7 @@ UNREADABLE = {
     "line 2: is nested more than 64": chain(
         f"[&b {'[' * 40}{']' * 40}]", "[" * 40 + "*" + "]" * 40, 1
     ),
-    "yaml: is nested more than 64 deep": b"{}" + b'{"a":' * 400 + b"1" + b"}" * 400,
+    "is nested more than 64 deep": b"{}" + b'{"a":' * 400 + b"1" + b"}" * 400,
     "aliases stand for more than 100000 values": chain("x", f"[{'*,' * 9}]", 20),
     "aliases stand for more": chain("{a: b}", f"{{<<: [{'*,' * 9}]}}", 20),
     "line 4: the file expands to more than 16 MiB": chain("s3cret" * 9000, f"[{'*,' * 9}]", 5),
