@@ -1,7 +1,7 @@
 """Whether each pool lends, only keeps what runs, or drains at this moment, and why."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
@@ -17,6 +17,7 @@ from gpupoold.policy.reasons import Cause, Why
 from gpupoold.settings.units import format_time
 
 _DRAINS_A_SECOND = 20  # a low estimate, so that a large pool starts to drain early enough
+_LONGEST_LEAD = 4 * 3600.0  # enough for the longest grace period, and a cluster full of borrowers
 
 Secrets = Mapping[SecretRef, Cause | None]  # those that have been checked, with any fault
 
@@ -36,7 +37,7 @@ class Availability:
 
 def lead_time(grace: float, borrowers: int) -> float:
     """How long before a close draining must start, for the GPUs to be free at the close."""
-    return grace + FORCE_AFTER + 1 + borrowers / _DRAINS_A_SECOND
+    return min(grace + FORCE_AFTER + 1 + borrowers / _DRAINS_A_SECOND, _LONGEST_LEAD)
 
 
 def availability_of_pools(
@@ -49,9 +50,11 @@ def availability_of_pools(
     graces = defaultdict[str, list[float]](list)
     for borrower in observed.ledger.live.values():
         graces[borrower.pool].append(borrower.grace)
+    leaving = Counter(drain.borrower.pool for drain in observed.ledger.drains.values())
     found = {}
     for name, pool in observed.inventory.pools.items():
-        lead = lead_time(max([pool.spec.preemption.grace_period, *graces[name]]), len(graces[name]))
+        grace = max([pool.spec.preemption.grace_period, *graces[name]])
+        lead = lead_time(grace, len(graces[name]) + leaving[name])
         doubt = _doubt(pool.record, observed, sync, secrets)
         found[name] = _availability(pool.record, wall, lead, last.get(name), doubt)
     return found
@@ -83,7 +86,10 @@ def _availability(
     window = opening(pool.spec.schedule, datetime.fromtimestamp(wall, UTC))
     change = window.until.timestamp() if window.until else None
     closes_at = change if window.open else None
-    if pool.paused:
+    # This comes before a pause, so that status goes on showing it to the next leader.
+    if closes_at and closes_at - wall <= _LONGEST_LEAD and _was_closing(pool, last, closes_at):
+        blocked = Why.CLOSING(format_time(closes_at))
+    elif pool.paused:
         blocked = Why.PAUSED()
     elif not pool.spec.workloads.inference:
         blocked = Why.DISABLED()
@@ -91,14 +97,20 @@ def _availability(
         blocked = Why.CLOSED_UNTIL(format_time(change)) if change else Why.CLOSED()
     elif not closes_at:
         return Availability(doubt)
-    elif wall >= closes_at - lead or _was_closing(last, closes_at, wall):
+    elif wall >= closes_at - lead:
         blocked = Why.CLOSING(format_time(closes_at))
     else:
         return Availability(doubt, closes_at, change, wake=closes_at - lead)
     return Availability(blocked, closes_at, change, wake=change or math.inf)
 
 
-def _was_closing(last: Availability | None, closes_at: float, wall: float) -> bool:
-    """The lead time shrinks as borrowers leave, which must not open the pool again."""
-    closing = last and last.drain and last.drain.why is Why.CLOSING and last.closes_at == closes_at
-    return bool(closing) and closes_at - wall < 3600  # or else the clock has been set back
+def _was_closing(pool: GPUPool, last: Availability | None, closes_at: float) -> bool:
+    """Whether this leader or an earlier one has begun to drain the pool for that close.
+
+    The lead time shrinks as borrowers leave, which must not open the pool again.
+    """
+    if last and last.blocked and last.blocked.why is Why.CLOSING:
+        return last.closes_at == closes_at
+    return pool.status.get("nextScheduleChange") == format_time(closes_at) and any(
+        each.get("reason") == Why.CLOSING.reason for each in pool.status.get("conditions", ())
+    )
