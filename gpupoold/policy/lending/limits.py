@@ -138,9 +138,16 @@ def _over_pool(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
         limit = pool.limit if snapshot.watches.relisted is None else pool.cap
         if pool.gpus.lent > limit:
             here = [borrower for borrower in staying.values() if borrower.pool == name]
-            excess = Shortage({pool.spec.resource_name: sum(each.gpus for each in here) - limit})
             # A start that the watch has not shown goes first: its create may have failed.
             order = sorted(in_victim_order(here), key=lambda each: bool(each.uid))
+            most = limit
+            if limit < pool.cap:
+                # A GPU that is freed on a resting node adds nothing to the reserve. It would
+                # only lower the limit again, until every borrower there had gone.
+                order.sort(key=lambda each: pool.nodes[each.node].resting)
+                resting = sum(each.gpus for each in here if pool.nodes[each.node].resting)
+                most = min(max(limit, resting), pool.cap)
+            excess = Shortage({pool.spec.resource_name: sum(each.gpus for each in here) - most})
             for victim in select_victims(excess, order):
                 yield Drain(victim, Why.OVER_POOL_LIMIT(limit))
 

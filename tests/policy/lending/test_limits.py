@@ -164,3 +164,20 @@ def test_a_model_taken_off_the_list_drains_whatever_the_control_plane_says(entry
     world = assign(World(a=2).pool(), replicas=2).settle()
     assert assign(world, **entry).think() == []
     assert assign(world, "other/*", **entry).think() == [DrainReason.SCALE_DOWN] * 2
+
+
+@pytest.mark.parametrize(("elsewhere", "left"), [(0, 8), (1, 8), (4, 10)])
+def test_the_reserve_drains_nothing_on_a_resting_node_which_would_only_lower_the_limit(
+    elsewhere, left
+):
+    world = World(a=8, b=elsewhere).pool().workload("chat", 12).settle()
+    world.ledger.rest("a", 300)
+    assert world.pool(capacity={"reserveGPUs": 2}).settle().lent() == left
+    assert world.lent("a") == 8
+    assert world.settle(after=300).lent() == 8 + elsewhere - 2
+
+
+def test_a_cap_drains_on_a_resting_node_too():
+    world = World(a=8).pool().workload("chat", 8).settle()
+    world.ledger.rest("a", 300)
+    assert world.pool(capacity={"maxGPUs": 6, "reserveGPUs": 1}).settle().lent() == 6
