@@ -13,19 +13,37 @@ class Party(NamedTuple):
 
 def apportion(count: int, parties: Sequence[Party]) -> list[int]:
     """Returns each party's number. The next always goes to the one with least for its weight."""
-    given = [0] * len(parties)
-    queue = [((p.has + 0.5) / p.weight, i) for i, p in enumerate(parties) if p.limit > 0]
+    count = min(count, sum(party.limit for party in parties))
+    given = _all_but_a_few(count, parties) if count > len(parties) else [0] * len(parties)
+    queue = [
+        ((party.has + given[i] + 0.5) / party.weight, i)
+        for i, party in enumerate(parties)
+        if given[i] < party.limit
+    ]
     heapq.heapify(queue)
-    weights = sum(parties[i].weight for _, i in queue)
-    while count > 0 and queue:
+    for _ in range(count - sum(given)):
         _, i = heapq.heappop(queue)
         has, weight, limit = parties[i]
-        # This party is owed at least its part of what is left, so it gets that in one step.
-        step = min(max(1, count * weight // weights), limit - given[i])
-        given[i] += step
-        count -= step
+        given[i] += 1
         if given[i] < limit:
             heapq.heappush(queue, ((has + given[i] + 0.5) / weight, i))
+    return given
+
+
+def _all_but_a_few(count: int, parties: Sequence[Party]) -> list[int]:
+    """Bisects for a level to fill every party to, which leaves at most one a party to be given."""
+    scale = max(party.weight for party in parties)  # one level more gives no party more than one
+    low = min(has * scale // weight for has, weight, _ in parties)
+    high = max((has + limit) * scale // weight for has, weight, limit in parties) + 1
+    given = [0] * len(parties)
+    while count - sum(given) > len(parties):
+        level = (low + high) // 2
+        filled = [
+            min(limit, max(0, (2 * level * weight + scale - 1) // (2 * scale) - has))
+            for has, weight, limit in parties
+        ]
+        if sum(filled) <= count:
+            low, given = level, filled
         else:
-            weights -= weight
+            high = level
     return given

@@ -20,3 +20,8 @@ def test_large_steps_end_where_giving_one_at_a_time_would(count, parties):
 def test_a_billion_are_divided_in_proportion():
     parties = [Party(0, weight, 10**9) for weight in (1, 3, 6)]
     assert apportion(10**9, parties) == [10**8, 3 * 10**8, 6 * 10**8]
+
+
+def test_a_light_party_that_is_far_behind_is_not_served_one_at_a_time():
+    parties = [Party(-(10**12), 1, 10**12), Party(-1, 10**12, 1)]
+    assert apportion(10**12, parties) == [10**12, 0]

@@ -5,6 +5,7 @@ outside every blackout. So the hour that daylight saving skips never happens, an
 repeats is judged twice.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
@@ -28,30 +29,59 @@ class Opening:
 
 
 def opening(schedule: Schedule, at: datetime) -> Opening:
-    tz = zone(schedule.timezone)
-    at = at.astimezone(UTC)
-    is_open = _open_at(schedule, _wall(at, tz))
+    """Every change falls on a whole minute, so all the plans of one minute share a search."""
+    return _opening(schedule, at.astimezone(UTC).replace(second=0, microsecond=0))
+
+
+@lru_cache(maxsize=1024)
+def _opening(schedule: Schedule, at: datetime) -> Opening:
+    tz, hours = zone(schedule.timezone), _Hours(schedule)
+    is_open = hours.open_at(_wall(at, tz))
     while True:
         wall = _wall(at, tz)
-        change = _next_change(schedule, wall)
+        change = hours.next_change(wall)
         at = _advance(at, min(change - wall, _STRIDE) if change else _STRIDE, tz)
-        if _open_at(schedule, _wall(at, tz)) != is_open:
+        if hours.open_at(_wall(at, tz)) != is_open:
             return Opening(is_open, at)
-        if change is None and _next_change(schedule, _wall(at, tz)) is None:
+        if change is None and hours.next_change(_wall(at, tz)) is None:
             return Opening(is_open, None)
         if change and change - wall > 4 * _STRIDE:  # a jump of the clock matters only near a change
             at += change - wall - 3 * _STRIDE
 
 
-@lru_cache(maxsize=256)
+class _Hours:
+    """A schedule in wall time, as if the clock were never moved."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._weeks = weekly_minutes(schedule) * 2
+        self._edges: list[datetime] = []  # starts and ends of blackouts in turn, none overlapping
+        for blackout in sorted(schedule.blackouts, key=lambda each: each.start):
+            if self._edges and blackout.start <= self._edges[-1]:
+                self._edges[-1] = max(self._edges[-1], blackout.end)
+            else:
+                self._edges += blackout.start, blackout.end
+
+    def open_at(self, wall: datetime) -> bool:
+        return bool(self._weeks[_minute_of_week(wall)]) and not bisect_right(self._edges, wall) % 2
+
+    def next_change(self, wall: datetime) -> datetime | None:
+        """The next time at which the answer may differ."""
+        passed, minute = bisect_right(self._edges, wall), _minute_of_week(wall)
+        changes = self._edges[passed : passed + 1]
+        if not passed % 2 and (flip := self._weeks.find(1 - self._weeks[minute], minute)) >= 0:
+            changes.append(wall.replace(second=0, microsecond=0) + (flip - minute) * _MINUTE)
+        return min(changes, default=None)
+
+
 def weekly_minutes(schedule: Schedule) -> bytes:
     """For each minute from Monday 00:00, 1 if the pool is then open, blackouts aside."""
     if schedule.mode == "always":
         return b"\1" * WEEK
     minutes = bytearray(WEEK)
     for start, end in _spans(schedule):
-        for minute in range(start, end):
-            minutes[minute % WEEK] = 1
+        on_monday = max(0, end - WEEK)  # the end of Sunday's night
+        minutes[start:end] = b"\1" * (end - on_monday - start)
+        minutes[:on_monday] = b"\1" * on_monday
     return bytes(minutes)
 
 
@@ -69,23 +99,6 @@ def _wall(at: datetime, tz: ZoneInfo) -> datetime:
 
 def _minute_of_week(wall: datetime) -> int:
     return wall.weekday() * DAY + wall.hour * 60 + wall.minute
-
-
-def _open_at(schedule: Schedule, wall: datetime) -> bool:
-    return bool(weekly_minutes(schedule)[_minute_of_week(wall)]) and not any(
-        blackout.start <= wall < blackout.end for blackout in schedule.blackouts
-    )
-
-
-def _next_change(schedule: Schedule, wall: datetime) -> datetime | None:
-    """The next wall time at which the answer may differ, if the clock is not moved."""
-    if ends := [b.end for b in schedule.blackouts if b.start <= wall < b.end]:
-        return max(ends)
-    edges = [blackout.start for blackout in schedule.blackouts if blackout.start > wall]
-    week, minute = weekly_minutes(schedule), _minute_of_week(wall)
-    if (flip := (week * 2).find(1 - week[minute], minute)) >= 0:
-        edges.append(wall.replace(second=0, microsecond=0) + (flip - minute) * _MINUTE)
-    return min(edges, default=None)
 
 
 def _advance(at: datetime, step: timedelta, tz: ZoneInfo) -> datetime:

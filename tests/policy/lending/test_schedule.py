@@ -147,3 +147,13 @@ def test_every_change_is_where_a_minute_by_minute_oracle_puts_it(timezone, day, 
             assert answer.until == run[-1] + MINUTE
         else:
             assert answer.until is None or answer.until > run[-1]
+
+
+def test_a_blackout_over_each_window_for_years_ends_at_the_first_that_is_left():
+    mondays = [utc("2027-03-01") + timedelta(weeks=n) for n in range(256)]
+    blackouts = [(f"{day:%Y-%m-%d}T00:00", f"{day:%Y-%m-%d}T23:00") for day in mondays]
+    window = {"days": ["mon"], "start": "09:00", "end": "10:00"}
+    parsed = structure(schedule(*[window] * 64, blackouts=blackouts), Schedule)
+    answer = opening(parsed, mondays[0])
+    assert answer == Opening(False, mondays[-1] + timedelta(weeks=1, hours=9))
+    assert opening(parsed, mondays[0] + timedelta(seconds=59)) is answer, "it searched again"
