@@ -134,6 +134,9 @@ components:
           maxLength: 500
           description: Why it is refused, fits no card, or has replicas that are not placed.
         refused: {type: boolean, default: false}
+        unneeded:
+          $ref: "#/components/schemas/Count"
+          description: Assigned replicas that autoscaling does not want now. They hold no GPU.
     Reply:
       type: object
       required: [workloads]
@@ -158,6 +161,11 @@ components:
           minimum: 0
           maximum: 100000
           default: 1
+        totalReplicas:
+          type: integer
+          description: >-
+            Over all clusters. A staged rollout is complete once enabledReplicas reaches it.
+            Default: replicas.
         pool: {type: string}
         profile: {type: string, description: An InferenceProfile of the cluster's own.}
         qos: {type: string, enum: [low, medium, high, critical]}

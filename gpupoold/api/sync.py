@@ -17,13 +17,14 @@ MAX_REPLY_BYTES = 1 << 20
 MAX_WORKLOADS = 500
 MAX_INTERVAL = 3600
 MAX_REASON = 500
+MAX_COUNT = 10_000_000
 
 # What a label's value and a pod's name can both hold.
 NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?")
 NAME_RULE = "must be 1 to 63 lower-case letters, digits, '-' or '.'"
 TOKEN = re.compile(r"[!-~]{1,4096}")
 
-Count = Annotated[int, msgspec.Meta(ge=0, le=10_000_000)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 Name = Annotated[str, msgspec.Meta(max_length=253)]
 Text = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
 
@@ -72,6 +73,7 @@ class WorkloadReport:
     gpus: Count = 1  # for each replica
     reason: Text = ""  # why some of the assigned are not placed
     refused: bool = False
+    unneeded: Count = 0  # of the assigned, those that its autoscaler does not want now
 
 
 @attrs.frozen

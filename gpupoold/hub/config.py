@@ -46,8 +46,10 @@ class HubWorkload:
 
     def entry(self, replicas: int) -> Entry:
         entry = {**self.spec, "replicas": replicas}
-        if (autoscaling := self.spec.get("autoscaling", {})).get("minReplicas", 0) > replicas:
+        if 0 < replicas < (autoscaling := self.spec.get("autoscaling", {})).get("minReplicas", 0):
             entry["autoscaling"] = {**autoscaling, "minReplicas": replicas}
+        if "rollout" in entry or "profile" in entry:
+            entry["totalReplicas"] = self.replicas
         return entry
 
 

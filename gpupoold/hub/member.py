@@ -34,7 +34,8 @@ class Share:
     @property
     def promised(self) -> int:
         """The GPUs that its unstarted replicas will take."""
-        return 0 if self.stuck else max(0, self.assigned - self.placed) * self.report.gpus
+        starting = self.assigned - self.report.unneeded - self.placed
+        return 0 if self.stuck else max(0, starting) * self.report.gpus
 
     def assign(self, replicas: int) -> None:
         self.cluster.spare += self.promised

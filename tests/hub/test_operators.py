@@ -131,6 +131,15 @@ async def test_one_hub_moves_scales_restarts_and_is_lost(
     await lent(1, 5)
 
 
+async def test_an_autoscaled_workload_starts_at_its_floor(cluster, join, hub_address):
+    chat = {"model": MODEL, "replicas": 4, "autoscaling": {"minReplicas": 2}}
+    settings = {"workloads": {"chat": chat}, "clusters": {"a": {"tokens": [token_of("a")]}}}
+    await cluster.create(node("a", 8), POOL)
+    await cluster.start("hub", "--listen", hub_address, overlay={"hub": settings})
+    await join(cluster, "a", hub_address)
+    await cluster.lent(2)
+
+
 async def test_reports_follow_the_document_name_no_tenant_and_a_bad_reply_drains_nothing(
     cluster, join
 ):

@@ -36,6 +36,7 @@ def test_a_report_has_exactly_the_documented_fields_and_bounds():
 
 def test_an_entry_has_exactly_a_name_and_the_fields_of_a_workload():
     documented = SCHEMAS["Workload"]["properties"]
-    assert set(documented) == {"name", *(member.name for member in members(WorkloadSpec))}
+    fields = (member.name for member in members(WorkloadSpec))
+    assert set(documented) == {"name", "totalReplicas", *fields}
     assert documented["name"]["pattern"] == f"^{NAME.pattern}$"
     assert SCHEMAS["Reply"]["properties"]["workloads"]["maxItems"] == MAX_WORKLOADS

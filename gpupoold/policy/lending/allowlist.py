@@ -35,6 +35,7 @@ class Assignment:
     specs: Mapping[str, WorkloadSpec]
     refused: Mapping[str, str]  # the reason for each
     replicas: Mapping[str, int]  # also of refused workloads, where the count could be read
+    totals: Mapping[str, int] = attrs.Factory(dict)  # over all clusters, where it is given
 
 
 @attrs.frozen
@@ -58,11 +59,15 @@ class Allowlist:
                 replicas[name] = 1 if spec.replicas is None else spec.replicas
             elif type(count) is int and 0 <= count <= 1_000_000:
                 replicas[name] = count
-        return Assignment(specs, refused, replicas)
+        totals = {e["name"]: n for e in entries if type(n := e.get("totalReplicas")) is int}
+        return Assignment(specs, refused, replicas, totals)
 
     def _admit(self, entry: Entry) -> WorkloadSpec | str:
         if not NAME.fullmatch(entry["name"]):
             return f"name: {NAME_RULE}"
+        match entry:  # an older hub lowers the floor to the share, even when that is none
+            case {"replicas": 0, "autoscaling": {"minReplicas": 0, **rest}}:
+                entry = {**entry, "autoscaling": rest}
         try:
             spec = structure(entry, WorkloadSpec, ignore_unknown=True)
         except Invalid as error:

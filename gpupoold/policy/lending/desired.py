@@ -11,7 +11,7 @@ from gpupoold.api.schema.convert import Invalid, structure
 from gpupoold.api.start import Workload
 from gpupoold.policy.lending.allowlist import Assignment
 from gpupoold.policy.lending.autoscale import Autoscaler
-from gpupoold.policy.lending.workloads import resolve
+from gpupoold.policy.lending.workloads import resolve, resolve_share
 from gpupoold.policy.observed import Observed
 
 
@@ -34,6 +34,7 @@ class Wanted:
     replicas: int  # after autoscaling
     stable: Workload | None = None  # an earlier revision, while a rollout is under way
     recommended: int | None = None  # by its load
+    total: int = 0  # its replicas over all clusters, if a control plane has said
 
 
 class Desired:
@@ -53,6 +54,7 @@ class Desired:
             self._source = source
             self._resolve(sync)
         self.wanted = {}
+        totals = sync.assignment.totals if sync and sync.assignment else {}
         for name, workload in self._resolved.items():
             stable = self.stable.get(name, workload)
             rolling = stable.revision != workload.revision
@@ -61,6 +63,7 @@ class Desired:
                 self.autoscaler.replicas(workload, now),
                 attrs.evolve(stable, pool=workload.pool) if rolling else None,
                 self.autoscaler.recommended(workload),
+                totals.get(name, 0),
             )
 
     def _resolve(self, sync: SyncState | None) -> None:
@@ -82,7 +85,7 @@ class Desired:
         self._resolved, profiles = {}, observed.resources.served(InferenceProfile)
         for name, spec in specs.items():
             try:
-                self._resolved[name] = resolve(name, spec, profiles)
+                self._resolved[name] = (resolve_share if sync else resolve)(name, spec, profiles)
             except Invalid as error:
                 self.broken[name] = str(error)
         present = {*self._resolved, *self.broken}

@@ -86,7 +86,7 @@ def plan_replacement(
 
 def is_rolled_out(wanted: Wanted, replicas: Replicas) -> bool:
     """Whether the revision has worked, and nothing runs or is to run an earlier one."""
-    unstaged = not wanted.stable or _enabled(wanted) >= wanted.workload.replicas
+    unstaged = not wanted.stable or _enabled(wanted) >= max(wanted.workload.replicas, wanted.total)
     return unstaged and replicas.updated_ready > 0 and replicas.updated == replicas.count
 
 

@@ -40,6 +40,16 @@ def resolve(name: str, spec: WorkloadSpec, profiles: Mapping[str, InferenceProfi
     )
 
 
+def resolve_share(
+    name: str, spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]
+) -> Workload:
+    """The same for a control plane's workload, whose replicas may be below a profile's floor."""
+    if not spec.replicas:
+        return resolve(name, spec, profiles)
+    stopped = resolve(name, attrs.evolve(spec, replicas=0), profiles)  # no floor forbids that
+    return attrs.evolve(stopped, replicas=spec.replicas)
+
+
 def _with_profile(spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]) -> WorkloadSpec:
     if not (name := spec.profile):
         return spec

@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from gpupoold.api.records import Borrower, Node
 from gpupoold.api.start import Size
-from gpupoold.api.sync import MAX_REASON, BorrowerReport, NodeReport, PoolReport, WorkloadReport
+from gpupoold.api.sync import (
+    MAX_COUNT,
+    MAX_REASON,
+    BorrowerReport,
+    NodeReport,
+    PoolReport,
+    WorkloadReport,
+)
 from gpupoold.policy.cards import product_of
 from gpupoold.policy.lending.availability import Availability
 from gpupoold.policy.lending.desired import Wanted
@@ -62,7 +69,8 @@ def sync_report(
         offers.append(offer := _Offer(pool, snapshot.availability[name]))
         nodes = tuple(map(_node, pool.nodes.values()))
         borrowers = tuple(running[name]), tuple(draining.pop(name, ()))
-        pools.append(PoolReport(name, offer.capacity, pool.spec.resource_name, nodes, *borrowers))
+        capacity = _count(offer.capacity)
+        pools.append(PoolReport(name, capacity, pool.spec.resource_name, nodes, *borrowers))
     pools += [PoolReport(name, 0, draining=tuple(left)) for name, left in draining.items()]
     workloads = [_workload(snapshot, each, offers) for each in snapshot.desired.wanted.values()]
     assignment = snapshot.sync and snapshot.sync.assignment
@@ -78,14 +86,23 @@ def _awaits_sync(availability: Availability) -> bool:
     return bool(blocked and blocked.why in (Why.DEGRADED, Why.DISCONNECTED))
 
 
+def _count(number: int) -> int:
+    """A count past the protocol's bound would have the whole report refused."""
+    return min(number, MAX_COUNT)
+
+
 def _borrower(borrower: Borrower, reason: str = "") -> BorrowerReport:
     name, ready = borrower.name, borrower.ready and not reason
-    return BorrowerReport(name, borrower.workload, borrower.node, borrower.gpus, ready, reason)
+    return BorrowerReport(
+        name, borrower.workload, borrower.node, _count(borrower.gpus), ready, reason
+    )
 
 
 def _node(node: PoolNode) -> NodeReport:
     idle, product = node.allocatable - node.gpus.tenant, product_of(node.record.labels)
-    return NodeReport(node.name, node.allocatable, idle, node.gpus.lent, product)
+    return NodeReport(
+        node.name, _count(node.allocatable), _count(idle), _count(node.gpus.lent), product
+    )
 
 
 def _workload(snapshot: Snapshot, wanted: Wanted, offers: list[_Offer]) -> WorkloadReport:
@@ -109,10 +126,18 @@ def _workload(snapshot: Snapshot, wanted: Wanted, offers: list[_Offer]) -> Workl
     cause = _unplaced(snapshot, wanted)
     if misses and not cards:  # else nobody would learn why this cluster is assigned none
         cause = cause or min(misses, key=lambda miss: miss.distance).cause
+    if workload.pool and workload.pool not in snapshot.pools:
+        cause = Why.NO_SUCH_POOL(workload.pool)
     assert snapshot.sync and snapshot.sync.assignment  # which is where the workload came from
-    assigned = snapshot.sync.assignment.replicas[workload.name]
-    reason = str(cause or "")[:MAX_REASON]
-    return WorkloadReport(workload.name, assigned, capacity, room, min(cards, default=1), reason)
+    return WorkloadReport(
+        workload.name,
+        assigned=snapshot.sync.assignment.replicas[workload.name],
+        capacity=_count(capacity),
+        room=_count(room),
+        gpus=min(cards, default=1),
+        reason=str(cause or "")[:MAX_REASON],
+        unneeded=workload.replicas - wanted.replicas,
+    )
 
 
 def _unplaced(snapshot: Snapshot, wanted: Wanted) -> Cause | None:
