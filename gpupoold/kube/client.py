@@ -1,28 +1,41 @@
-"""Raw calls to the API server, with the time-outs, errors and retries that the transport lacks."""
+"""Raw calls to the API server, with time-outs, one kind of error, and credentials kept fresh."""
 
 import asyncio
+import json
 import math
+import os
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from urllib.parse import urlencode
 
 import aiohttp
 import msgspec
 import structlog
 
 from gpupoold.api import Json
-from gpupoold.kube.credentials import Credentials
-from gpupoold.kube.library import Configuration, RESTClientObject
+from gpupoold.kube.credentials import Access, Credentials
+from gpupoold.kube.wire import Status
+from gpupoold.net.body import BodyTooLarge, read_capped
 from gpupoold.settings.errors import UserError
+from gpupoold.settings.proxy import without_passwords
 
 log = structlog.get_logger(__name__)
 
 Query = Mapping[str, str | int]
 
 TIMEOUT = 10.0
-_TOKEN_REFRESH = 60.0
+_LOGIN_TIMEOUT = 300.0  # an exec plugin may wait for someone to sign in
+_REFRESH, _REFRESH_TIMEOUT = 60.0, 10.0
+_MAX_REFUSAL = 4 << 20  # it can quote a whole object
+_MAX_MESSAGE = 4096  # it goes into logs, Events and status
+_HEADERS = {
+    "User-Agent": "gpupoold",
+    "Accept-Encoding": "identity",
+    "Content-Type": "application/json",
+}
 
 
 class ApiError(Exception):
@@ -63,30 +76,29 @@ class Client:
     connection breaks, so a 404 or a 409 may be the work of the first try.
     """
 
-    def __init__(self, configuration: Configuration, credentials: Credentials) -> None:
-        self.server = str(configuration.host).rstrip("/")
+    def __init__(self, access: Access, credentials: Credentials) -> None:
+        self.server = access.server
+        self._access = access
         self._credentials = credentials
-        self._token = configuration.api_key.get("BearerToken", "")
         self._refreshing = asyncio.Lock()
         self._refreshed = -math.inf
-        # Connections are unlimited, so an urgent write never waits for one. Writes have a pool of
-        # their own, which lease renewals keep open and no list or watch takes from.
-        self._reads, self._writes = (RESTClientObject(configuration, maxsize=0) for _ in range(2))
         hooks = aiohttp.TraceConfig()
         hooks.on_request_headers_sent.append(_check_allowed)
-        hooks.freeze()
-        self._writes.pool_manager.trace_configs.append(hooks)
+        # Connections are unlimited, so an urgent write never waits for one. Writes have a pool of
+        # their own, which lease renewals keep open and no list or watch takes from.
+        self._reads, self._writes = (
+            aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0), read_bufsize=2 << 20, trace_configs=each
+            )
+            for each in ([], [hooks])
+        )
 
     @classmethod
     @asynccontextmanager
     async def connect(cls, kubeconfig: Path | None) -> AsyncIterator["Client"]:
         credentials = Credentials(kubeconfig)
-        configuration = await credentials.load()
-        try:
-            client = cls(configuration, credentials)
-        except OSError as error:
-            raise UserError(f"cannot use the kubeconfig's certificates: {error}") from None
-        refresher = asyncio.create_task(client._keep_token_fresh())
+        client = cls(await credentials.load(_LOGIN_TIMEOUT, interactive=os.isatty(0)), credentials)
+        refresher = asyncio.create_task(client._keep_fresh())
         try:
             yield client
         finally:
@@ -144,58 +156,72 @@ class Client:
             if not allowed():
                 raise Fenced
             _allowed.set(allowed)
-            headers = {"User-Agent": "gpupoold", "Accept-Encoding": "identity"}
-            if self._token:
-                headers["Authorization"] = self._token.strip()
+            access, headers = self._access, dict(_HEADERS)
+            if access.authorization:
+                headers["Authorization"] = access.authorization
             if method == "PATCH":
                 kind = "json" if isinstance(body, list) else "merge"
                 headers["Content-Type"] = f"application/{kind}-patch+json"
-            transport = self._reads if method == "GET" else self._writes
-            response: aiohttp.ClientResponse = await transport.request(
-                method, self.server + path, dict(query), headers, body, None, False, timeout
+            return await (self._reads if method == "GET" else self._writes).request(
+                method,
+                f"{self.server}{path}?{urlencode(query)}",
+                headers=headers,
+                data=None if body is None else json.dumps(body),
+                timeout=timeout,
+                ssl=access.tls,
+                server_hostname=access.server_name,
+                proxy=access.proxy,
             )
-            return response
 
         try:
             response = await send()
             if response.status == 401:
                 response.release()
-                await self._refresh_token()
+                await self._refresh()
                 response = await send()
             async with response:
                 if response.status >= 300:
                     raise await _refusal(response)
                 yield response
         except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(0, str(error) or "timed out") from error
+            raise ApiError(0, without_passwords(str(error)) or "timed out") from None
 
-    async def _keep_token_fresh(self) -> None:
-        while self._token:
-            await asyncio.sleep(_TOKEN_REFRESH)
-            await self._refresh_token()
+    async def _keep_fresh(self) -> None:
+        while True:
+            # A proxy may refuse an expired certificate in the handshake, and so give no 401.
+            left = max(self._access.expires - time.time(), 0)
+            await asyncio.sleep(min(left + 1, _REFRESH))
+            await self._refresh()
 
-    async def _refresh_token(self) -> None:
+    async def _refresh(self) -> None:
         async with self._refreshing:
             if time.monotonic() - self._refreshed < 1:  # many requests fail together
                 return
             try:
-                async with asyncio.timeout(TIMEOUT):
-                    configuration = await self._credentials.load()
-                if str(configuration.host).rstrip("/") != self.server:
+                access = await self._credentials.load(_REFRESH_TIMEOUT)
+                if access.server != self.server:
                     raise UserError("the kubeconfig's context now names another server")
-                token = configuration.api_key.get("BearerToken", "")
-                if self._token and not token.removeprefix("Bearer").strip():
-                    raise UserError("it is empty")  # its file may be half written
-                self._token = token
-            except (UserError, TimeoutError) as error:
-                log.warning("cannot refresh the token", cause=str(error) or "timed out")
+                if access.anonymous and not self._access.anonymous:
+                    raise UserError("they are gone")  # their file may be half written
+                self._access = access
+            except UserError as error:
+                log.warning("cannot renew the credentials", cause=str(error))
             self._refreshed = time.monotonic()
 
 
 async def _refusal(response: aiohttp.ClientResponse) -> ApiError:
     try:
-        message = str(msgspec.json.decode(await response.read())["message"])
-    except (ValueError, KeyError, TypeError):
-        message = f"{response.status} {response.reason}"
+        body = await read_capped(response.content, _MAX_REFUSAL)
+    except BodyTooLarge:
+        body = b""
     wait = response.headers.get("Retry-After", "")
-    return ApiError(response.status, message, min(float(wait), 60) if wait.isdecimal() else 0)
+    return read_refusal(response.status, response.reason or "", body, wait)
+
+
+def read_refusal(status: int, reason: str, body: bytes, retry_after: str) -> ApiError:
+    try:
+        message = msgspec.json.decode(body, type=Status).message
+    except (ValueError, RecursionError):
+        message = ""
+    wait = min(float(retry_after), 60) if retry_after.isdecimal() else 0
+    return ApiError(status, (message or f"{status} {reason}")[:_MAX_MESSAGE], wait)

@@ -1,4 +1,4 @@
-"""Imports kubernetes-asyncio's configuration, credentials and transport, and nothing else.
+"""Imports kubernetes-asyncio's loaders of credentials, and nothing else.
 
 Its index modules load a class for every API type. None is used, and they would cost each command
 35 MiB and 0.25 s of CPU, so those modules are replaced with empty ones.
@@ -21,6 +21,5 @@ if not TYPE_CHECKING and _INDEXES[0] not in sys.modules:
 
 from kubernetes_asyncio import config  # noqa: E402
 from kubernetes_asyncio.client.configuration import Configuration  # noqa: E402
-from kubernetes_asyncio.client.rest import RESTClientObject  # noqa: E402
 
-__all__ = ["Configuration", "RESTClientObject", "config"]
+__all__ = ["Configuration", "config"]

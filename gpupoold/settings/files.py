@@ -41,6 +41,8 @@ def read_text(path: Path) -> str:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise FileError(path, f"cannot be read: {error.strerror}") from None
+    except ValueError:
+        raise FileError(path, "cannot be read: no file can have this name") from None
     if len(data) > MAX_BYTES:
         raise FileError(path, f"is larger than {MAX_BYTES >> 20} MiB")
     encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8")

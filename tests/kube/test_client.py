@@ -61,6 +61,9 @@ async def test_odd_replies_become_errors_and_are_not_retried(client, proxy):
         (refuse(503, retry_after="Fri, 31 Dec 2027 23:59:59 GMT"), 503, 0),
         (answer(b"<html>Bad Gateway</html>", 502), 502, 0),
         (answer(b"[]", 500), 500, 0),
+        (answer(b'{"message":' + b"[" * 100_000, 500), 500, 0),
+        (answer(b'{"message": "%s"}' % (b"x" * 100_000), 422), 422, 0),
+        (answer(b'{"message": "%s"}' % (b"html" * 2_000_000), 422), 422, 0),
         (answer(b"<html>Sign in</html>"), 0, 0),
         (answer(b"[]"), 0, 0),
         (answer(b""), 0, 0),
@@ -69,7 +72,7 @@ async def test_odd_replies_become_errors_and_are_not_retried(client, proxy):
         proxy.inject(fault)
         error = await failure(client.get(NODES))
         assert (error.status, error.retry_after) == (status, retry_after)
-        assert "html" not in str(error)
+        assert "html" not in str(error) and len(str(error)) < 5000
     assert len(proxy.calls) == len(cases)
 
 
@@ -125,7 +128,7 @@ async def test_a_token_file_that_is_caught_empty_does_not_leave_us_anonymous(pro
 async def test_an_exec_plugin_is_run_again_before_its_token_is_refused(
     cluster, proxy, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(module, "_TOKEN_REFRESH", 0.1)
+    monkeypatch.setattr(module, "_REFRESH", 0.1)
     credential = tmp_path / "credential.json"
     version = "client.authentication.k8s.io/v1"
 
