@@ -186,7 +186,7 @@ def _resources(start: Start, planned: Borrower) -> Json:
     return {
         # Short of disk, the kubelet first evicts pods that use more than they asked for. By asking
         # for none a borrower is always among them, and by its priority ahead of every tenant.
-        "requests": {**held, "cpu": f"{asked['cpu']}m", "ephemeral-storage": "0"},
+        "requests": {**held, "cpu": f"{asked.get('cpu', 0)}m", "ephemeral-storage": "0"},
         "limits": {**held, "ephemeral-storage": _quantity(_SCRATCH + weights)},
     }
 
@@ -219,7 +219,10 @@ def _add_cache(spec: Json, cache: Cache, model: str, engine: Engine) -> None:
             "command": ["chown", f"{engine.user}:0", _CACHE],
             "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
             "resources": {
-                "requests": {"cpu": "1m", "ephemeral-storage": "0"},
+                "requests": {
+                    "cpu": container["resources"]["requests"]["cpu"],
+                    "ephemeral-storage": "0",
+                },
                 "limits": {"memory": "64Mi", "ephemeral-storage": "64Mi"},
             },
             "securityContext": {"runAsNonRoot": False, "runAsUser": 0, **_confined("CHOWN")},

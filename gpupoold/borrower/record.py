@@ -14,9 +14,9 @@ _MEMORY = 12 << 30
 
 def borrower_shape(workload: Workload, pool: GPUPool, gpus: int) -> Shape:
     spec, resource = workload.spec, pool.spec.resource_name
-    cpu, memory = spec.cpu or _CPU * gpus, spec.memory or _MEMORY * gpus
+    cpu, memory = _CPU * gpus if spec.cpu is None else spec.cpu, spec.memory or _MEMORY * gpus
     return Shape(
-        requests={"pods": 1, "cpu": cpu, "memory": memory, resource: gpus},
+        requests={"pods": 1, **({"cpu": cpu} if cpu else {}), "memory": memory, resource: gpus},
         namespace=pool.namespace,
         labels={
             names.MANAGED_BY: names.MANAGER,

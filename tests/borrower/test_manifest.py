@@ -43,10 +43,11 @@ def variables(container):
 
 
 @pytest.mark.parametrize("cache", [{}, {"enabled": True}])
-def test_the_pod_reads_back_as_the_borrower_that_was_decided(cache):
+@pytest.mark.parametrize("cpu", ["1500m", 0])
+def test_the_pod_reads_back_as_the_borrower_that_was_decided(cache, cpu):
     tolerations = [{"key": "team", "value": "ml", "effect": "NoSchedule"}]
     pool = pool_record(tolerations=tolerations, preemption={"gracePeriod": "2500ms"}, cache=cache)
-    start = start_of(resolved(gpus=2, cpu="1500m"), pool, closes_at=1_800_003_600.0)
+    start = start_of(resolved(gpus=2, cpu=cpu), pool, closes_at=1_800_003_600.0)
     pod = msgspec.json.decode(json.dumps(borrower_manifest(start, NOW)), type=Pod)
     planned = as_borrower(start, NOW)
     # The API server fills in these two.
@@ -63,6 +64,13 @@ def test_the_pod_reads_back_as_the_borrower_that_was_decided(cache):
     pod.spec.termination_grace_period_seconds = 60  # as an admission webhook might
     borrower = read_borrower(pod, "lilac-system")
     assert (borrower.grace, borrower.asked_grace) == (60, 3)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "asked"), [(None, "4000m"), (0, "0m"), ("0.0", "0m"), (1, "1000m")]
+)
+def test_only_an_unset_cpu_gets_the_default(cpu, asked):
+    assert engine(resolved(gpus=2, cpu=cpu))["resources"]["requests"]["cpu"] == asked
 
 
 def test_the_deadline_ends_a_borrower_at_the_close():

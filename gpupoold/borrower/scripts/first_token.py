@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import sys
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection
 from typing import Any
 
 # An engine refuses the routes that its model cannot serve, so each kind is tried in turn.
@@ -36,8 +36,8 @@ def main(port: int, seconds: float) -> None:
             if reply.get(result):
                 return
             refusals.append(f"{path} gave {reply.get('status', 'nothing')}")
-    except (OSError, HTTPException, ValueError, LookupError) as error:
-        sys.exit(f"the engine is not serving yet: {error!r}")
+    except Exception as error:  # no connection, or a reply of any other shape
+        sys.exit(f"the engine is not serving yet: {error!r:.200}")
     sys.exit(", ".join(refusals))
 
 

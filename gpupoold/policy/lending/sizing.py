@@ -132,7 +132,9 @@ def _unlabelled(need: str, fact: str) -> Miss:
 
 
 def _request(bounds: Bounds | None) -> float:
-    return (bounds.request or bounds.limit or 0) if bounds else 0
+    if bounds and bounds.request is not None:
+        return bounds.request
+    return (bounds and bounds.limit) or 0
 
 
 def _card_rank(spec: WorkloadSpec, device: Device) -> tuple[float, float]:

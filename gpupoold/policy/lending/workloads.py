@@ -130,7 +130,7 @@ def _revision(spec: WorkloadSpec) -> str:
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
     fields = attrs.asdict(spec, filter=lambda _, v: v not in (None, ()), value_serializer=plain)
-    # Spelling out a default changes nothing.
+    # Spelling out a default changes nothing. Nor does `cpu: 0`, or an upgrade would replace pods.
     defaults = {"gpus": 1, "qos": QoS.MEDIUM}
     kept = {k: v for k in REVISED_FIELDS if (v := fields.get(k)) and v != defaults.get(k)}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]

@@ -107,3 +107,16 @@ async def test_the_probe_passes_only_on_a_token_or_an_embedding(serve, replies, 
         return web.Response(status=500)
 
     assert await run("first_token", await serve(engine)) == expected
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["[]", '{"data": 1}', '{"data": [{"id": "a"}]}x', "[" * 5000],
+    ids=lambda body: body[:12],
+)
+async def test_the_probe_fails_in_one_line_on_an_odd_reply(serve, body):
+    async def engine(_):
+        return web.Response(text=body)
+
+    code, why = await run("first_token", await serve(engine))
+    assert (code, why.partition(":")[0], why.count("\n")) == (1, "the engine is not serving yet", 0)

@@ -192,3 +192,8 @@ def test_hardware_tells_nodes_apart_by_what_sizing_reads_and_by_nothing_else():
 
     assert key(labels={"zone": "a"}) == key(labels={"zone": "b"})
     assert len({key(), key(gpus=4), key(L4), key(labels={"nvidia.com/gpu.memory": "1"})}) == 4
+
+
+def test_a_request_of_zero_is_not_replaced_by_the_limit():
+    assert outcome({"resources": {"tflops": {"request": 0, "limit": 500}}}, T4) == 1
+    assert isinstance(size({"resources": {"tflops": {"limit": 500}}}, T4), Miss)
