@@ -20,6 +20,7 @@ from gpupoold.api.names import DEFAULT_NAMESPACE
 from gpupoold.kube.exec_plugin import Issued, run_plugin
 from gpupoold.kube.kubeconfig import Cluster, Kubeconfig, User
 from gpupoold.kube.library import Configuration, config
+from gpupoold.settings.address import is_host
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import read_documents, read_text
 from gpupoold.settings.proxy import proxy_for
@@ -86,6 +87,8 @@ class Credentials:
         authorization = provided or _authorization(user, issued)
         if not re.fullmatch("[ -~]*", authorization):
             raise UserError("the token must be one line of ASCII")
+        if cluster.tls_server_name and not is_host(cluster.tls_server_name):
+            raise UserError("tls-server-name must be a host's name")
         cert, secure = "", _url(server, has_token=bool(authorization)).scheme == "https"
         if secure:
             ca = _pem(cluster, "certificate-authority")
@@ -150,7 +153,11 @@ def _authorization(user: User, issued: Issued) -> str:
 def _url(text: str, *, has_token: bool) -> URL:
     with suppress(ValueError):
         url = URL(text)
-        if url.scheme in ("http", "https") and url.host and not (has_token and url.user):
+        if (
+            url.scheme in ("http", "https")
+            and is_host(url.raw_host or "")
+            and not (has_token and url.user)
+        ):
             return url
     raise UserError("server must be a URL such as https://HOST:6443")
 

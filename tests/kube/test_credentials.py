@@ -223,6 +223,8 @@ async def test_a_plugins_rubbish_is_named_and_not_quoted(kubeconfig, plugin, cau
         ({"client-key-data": "s3cret"}, {}, "client-key-data is not base64"),
         ({}, {"certificate-authority": os.devnull}, "is empty"),
         ({}, {"server": "https://me:s3cret@127.0.0.1:x"}, "server must be"),
+        ({}, {"server": "https://127..1"}, "server must be"),
+        ({}, {"tls-server-name": ".a"}, "tls-server-name must be"),
     ],
 )
 async def test_a_fault_in_a_kubeconfig_is_named_and_not_quoted(kubeconfig, user, cluster, cause):

@@ -1,0 +1,93 @@
+"""What the Kubernetes client reads, and what the scripts in a borrower do."""
+
+import base64
+import json
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import trustme
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gpupoold.borrower.scripts.await_idle import shows_load
+from gpupoold.kube.client import read_refusal
+from gpupoold.kube.credentials import Credentials
+from gpupoold.kube.exec_plugin import Issued, read_issued
+from gpupoold.kube.kubeconfig import Kubeconfig
+from gpupoold.kube.wire import Lines
+from gpupoold.settings.errors import UserError
+from tests.support.fuzz import ODD_TEXTS, damaged, edited
+
+_LEAF = trustme.CA().issue_cert("a.test")
+CERT, KEY = _LEAF.cert_chain_pems[0].bytes(), _LEAF.private_key_pem.bytes()
+CLUSTER = {
+    "server": "https://127.0.0.1:6443",
+    "certificate-authority-data": base64.b64encode(CERT).decode(),
+    "insecure-skip-tls-verify": False,
+    "tls-server-name": "a",
+    "proxy-url": "http://me:s3cret@127.0.0.1:1",
+}
+USERS = (
+    {"token": "s3cret", "username": "me", "password": "s3cret"},
+    {"client-certificate-data": base64.b64encode(CERT + KEY).decode()},
+    {"exec": {"apiVersion": "v1", "command": "a", "env": [{"name": "A", "value": "s3cret"}]}},
+)
+KUBECONFIGS = [
+    {
+        "current-context": "a",
+        "contexts": [{"name": "a", "context": {"cluster": "a", "user": "a"}}],
+        "clusters": [{"name": "a", "cluster": CLUSTER}],
+        "users": [{"name": "a", "user": user}],
+    }
+    for user in USERS
+]
+ISSUED = {
+    "apiVersion": "v1",
+    "status": {
+        "token": "s3cret",
+        "clientCertificateData": CERT.decode(),
+        "clientKeyData": KEY.decode(),
+        "expirationTimestamp": "2027-03-01T00:00:00Z",
+    },
+}
+STATUS = {"kind": "Status", "code": 429, "message": "slow down", "details": {"causes": [{}]}}
+PAGE = b'# HELP a\nvllm:num_requests_running{a="b} 1"} 0.0\nvllm:num_requests_waiting 0 17\nb 1\n'
+
+
+def encoded(document):
+    whole = damaged([document]).map(lambda each: json.dumps(each).encode())
+    return whole | edited([json.dumps(document).encode()])
+
+
+@given(damaged(KUBECONFIGS), encoded(ISSUED))
+def test_a_kubeconfig_and_its_plugin_give_access_or_a_line_without_secrets(document, output):
+    try:
+        kubeconfig = Kubeconfig({Path("config"): document})
+        cluster, user = kubeconfig.select(kubeconfig.current_context())
+        issued = read_issued(output, user.exec.api_version) if user.exec else Issued()
+        access = Credentials(None).access(cluster, user, issued)
+    except UserError as error:
+        assert str(error).isprintable() and len(str(error)) < 500
+        assert "s3cret" not in str(error) and KEY.decode()[40:60] not in str(error)
+    else:
+        assert access.authorization.isascii() and access.authorization.isprintable()
+        assert access.server.lower().startswith("http") and "s3cret" not in repr(access)
+
+
+@given(encoded(STATUS), st.sampled_from(ODD_TEXTS), st.lists(st.integers(0, 200), max_size=5))
+def test_any_reply_gives_a_short_error_and_the_same_lines_however_it_is_cut(body, wait, cuts):
+    error = read_refusal(429, "Too Many Requests", body, wait)
+    assert error.status == 429 and 0 <= error.retry_after <= 60
+    assert 0 < len(str(error).encode()) < 20_000
+
+    stream, lines = body.replace(b",", b"\n"), Lines()
+    chunks = (stream[start:end] for start, end in pairwise([0, *sorted(cuts), None]))
+    found = [line for chunk in chunks for line in lines.feed(chunk)]
+    assert found == [line for line in stream.split(b"\n")[:-1] if line.strip()]
+
+
+@given(edited([PAGE]))
+def test_the_hook_never_misses_a_request_on_a_page_that_it_can_read(page):
+    with suppress(ValueError, IndexError):  # the hook then lets the engine stop
+        assert shows_load([*page.split(b"\n"), b"vllm:num_requests_waiting 1"])
