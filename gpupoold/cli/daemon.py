@@ -1,6 +1,7 @@
 """Runs a long-lived command until it is told to stop."""
 
 import asyncio
+import resource
 import signal
 from collections.abc import Coroutine
 from contextlib import suppress
@@ -22,8 +23,17 @@ def run_until_stopped(work: Coroutine[Any, Any, None]) -> None:
         with suppress(asyncio.CancelledError):
             await task
 
+    _raise_descriptor_limit()
     with exporting_traces():
         uvloop.run(main())
+
+
+def _raise_descriptor_limit() -> None:
+    # Many shells allow only 1,024, and each server's connections are limited to a share of them.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else hard
+    if soft != resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
 def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

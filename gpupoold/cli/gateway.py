@@ -1,5 +1,4 @@
 import asyncio
-import resource
 from pathlib import Path
 
 import click
@@ -51,7 +50,6 @@ def command(
             "give --api-keys-file, set gateway.oidc, or pass --allow-anonymous"
         )
     gateway = Gateway(settings, api_keys_file)
-    _prepare_for_many_streams()
 
     async def serve() -> None:
         async with Client.connect(kubeconfig) as client:
@@ -71,11 +69,3 @@ def command(
                     stopping = True
 
     daemon.run_until_stopped(serve())
-
-
-def _prepare_for_many_streams() -> None:
-    # A stream takes two descriptors, and many shells allow only 1,024.
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 1 << 16 if hard == resource.RLIM_INFINITY else hard
-    if soft != resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -23,6 +23,8 @@ from gpupoold.settings.address import Address
 
 Job = Callable[[], Coroutine[Any, Any, None]]
 
+_IDLE_CONNECTIONS = 4096  # beside those of maxRequests
+
 
 class Gateway:
     def __init__(self, settings: Settings, keys_file: Path | None = None) -> None:
@@ -55,7 +57,12 @@ class Gateway:
                 stack.callback(tasks.create_task(job()).cancel)
             # A client that hangs up cancels its handler, and with it the work upstream.
             site = serving(
-                server.app, address, "gateway", handler_cancellation=True, shutdown_timeout=2
+                server.app,
+                address,
+                "gateway",
+                max_connections=settings.max_requests + _IDLE_CONNECTIONS,
+                handler_cancellation=True,
+                shutdown_timeout=2,
             )
             bound = await stack.enter_async_context(site)
             stack.push_async_callback(server.finish_uploads)

@@ -18,6 +18,8 @@ from gpupoold.telemetry.probes import probe_app
 
 log = structlog.get_logger(__name__)
 
+_MAX_CONNECTIONS = 1024  # an operator keeps none between its syncs
+
 
 async def run_hub(
     config_dir: Path, listen: Address, http_address: Address, certificate: Certificate | None
@@ -37,7 +39,9 @@ async def run_hub(
     tls = certificate.context if certificate else None
     syncs = SyncServer(fleet, metrics).app
     async with (
-        serving(syncs, listen, "sync", tls=tls, auto_decompress=False, shutdown_timeout=2),
+        serving(
+            syncs, listen, "sync", tls, _MAX_CONNECTIONS, auto_decompress=False, shutdown_timeout=2
+        ),
         serving(internal, http_address, "probes", shutdown_timeout=2),
         asyncio.TaskGroup() as tasks,
     ):

@@ -1,62 +1,18 @@
-"""Every use of aiohttp's private parts, and every way in which we go behind its back.
+"""The ways in which a stream's events go behind aiohttp's back.
 
-pyproject.toml caps aiohttp's version for this module's sake. Run its tests before raising the cap.
+pyproject.toml caps aiohttp's version for the sake of this module and of `server_protocol.py`. Run
+their tests before raising the cap.
 """
 
 import asyncio
 import re
-import socket
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 
 import attrs
-from aiohttp import ClientResponse, web
+from aiohttp import ClientResponse
 
-_ACCEPT_BATCH = 256
-_LAST_HANDSHAKES = 0.5  # seconds; a client that never finishes its own must not hold up the exit
 _CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,5})\r\ndata: ")
-
-
-class EagerSite(web.TCPSite):
-    """Accepts all waiting connections at once.
-
-    uvloop accepts one in each turn of the loop. With a thousand streams a turn takes tens of
-    milliseconds, so only a few dozen new clients a second would get in.
-    """
-
-    async def start(self) -> None:
-        self._copies: list[socket.socket] = []
-        self._joining: set[asyncio.Task[None]] = set()
-        await super().start()
-        for each in self._server.sockets:  # type: ignore[union-attr]
-            copy = socket.fromfd(each.fileno(), each.family, each.type)
-            copy.setblocking(False)
-            self._copies.append(copy)
-            asyncio.get_running_loop().add_reader(copy.fileno(), self._accept, copy)
-
-    async def stop(self) -> None:
-        for copy in self._copies:
-            asyncio.get_running_loop().remove_reader(copy.fileno())
-            copy.close()
-        await super().stop()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_HANDSHAKES):
-                await asyncio.gather(*self._joining)
-
-    def _accept(self, listener: socket.socket) -> None:
-        with suppress(OSError):  # none is left, or the loop will meet the same error
-            for _ in range(_ACCEPT_BATCH):
-                task = asyncio.create_task(self._join(listener.accept()[0]))
-                self._joining.add(task)
-                task.add_done_callback(self._joining.discard)
-
-    async def _join(self, client: socket.socket) -> None:
-        assert self._runner.server
-        loop = asyncio.get_running_loop()
-        try:
-            await loop.connect_accepted_socket(self._runner.server, client, ssl=self._ssl_context)
-        except OSError:  # which includes a failed TLS handshake
-            client.close()
 
 
 def write_chunk(transport: asyncio.Transport, data: bytes) -> None:

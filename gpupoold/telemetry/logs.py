@@ -1,6 +1,7 @@
 """Structured logs: one JSON object a line on standard error, libraries' lines included."""
 
 import logging
+import traceback
 
 import structlog
 
@@ -18,7 +19,7 @@ def configure_logs(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
-            foreign_pre_chain=stamps,
+            foreign_pre_chain=[*stamps, _without_quotes],
             processors=[
                 structlog.stdlib.ProcessorFormatter.remove_processors_meta,
                 structlog.processors.format_exc_info,
@@ -29,3 +30,18 @@ def configure_logs(level: str) -> None:
     # Libraries stay at warning whatever the level: their debug lines can hold request bodies.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("gpupoold").setLevel(level.upper())
+
+
+def _without_quotes(
+    _: object, __: str, line: structlog.typing.EventDict
+) -> structlog.typing.EventDict:
+    """Cuts a library's report of an exception down to where it arose and its type.
+
+    The exception's text, and the objects that asyncio lists, can quote a header or a body.
+    """
+    if exc_info := line.pop("exc_info", None):
+        kind, _, stack = exc_info
+        frames = "".join(traceback.format_tb(stack))
+        line["exception"] = f"Traceback (most recent call last):\n{frames}{kind and kind.__name__}"
+        line["event"] = line["event"].partition("\n")[0]
+    return line

@@ -26,18 +26,6 @@ def test_aiohttps_version_is_capped():
     assert "<" in requirement
 
 
-async def test_a_site_has_the_private_attributes_that_the_eager_site_reads():
-    runner = web.AppRunner(web.Application())
-    await runner.setup()
-    try:
-        site = web.TCPSite(runner, "127.0.0.1", 0)
-        await site.start()
-        assert site._server.sockets
-        assert (site._runner, site._ssl_context) == (runner, None)
-    finally:
-        await runner.cleanup()
-
-
 async def test_chunks_can_bypass_aiohttps_writer_and_its_reader_on_a_connection_that_is_reused():
     steps, taken, peers = asyncio.Queue(), [], []
 
