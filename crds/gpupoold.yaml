@@ -406,6 +406,21 @@ spec:
                     message:
                       description: What was done for it.
                       type: string
+              setAside:
+                description: The cluster's first 20 objects that are set aside.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - name
+                  - message
+                  properties:
+                    name:
+                      description: Its kind and name.
+                      type: string
+                    message:
+                      description: What is wrong with it, and what is done instead.
+                      type: string
               conditions:
                 description: Lending names what keeps the next GPU from being lent.
                 type: array

@@ -96,8 +96,10 @@ def _subjects(observer: Observer, settings: OperatorSettings) -> _Subjects:
     running = {borrower.workload for borrower in view.ledger.borrowers()}
     for name in running.union(view.resources.served(InferenceWorkload)):
         subjects["workload", name] = partial(explain_workload, view, name)
-    for name, tenant in tenants(observer.core, observer.informers.pods.records.values()).items():
-        subjects["tenant", name] = partial(explain_tenant, observer.core, tenant, settings.reclaim)
+    core, informers = observer.core, observer.informers
+    records = (r for each in (informers.pods, *informers.optional) for r in each.records.values())
+    for name, tenant in tenants(core, records).items():
+        subjects["tenant", name] = partial(explain_tenant, core, name, tenant, settings.reclaim)
     return subjects
 
 

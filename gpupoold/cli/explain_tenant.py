@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 
 from gpupoold.api import Json
-from gpupoold.api.records import Tenant
+from gpupoold.api.records import Tenant, Unreadable
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.actions import Delete
@@ -19,21 +19,34 @@ from gpupoold.policy.report.pool_status import describe_wait
 
 _ROUNDS = 3
 
+_Subject = Tenant | Demand | Unreadable
 
-def tenants(core: Core, pods: Iterable[object]) -> dict[str, Tenant | Demand]:
+
+def tenants(core: Core, records: Iterable[object]) -> dict[str, _Subject]:
     """Pods, and queued jobs that may have none yet, by NAMESPACE/NAME."""
     demands = core.observed.demands
     demands.refresh()
-    found: dict[str, Tenant | Demand] = {
+    found: dict[str, _Subject] = {
         demand.name.rpartition(" ")[2]: demand for demand in demands.current.values()
     }
-    for pod in pods:
-        if isinstance(pod, Tenant):
-            found[f"{pod.shape.namespace}/{pod.name}"] = pod
+    for each in records:
+        if isinstance(each, Tenant):
+            found[f"{each.shape.namespace}/{each.name}"] = each
+        elif isinstance(each, Unreadable):
+            found.setdefault(f"{each.namespace}/{each.name}", each)
     return found
 
 
-def explain_tenant(core: Core, tenant: Tenant | Demand, settings: ReclaimSettings) -> Json:
+def explain_tenant(core: Core, name: str, tenant: _Subject, settings: ReclaimSettings) -> Json:
+    facts = {} if isinstance(tenant, Unreadable) else _explain(core, tenant, settings)
+    notes = core.observed.set_aside.notes()
+    if causes := sorted(str(note.cause) for note in notes if note.name.endswith(f" {name}")):
+        aside = f"it is set aside: {'; '.join(causes)}"
+        facts["summary"] = "; ".join(filter(None, (aside, facts.get("summary"))))
+    return facts
+
+
+def _explain(core: Core, tenant: Tenant | Demand, settings: ReclaimSettings) -> Json:
     if isinstance(tenant, Demand):
         return _explain_demand(core, tenant, settings)
     if not (waiting := tenant.waiting):

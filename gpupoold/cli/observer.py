@@ -25,6 +25,7 @@ timeout_option = options.duration_option(
 )
 
 _CLOCK_SKEW = 60
+_NAMED = 5  # of the objects that are set aside
 
 
 class Observer:
@@ -90,7 +91,13 @@ class Observer:
         """Why what is shown may not be what is happening."""
         if self._stale():
             return [f"the connection to {self._client.server} is lost; this is the last state seen"]
-        return [*self._about_pools(), *await self._about_the_operator()]
+        return [*self._about_pools(), *self._set_aside(), *await self._about_the_operator()]
+
+    def _set_aside(self) -> Iterator[str]:
+        notes = sorted(self.core.observed.set_aside.notes(), key=lambda note: note.name)
+        yield from (f"{note.name} is set aside: {note.cause}" for note in notes[:_NAMED])
+        if more := len(notes[_NAMED:]):
+            yield f"{more} more objects are set aside"
 
     def _about_pools(self) -> Iterator[str]:
         for pool in self.core.observed.resources.by_uid.values():

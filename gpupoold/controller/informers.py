@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import structlog
+
 from gpupoold.api import names
 from gpupoold.kube.client import Client, path_of
 from gpupoold.kube.informer import Informer
@@ -15,14 +17,29 @@ from gpupoold.objects.pods import Pod, read_pod
 from gpupoold.objects.priority_classes import PriorityClass, read_priority_class
 from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
 from gpupoold.objects.schedulers.informers import scheduler_informers
+from gpupoold.objects.unreadable import read_unreadable
 from gpupoold.policy.actions import Action
 from gpupoold.policy.core import Core
 from gpupoold.policy.observed import Record
 from gpupoold.policy.state.watches import Watches
 
+log = structlog.get_logger(__name__)
+
 _OPTIONAL_WAIT = 5.0
 
 Act = Callable[[list[Action]], None]
+
+
+def crd_missing(name: str) -> str:
+    return f"the CRD {name} is not installed; run `gpupoold manifests | kubectl apply -f -`"
+
+
+def _is_absent(informer: Informer[Any]) -> bool:
+    return informer.error is not None and informer.error.status == 404
+
+
+def _log_error(name: str, error: Exception) -> None:
+    log.error("setting aside what cannot be judged", name=name, exc_info=error)
 
 
 class Informers:
@@ -30,20 +47,28 @@ class Informers:
         """Without `custom_resources`, no CRD is needed."""
         self.act: Act = lambda _: None  # called after every change, with the core's answer
         self._core = core
+        self._health = asyncio.Event()  # a watch has begun to work or to fail
         namespace = core.observed.resources.namespace
-        watch: Callable[..., Informer[Any]] = partial(
-            Informer, client, on_change=self.observe, on_health=self._health_changed
-        )
-        self.pods = watch("/api/v1/pods", Pod, partial(read_pod, namespace=namespace))
-        nodes = watch("/api/v1/nodes", NodeObject, read_node)
+        core.observed.set_aside.on_error = _log_error
+
+        def watch(kind: str, path: str, wire: Any, read: Callable[[Any], Any]) -> Informer[Any]:
+            unreadable = partial(read_unreadable, kind)
+            health = self._health_changed
+            return Informer(
+                client, path, wire, read, self.observe, on_health=health, unreadable=unreadable
+            )
+
+        self.pods = watch("pod", "/api/v1/pods", Pod, partial(read_pod, namespace=namespace))
+        nodes = watch("node", "/api/v1/nodes", NodeObject, read_node)
         path = path_of("scheduling.k8s.io/v1", "priorityclasses")
-        priority_classes = watch(path, PriorityClass, read_priority_class)
-        readers = {
-            path_of(names.POOL_API, "gpupools"): read_pool,
-            path_of(names.WORKLOAD_API, "inferenceworkloads"): read_workload,
-            path_of(names.WORKLOAD_API, "inferenceprofiles", namespace): read_profile,
-        }
-        self.custom = [watch(p, CustomObject, r) for p, r in readers.items() if custom_resources]
+        priority_classes = watch("priorityclass", path, PriorityClass, read_priority_class)
+        readers = (
+            ("pool", path_of(names.POOL_API, "gpupools"), read_pool),
+            ("workload", path_of(names.WORKLOAD_API, "inferenceworkloads"), read_workload),
+            ("profile", path_of(names.WORKLOAD_API, "inferenceprofiles", namespace), read_profile),
+        )
+        self.custom = [watch(k, p, CustomObject, r) for k, p, r in readers if custom_resources]
+        self.missing_crds = ""  # what to tell the user, while any is not installed
         self.required = [self.pods, nodes, priority_classes, *self.custom]
         self.optional = scheduler_informers(client, self.observe, self._health_changed)
         self.all = [*self.required, *self.optional]
@@ -55,8 +80,10 @@ class Informers:
                 tasks.create_task(informer.run())
 
     async def synced(self) -> None:
-        for informer in self.required:
-            await informer.synced.wait()
+        """Does not wait for a CRD that is missing, since tenants still need their GPUs back."""
+        while any(not (each.synced.is_set() or _is_absent(each)) for each in self.required):
+            self._health.clear()
+            await self._health.wait()
         # A job seen before its queue would look as if it had quota. But an optional watch that is
         # broken must not hold up every reclaim.
         with suppress(TimeoutError):
@@ -68,6 +95,12 @@ class Informers:
         self.act(self._core.observe(old, new, time.monotonic()))
 
     def _health_changed(self) -> None:
+        self._health.set()
+        absent = (each.name for each in self.custom if _is_absent(each))
+        missing = "; ".join(map(crd_missing, absent))
+        if missing and missing != self.missing_crds:
+            log.error(f"waiting, and lending nothing: {missing}")
+        self.missing_crds = missing
         errors = {each: each.error.status for each in self.optional if each.error}
         # A scheduler that is not installed is no cause for doubt, nor is one that we may not read.
         failing = (each for each, status in errors.items() if status not in (403, 404))

@@ -45,6 +45,7 @@ class Leader:
         self._recorder = Recorder(writer, core.observed.resources.namespace)
         self._status = StatusWriter(core.observed.resources, writer)
         self._secrets = SecretCheck(client, core, self._act)
+        self.rounds = self._preemption.decisions, self._reconciler.queue  # these send no request
 
     async def run(self) -> None:
         core, preemption, recorder = self._core, self._preemption, self._recorder

@@ -53,6 +53,11 @@ class OperatorMetrics:
             "The longest that a tenant has now been waiting for borrowers to leave",
             lambda: core.leadership.reclaimer.longest_wait(time.monotonic()),
         )
+        single(
+            "gpupoold_set_aside_objects",
+            "Objects that cannot be read or judged, in whole or in part",
+            lambda: len(core.observed.set_aside.notes()),
+        )
         gauge("gpupoold_gpus", "GPUs by state", self._gpus)
         gauge("gpupoold_pool_phase", "1 for each pool's present phase", self._phases)
         gauge("gpupoold_watch_age_seconds", "Since a watch last showed life", self._watch_ages)

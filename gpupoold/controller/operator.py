@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import secrets
 import socket
 import time
@@ -31,6 +32,7 @@ from gpupoold.telemetry.probes import probe_app
 log = structlog.get_logger(__name__)
 
 _EXIT_DELAY = 5.0  # seconds for which /healthz names a loop that died, before the process ends
+_LONGEST_FAILURE = 30.0  # of every round, before /healthz asks for a restart
 
 
 @attrs.frozen
@@ -54,6 +56,7 @@ class Operator:
         for resource in options.given:
             informers.observe(None, resource)
         self._failure: str | None = None
+        self._leader: Leader | None = None
         self._lease = lease = None
         if options.lease_duration:
             identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
@@ -73,10 +76,10 @@ class Operator:
     async def run(self) -> None:
         """Runs until it is cancelled. Borrowers are left running."""
         options = self._options
-        await check_reads(self._client, self._informers)
+        await check_reads(self._client, self._informers, needs_crds=options.dry_run)
         if not options.dry_run:
             await check_writes(self._client, options.namespace, lease=bool(self._lease))
-        app = probe_app(self._metrics, unready=self._unready, unhealthy=lambda: self._failure)
+        app = probe_app(self._metrics, unready=self._unready, unhealthy=self._unhealthy)
         async with serving(app, options.http_address, "probes"):
             try:
                 await self._operate()
@@ -126,7 +129,11 @@ class Operator:
             if missing := self._core.observed.missing_priority_classes():
                 advice = "run `gpupoold manifests | kubectl apply -f -`"
                 log.error(f"nothing is lent without PriorityClass {missing}; {advice}")
-            await self._new_leader().run()
+            self._leader = self._new_leader()
+            try:
+                await self._leader.run()
+            finally:
+                self._leader = None
 
         async with asyncio.TaskGroup() as tasks:
             acting = tasks.create_task(act())
@@ -135,6 +142,15 @@ class Operator:
                 log.warning("the lease is lost")
                 acting.cancel()
 
+    def _unhealthy(self) -> str | None:
+        for queue in self._leader.rounds if self._leader else ():
+            since = min(queue.failing_since.values(), default=math.inf)
+            if time.monotonic() - since > _LONGEST_FAILURE:
+                return f"every round of {queue.name} fails; see the log"
+        return self._failure
+
     def _unready(self) -> str | None:
+        if self._informers.missing_crds:
+            return self._informers.missing_crds
         waiting = [each.name for each in self._informers.required if not each.synced.is_set()]
         return f"listing {', '.join(waiting)}" if waiting else None

@@ -35,23 +35,23 @@ class PreemptionEngine:
         self._writer = writer
         self._act = act
         self._on_reclaim = on_reclaim
-        self._decisions = WorkQueue("reclaim", longest_retry=1)
+        self.decisions = WorkQueue("reclaim", longest_retry=1)
         # A window that closes on thousands of borrowers must not stand in a tenant's way.
         self._urgent = WorkQueue("urgent-drains", longest_retry=1)
         self._routine = WorkQueue("drains", longest_retry=2)
-        self.queues = (self._decisions, self._urgent, self._routine)
+        self.queues = (self.decisions, self._urgent, self._routine)
         self._wheel = TimerWheel()
         self._senders = defaultdict[str, _Sender](_Sender)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._decisions.run(self._reclaim))
+            tasks.create_task(self.decisions.run(self._reclaim))
             tasks.create_task(self._urgent.run(self._send_in_order, workers=16))
             tasks.create_task(self._routine.run(self._send_in_order, workers=8))
             tasks.create_task(self._wheel.run(self._timer_fired))
 
     def wake(self) -> None:
-        self._decisions.add("tenants")
+        self.decisions.add("tenants")
 
     def add(self, action: Delete | SetTimer) -> None:
         if isinstance(action, Delete):
@@ -68,7 +68,7 @@ class PreemptionEngine:
     async def _reclaim(self, key: str) -> None:
         actions, wake, _ = self._core.reclaim(time.monotonic())
         self._on_reclaim(actions)
-        self._decisions.add_after(key, wake - time.monotonic())
+        self.decisions.add_after(key, wake - time.monotonic())
 
     def _timer_fired(self, name: str) -> None:
         self._act(self._core.timer_fired(name, time.monotonic()))

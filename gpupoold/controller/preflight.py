@@ -1,6 +1,6 @@
 """Finds at start-up what would otherwise fail later, and says in one line what to do."""
 
-from gpupoold.controller.informers import Informers
+from gpupoold.controller.informers import Informers, crd_missing
 from gpupoold.kube.client import ApiError, Client
 from gpupoold.kube.lease import NAME as LEASE
 from gpupoold.settings.errors import UserError
@@ -19,17 +19,16 @@ _LEASE = tuple((verb, "coordination.k8s.io", "leases") for verb in ("get", "crea
 _ROLES = "the Helm chart's roles list all that is needed"
 
 
-async def check_reads(client: Client, informers: Informers) -> None:
+async def check_reads(client: Client, informers: Informers, *, needs_crds: bool = True) -> None:
     for informer in informers.required:
         try:
-            await client.get(informer.path, {"limit": 1})
+            await informer.peek()
         except ApiError as error:
             problems = {
                 0: f"cannot reach the cluster at {client.server} ({error}); check --kubeconfig",
                 401: f"{client.server} does not accept the credentials; check --kubeconfig",
                 403: f"not allowed to list {informer.name}; grant list and watch: {_ROLES}",
-                404: f"the CRD {informer.name} is not installed;"
-                " run `gpupoold manifests | kubectl apply -f -`",
+                **({404: crd_missing(informer.name)} if needs_crds else {}),
             }
             if error.status in problems:  # anything else is a busy server, which informers outlast
                 raise UserError(problems[error.status]) from None

@@ -25,7 +25,7 @@ def _pause_after(began: float) -> float:
 
 class Reconciler:
     def __init__(self, core: Core, preemption: PreemptionEngine, on_plan: Act) -> None:
-        self.queue = WorkQueue("lending", longest_retry=5)
+        self.queue = WorkQueue("lending", longest_retry=1)
         self._core = core
         self._preemption = preemption
         self._on_plan = on_plan

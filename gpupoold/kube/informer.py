@@ -13,12 +13,14 @@ import aiohttp
 import msgspec
 import structlog
 
-from gpupoold.kube.client import ApiError, Client, Query
-from gpupoold.kube.wire import Lines, Meta, Object, Page, Status, WatchEvent
+from gpupoold.kube.client import TIMEOUT, ApiError, Client, Query
+from gpupoold.kube.nesting import decode_shallow
+from gpupoold.kube.wire import Lines, Meta, Page, Status, WatchEvent, Wire
 
 log = structlog.get_logger(__name__)
 
 _PAGE_SIZE = 500
+_PAGE_BYTES = 32 << 20  # 500 objects can take 750 MB, so a larger page is asked for in tenths
 _TIME_SLICE = 0.0005  # seconds of decoding before other tasks get to run
 # The server ends each watch after this long, so a watch that outlasts it has a dead connection.
 # Resuming is cheap, and this bounds how long a change can go unnoticed.
@@ -27,8 +29,18 @@ _WATCH_MARGIN = 3
 _MAX_BACKOFF = 2.0
 _ABSENT_RETRY = 5.0
 _PAGE_TRIES = 10  # before the whole list starts again
+_MAX_CAUSE = 200
 
-_decode_event = msgspec.json.Decoder(WatchEvent).decode
+
+class _Identity(Wire):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+
+
+class _Identified(Wire):
+    metadata: _Identity
 
 
 class _HasMeta(Protocol):
@@ -45,7 +57,9 @@ class Informer(Generic[R]):
 
     Objects are decoded as `wire` and turned into records by `record`, which may return None for
     those of no interest. An `optional` collection that is not served counts as empty. If the
-    path depends on which versions are served, `discover` gives it before each list.
+    path depends on which versions are served, `discover` gives it before each list. An object
+    that cannot be read is logged once. `unreadable` makes its record from its JSON and the cause;
+    without that it keeps its last record.
     """
 
     def __init__(
@@ -60,6 +74,7 @@ class Informer(Generic[R]):
         optional: bool = False,
         on_health: Callable[[], None] = lambda: None,
         discover: Callable[[], Awaitable[str]] | None = None,
+        unreadable: Callable[[msgspec.Raw, str], R] | None = None,
     ) -> None:
         self.path = path
         self.records: dict[str, R] = {}  # by UID
@@ -78,6 +93,7 @@ class Informer(Generic[R]):
         self._query = query or {}
         self._optional = optional
         self._discover = discover
+        self._read_unreadable = unreadable
         self._listed = False
         self._version = ""  # the resourceVersion that the watch has reached
         self._current: set[str] | None = None  # while listing: UIDs that are up to date
@@ -188,19 +204,22 @@ class Informer(Generic[R]):
                     changes.setdefault(uid, None)
         return changes
 
+    async def peek(self) -> Page:
+        """Lists one object, which shows whether the collection can be read, and its version."""
+        return await self._get_page({"limit": 1}, aiohttp.ClientTimeout(total=TIMEOUT))
+
     async def _page(self, token: str) -> Page:
         if self._discover and not token:
             self.path = await self._discover()
-        query = {**self._query, "limit": _PAGE_SIZE, **({"continue": token} if token else {})}
         timeout = aiohttp.ClientTimeout(total=60, connect=5, sock_read=20)
-        tries = 0
+        tries, limit = 0, _PAGE_SIZE
         while True:
+            query = {**self._query, "limit": limit, **({"continue": token} if token else {})}
             try:
-                async with self._client.open("GET", self.path, query, timeout) as response:
-                    return msgspec.json.decode(await response.read(), type=Page)
-            except (ValueError, RecursionError) as error:
-                raise ApiError(0, f"unreadable list: {error}") from None
+                return await self._get_page(query, timeout)
             except ApiError as error:
+                if error.status == 413 and (limit := limit // 10):
+                    continue
                 # Only this page is retried, to spare a struggling server the whole list.
                 tries += error.status != 429
                 transient = error.status in (0, 429) or error.status >= 500
@@ -208,6 +227,18 @@ class Informer(Generic[R]):
                     raise
                 self.counts["failures"] += 1
                 await asyncio.sleep(error.retry_after or _MAX_BACKOFF / 2)
+
+    async def _get_page(self, query: Query, timeout: aiohttp.ClientTimeout) -> Page:
+        data = bytearray()
+        async with self._client.open("GET", self.path, query, timeout) as response:
+            async for chunk in response.content.iter_any():
+                data += chunk
+                if len(data) > _PAGE_BYTES:
+                    raise ApiError(413, f"a page is longer than {_PAGE_BYTES} bytes")
+        try:
+            return decode_shallow(data, Page)
+        except ValueError as error:
+            raise ApiError(0, f"unreadable list: {error}") from None
 
     async def _watch(self) -> None:
         backoff = _Backoff()
@@ -230,7 +261,7 @@ class Informer(Generic[R]):
                         await self._follow(response)
                 if time.monotonic() - began < 1:
                     raise ApiError(0, "the watch was closed at once")
-            except (ApiError, msgspec.DecodeError, RecursionError, UnicodeError) as cause:
+            except (ApiError, msgspec.DecodeError, UnicodeError) as cause:
                 error = cause if isinstance(cause, ApiError) else ApiError(0, str(cause))
                 if error.status in (403, 404, 410, 504):
                     raise error from None
@@ -248,8 +279,8 @@ class Informer(Generic[R]):
     async def _check_version(self, version: str) -> None:
         """Relists if etcd was restored: a watch from a version in its future stays silent."""
         while True:
-            with suppress(ApiError, msgspec.ValidationError):
-                page = msgspec.convert(await self._client.get(self.path, {"limit": 1}), Object)
+            with suppress(ApiError):
+                page = await self.peek()
                 if _precedes(page.metadata.resource_version, version):
                     self.relist()
                 self._mark_alive()
@@ -257,12 +288,12 @@ class Informer(Generic[R]):
             await asyncio.sleep(_MAX_BACKOFF / 2)
 
     def _apply_event(self, line: bytes) -> str:
-        event = _decode_event(line)
+        event = decode_shallow(line, WatchEvent)
         if event.type == "ERROR":
             failure = msgspec.json.decode(event.object, type=Status)
             raise ApiError(failure.code, failure.message)
         if event.type == "BOOKMARK":
-            return msgspec.json.decode(event.object, type=Object).metadata.resource_version
+            return msgspec.json.decode(event.object, type=_Identified).metadata.resource_version
         self.counts["events"] += 1
         uid, version, record = self._decode(event.object)
         if event.type == "DELETED":
@@ -277,13 +308,16 @@ class Informer(Generic[R]):
         try:
             wire = self._object.decode(raw)
             return wire.metadata.uid, wire.metadata.resource_version, self._record(wire)
-        except (ValueError, RecursionError) as error:
-            meta = msgspec.json.decode(raw, type=Object).metadata
+        except Exception as error:  # whatever it is, the other objects must still be read
+            meta = msgspec.json.decode(raw, type=_Identified).metadata
+            cause = str(error)[:_MAX_CAUSE]
             if meta.uid not in self._unreadable:
                 self._unreadable.add(meta.uid)
                 name = f"{meta.namespace}/{meta.name}"
-                log.warning("skipping an object", path=self.path, name=name, cause=str(error))
-            return meta.uid, meta.resource_version, self.records.get(meta.uid)
+                log.warning("skipping an object", path=self.path, name=name, cause=cause)
+            read = self._read_unreadable
+            record = read(raw, cause) if read else self.records.get(meta.uid)
+            return meta.uid, meta.resource_version, record
 
     def _store(self, uid: str, new: R | None) -> None:
         if self._current is not None:

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import time
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
@@ -24,6 +25,7 @@ class WorkQueue:
     def __init__(self, name: str, *, longest_retry: float = 30) -> None:
         self.name = name
         self.retries = 0
+        self.failing_since: dict[str, float] = {}  # by key, until its work succeeds
         self._longest_retry = longest_retry
         self._ready = asyncio.Queue[str]()
         self._needed: set[str] = set()
@@ -73,6 +75,7 @@ class WorkQueue:
             try:
                 pause = await work(key)
                 self._delays.pop(key, None)
+                self.failing_since.pop(key, None)
             except Exception as error:
                 pause = self._failed(key, error)
             if pause:
@@ -91,8 +94,10 @@ class WorkQueue:
         self._needed.add(key)
         last = self._delays.get(key)
         delay = self._delays[key] = min(last * 2, self._longest_retry) if last else _FIRST_RETRY
+        self.failing_since.setdefault(key, time.monotonic())
         if not isinstance(error, ApiError):
-            log.error("work failed", queue=self.name, key=key, exc_info=error)
+            if not last:
+                log.error("work failed", queue=self.name, key=key, exc_info=error)
             return delay
         if not last:
             log.warning("retrying", queue=self.name, key=key, status=error.status, cause=str(error))

@@ -2,16 +2,23 @@
 
 import sys
 from datetime import datetime
+from functools import lru_cache
 
 import msgspec
+import structlog
 
 from gpupoold.api import names
+from gpupoold.api.names import QoS
 from gpupoold.api.records import Borrower, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
+from gpupoold.objects.bounds import within_bounds
 from gpupoold.objects.schedulers.integrations import read_annotations
 from gpupoold.objects.shapes import ContainerResourceStatus, PodSpec, apply_resize, read_shape
 from gpupoold.settings.address import Address
 
+log = structlog.get_logger(__name__)
+
+_PRIORITY_CLASSES = {each.priority_class for each in QoS}
 _STILL_STARTING = ("", "ContainerCreating", "PodInitializing")
 _FATAL_REASONS = ("CrashLoopBackOff", "InvalidImageName", "ErrImageNeverPull")
 _MAX_ERROR = 300
@@ -63,7 +70,7 @@ def read_pod(pod: Pod, namespace: str) -> Borrower | Tenant | None:
 
 def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
     meta, status = pod.metadata, pod.status
-    if not (pool := _owning_pool(meta, namespace)):
+    if not (pool := _owning_pool(pod, namespace)):
         return None
     conditions = {each.type: each for each in _conditions.decode(status.conditions) or ()}
     ready, scheduled, target = (
@@ -78,7 +85,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         uid=meta.uid,
         pool=pool.name,
         pool_uid=pool.uid,
-        workload=meta.labels[names.WORKLOAD_LABEL],
+        workload=meta.labels[names.WORKLOAD_LABEL] if _is_labelled(meta) else "",
         model=meta.annotations.get(names.MODEL, ""),
         revision=meta.annotations.get(names.REVISION, ""),
         priority=pod.spec.priority,
@@ -87,7 +94,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         shape=read_shape(pod.spec, meta.namespace, meta.labels),
         created=meta.created,
         grace=max(grace, meta.deletion_grace_period_seconds),
-        asked_grace=int(asked) if asked.isdecimal() else grace,
+        asked_grace=int(asked) if asked.isdecimal() and len(asked) < 19 else grace,
         closes_at=_unix_time(meta.annotations.get(names.CLOSES_AT, "")),
         bound=bool(pod.spec.node_name),
         address=str(Address(status.pod_ip, ports[0])) if status.pod_ip and ports else "",
@@ -100,23 +107,30 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
     )
 
 
-def _owning_pool(meta: Meta, namespace: str) -> Owner | None:
+def _owning_pool(pod: Pod, namespace: str) -> Owner | None:
     """A pod with no owning pool is a tenant, which gpupoold must never touch."""
-    ours = (
-        meta.namespace == namespace
-        and meta.labels.get(names.MANAGED_BY) == names.MANAGER
-        and names.POOL_LABEL in meta.labels
-        and names.WORKLOAD_LABEL in meta.labels
+    meta = pod.metadata
+    # Its labels can be overwritten, and its PriorityClass cannot be changed.
+    ours = meta.namespace == namespace and (
+        _is_labelled(meta) or pod.spec.priority_class_name in _PRIORITY_CLASSES
     )
     owner = meta.controller if ours else None
     is_pool = owner and (owner.api_version, owner.kind) == (names.POOL_API, "GPUPool")
     return owner if is_pool else None
 
 
+def _is_labelled(meta: Meta) -> bool:
+    return (
+        meta.labels.get(names.MANAGED_BY) == names.MANAGER
+        and names.POOL_LABEL in meta.labels
+        and names.WORKLOAD_LABEL in meta.labels
+    )
+
+
 def _unix_time(text: str) -> float | None:
     try:
         return datetime.fromisoformat(text).timestamp()
-    except ValueError:
+    except (ValueError, OverflowError):
         return None
 
 
@@ -143,19 +157,34 @@ def _read_tenant(pod: Pod) -> Tenant | None:
     if pod.status.phase in ("Failed", "Succeeded") or (terminating and not spec.node_name):
         return None
     resize = _count_resize(pod) if b'"PodResize' in bytes(pod.status.conditions) else ""
+    shape, cut = within_bounds(read_shape(spec, sys.intern(meta.namespace), meta.labels))
+    annotations, malformed = read_annotations(meta, bound=bool(spec.node_name))
+    ignored = [f"{field} is too long" for field in cut]
+    for cause in ignored:
+        _warn_once("skipping a field", f"{meta.namespace}/{meta.name}", cause=cause)
+    for key, cause in malformed.items():
+        name = f"{meta.namespace}/{meta.name}"
+        _warn_once("skipping a malformed annotation", name, annotation=key, cause=cause)
+        ignored.append(f"annotation {key}: {cause}")
     return Tenant(
         meta.uid,
         meta.name,
-        read_shape(spec, sys.intern(meta.namespace), meta.labels),
+        shape,
         sys.intern(spec.node_name),
         terminating,
         None if spec.node_name else _waiting(pod),
-        read_annotations(meta, bound=bool(spec.node_name)),
+        annotations,
         bool(spec.resource_claims),
         spec.priority,
         _gang(spec),
         resize == "Deferred",
+        "; ".join(ignored),
     )
+
+
+@lru_cache(maxsize=1 << 15)
+def _warn_once(event: str, pod: str, **facts: str) -> None:
+    log.warning(event, pod=pod, **facts)
 
 
 def _count_resize(pod: Pod) -> str:
@@ -183,7 +212,7 @@ def _waiting(pod: Pod) -> Waiting:
         scheduler=pod.spec.scheduler_name,
         preempts=pod.spec.preemption_policy != "Never",
         gated=bool(pod.spec.scheduling_gates),
-        verdict=next(refusals, ""),
+        verdict=next(refusals, "")[:_MAX_ERROR],
         nominated=pod.status.nominated_node_name,
         owner=owner.uid if owner else "",
     )

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from gpupoold.api import Json
 from gpupoold.api.names import PAUSED
 from gpupoold.api.resources.crds import POOL, PROFILE, WORKLOAD, Kind
 from gpupoold.api.resources.pool import GPUPool
@@ -55,9 +56,20 @@ def _read(record: type[R], kind: Kind, wire: CustomObject, **more: Any) -> R:
         generation=meta.generation,
         spec=spec,
         problem=problem,
-        status=wire.status if isinstance(wire.status, dict) else {},
+        status=_sound_fields(wire.status, kind.status),
         **more,
     )
+
+
+def _sound_fields(status: Any, cls: type | None) -> Json:
+    """Others may write a status too, and decisions read it back."""
+    sound = {}
+    for member in members(cls) if cls and isinstance(status, dict) else ():
+        if member.name in status:
+            with suppress(Invalid):
+                structure(status[member.name], member.type, ignore_unknown=True)
+                sound[member.name] = status[member.name]
+    return sound
 
 
 def _salvage(data: Any, cls: type) -> Any:

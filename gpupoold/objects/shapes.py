@@ -103,6 +103,7 @@ class PodSpec(Wire):
     scheduling_group: _SchedulingGroup | None = None
     workload_ref: _WorkloadRef | None = None
     priority: int = 0
+    priority_class_name: str = ""
     preemption_policy: str = ""
     resource_claims: tuple[Any, ...] = ()
     termination_grace_period_seconds: int = 30

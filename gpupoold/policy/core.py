@@ -7,6 +7,7 @@ are in the ledger before a call returns, so the next decision sees them whatever
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import attrs
@@ -27,7 +28,7 @@ from gpupoold.policy.lending.availability import (
     lead_time,
 )
 from gpupoold.policy.lending.desired import Desired, SyncState
-from gpupoold.policy.lending.limits import LONGEST_SLEEP, enforce_limits
+from gpupoold.policy.lending.limits import LONGEST_SLEEP, enforce_limits, enforce_pool_limits
 from gpupoold.policy.lending.planner import Plan
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.snapshot import Snapshot
@@ -62,7 +63,8 @@ class Leadership:
     secrets: Secrets = attrs.Factory(dict)
     availability: Mapping[str, Availability] = attrs.Factory(dict)
     unplaced: Mapping[str, Cause] = attrs.Factory(dict)
-    planned: tuple[int, int] | None = None  # the versions that the last plan saw
+    resumed: bool = False  # the cooldowns of an earlier leader
+    planned: tuple[int, ...] | None = None  # the versions that the last plan saw
     plan_at: float = -math.inf  # when the next one is due in any case
 
 
@@ -87,7 +89,7 @@ class Core:
 
     def _new_leadership(self) -> Leadership:
         observed = self.observed
-        reclaimer = Reclaimer(self.ledger, observed.demands, self._settings.reclaim)
+        reclaimer = Reclaimer(observed, self._settings.reclaim)
         return Leadership(reclaimer, Drains(observed), Desired(observed))
 
     # Observations.
@@ -97,10 +99,15 @@ class Core:
         drain = self.observed.update(old, new, now)
         if isinstance(old, _PLANNED_FOR) or isinstance(new, _PLANNED_FOR):
             self._replan()
-            self._pools_changed |= isinstance(new or old, GPUPool)
-        if not (drain and self.leading):
+            self._pools_changed |= isinstance(old, GPUPool) or isinstance(new, GPUPool)
+        altered, self.observed.altered = self.observed.altered, []
+        if not self.leading:
             return []
-        return self.leadership.drains.pod_changed(drain, now, gone=not isinstance(new, Borrower))
+        if not drain:
+            return self._drain(altered, now)
+        self._replan()
+        gone = drain.borrower.name not in self.ledger.drains
+        return self.leadership.drains.pod_changed(drain, now, gone=gone)
 
     def observe_watches(self, watches: Watches) -> None:
         self.observed.watches = watches
@@ -159,17 +166,22 @@ class Core:
     def is_plan_due(self, now: float) -> bool:
         """Most tenants' events change nothing about GPUs, and cost no plan."""
         self.catch_up(now)
-        self.leadership.reclaimer.notice(now)
         return now >= self.leadership.plan_at or self.leadership.planned != self._versions()
 
     def lend(self, now: float, wall: float, suffixes: Iterator[str]) -> Step:
-        """Plans for the whole cluster, if that is due. `suffixes` make pods' names unique."""
+        """Plans for the whole cluster, if that is due. `suffixes` make pods' names unique.
+
+        Whatever else fails, the brake, windows and caps still drain.
+        """
         actions: list[Action] = []
         try:
+            self.leadership.reclaimer.notice(now)
             for batch in self._plan(now, wall, suffixes) if self.is_plan_due(now) else ():
                 actions += batch
         except Exception as error:
             self._replan()
+            with suppress(Exception):  # the first error is the one to report
+                actions += self._drain(enforce_pool_limits(self._snapshot(now, wall)), now)
             return Step(actions, now, error)
         return Step(actions, self.next_plan)
 
@@ -178,9 +190,12 @@ class Core:
         return min(self.leadership.plan_at, self.observed.inventory.deadlines.next)
 
     def view(self, now: float, wall: float) -> Snapshot:
+        self.leadership.desired.refresh(self.leadership.sync, now)
+        return self._snapshot(now, wall)
+
+    def _snapshot(self, now: float, wall: float) -> Snapshot:
         observed, lead = self.observed, self.leadership
         self.catch_up(now)
-        lead.desired.refresh(lead.sync, now)
         lead.availability = availability_of_pools(
             observed, lead.sync, lead.secrets, lead.availability, wall
         )
@@ -198,12 +213,14 @@ class Core:
             self._sizer,
             lead.reclaimer.tenants.values(),
             lead.unplaced,
+            observed.set_aside,
         )
 
     def _plan(self, now: float, wall: float, suffixes: Iterator[str]) -> Iterator[list[Action]]:
         """Yields each batch of actions as soon as it is in the ledger."""
         lead = self.leadership
-        if lead.planned is None:
+        if not lead.resumed:
+            lead.resumed = True
             self._resume_cooldowns(now)
         snapshot = self.view(now, wall)
         over_limits, deadline = enforce_limits(snapshot)
@@ -245,8 +262,9 @@ class Core:
                 if note.get("reason") == "Resting":
                     self.ledger.rest(note.get("name"), now + REST)
 
-    def _versions(self) -> tuple[int, int]:
-        return self.observed.inventory.version, self.leadership.reclaimer.version
+    def _versions(self) -> tuple[int, ...]:
+        parts = self.observed.inventory, self.leadership.reclaimer, self.observed.set_aside
+        return tuple(each.version for each in parts)
 
     def _replan(self) -> None:
         self.leadership.plan_at = -math.inf

@@ -2,35 +2,48 @@
 
 from collections import Counter
 
+import attrs
+
 from gpupoold.api.names import QoS
-from gpupoold.api.records import Borrower, Node, Tenant
+from gpupoold.api.records import Borrower, Node, Tenant, Unreadable
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.api.resources.crds import CustomResource
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.reasons import Why
+from gpupoold.policy.state.admission import altered
 from gpupoold.policy.state.health import Health
 from gpupoold.policy.state.inventory import Inventory
 from gpupoold.policy.state.ledger import Drain, Ledger
+from gpupoold.policy.state.nodes import WHOLE_NODE
 from gpupoold.policy.state.resources import CustomResources
+from gpupoold.policy.state.set_aside import Note, SetAside
 from gpupoold.policy.state.watches import Watches
 
 # A QoS level stands for its PriorityClass.
-Record = Tenant | Borrower | Node | SchedulerObject | CustomResource | QoS
+Record = Tenant | Borrower | Node | SchedulerObject | CustomResource | QoS | Unreadable
 _Pod = Tenant | Borrower | None
+_PLACE = "workload", "node", "pool_uid"
 
 
 class Observed:
     def __init__(self, namespace: str) -> None:
         self.ledger = Ledger()
-        self.inventory = Inventory(self.ledger)
-        self.demands = Demands()
+        self.set_aside = SetAside()
+        self.inventory = Inventory(self.ledger, self.set_aside)
+        self.demands = Demands(self.set_aside)
         self.health = Health()
         self.resources = CustomResources(namespace)
         self.watches = Watches()
+        self.altered: list[Drain] = []  # that are called for; the reader empties it
+        self._disowned: set[str] = set()  # UIDs of our own pods that were admitted with no owner
         self._priority_classes = Counter[QoS]()
 
     def update(self, old: Record | None, new: Record | None, now: float) -> Drain | None:
         """Returns the drain that the change is about, if it is about one."""
+        for each in (old, new):
+            if isinstance(each, Unreadable) or (isinstance(each, Tenant) and each.ignored):
+                self.set_aside.put("read", each.uid, _note(new))
+        old, new = _stand_in(old), _stand_in(new)
         if isinstance(old, _Pod) and isinstance(new, _Pod):
             return self._pod_changed(old, new, now)
         if isinstance(old, Node | None) and isinstance(new, Node | None):
@@ -57,6 +70,8 @@ class Observed:
         self.health.keep_only({each.workload for each in borrowers}, borrowers)
 
     def _pod_changed(self, old: _Pod, new: _Pod, now: float) -> Drain | None:
+        old = self._if_disowned(old) if old and old.uid in self._disowned else old
+        new = self._if_disowned(new)
         # Editing a pod's labels or owner can turn a tenant into a borrower, or back.
         was = old if isinstance(old, Tenant) else None
         tenant = new if isinstance(new, Tenant) else None
@@ -64,12 +79,15 @@ class Observed:
             self.ledger.tenant_changed(was, tenant, now)
             self.demands.tenant_changed(was, tenant)
         if isinstance(new, Borrower):
+            new = self._compared_with_plan(new)
             self.health.observe(old if isinstance(old, Borrower) else None, new, now)
             self.ledger.put_borrower(new)
             if new.deleting:
                 self.ledger.begin_drain(self._begun_by_others(new))
             return self.ledger.drains.get(new.name)
-        if isinstance(old, Borrower) and self.ledger.borrower(old.name) is old:
+        known = self.ledger.borrower(old.name) if isinstance(old, Borrower) else None
+        if old and known and known.uid == old.uid:
+            self._disowned.discard(old.uid)
             self.health.forget_borrower(old.name)
             return self.ledger.drop_borrower(old.name)
         return None
@@ -79,3 +97,44 @@ class Observed:
             return Drain(borrower, Why.PREEMPTED())
         pool = self.resources.pool(borrower.pool_uid)
         return Drain(borrower, None if pool and not pool.deleting else Why.POOL_DELETED())
+
+    def _if_disowned(self, pod: _Pod) -> _Pod:
+        """A pod that we have just created is ours, even if admission has removed its owner."""
+        if not (isinstance(pod, Tenant) and (known := self.ledger.borrower(pod.name))):
+            return pod
+        planned = (known.shape.namespace, known.priority, known.uid)
+        if pod.uid not in self._disowned and (pod.shape.namespace, pod.priority, "") != planned:
+            return pod
+        self._disowned.add(pod.uid)
+        return attrs.evolve(known, uid=pod.uid, pool_uid="", deleting=pod.terminating)
+
+    def _compared_with_plan(self, seen: Borrower) -> Borrower:
+        known = self.ledger.borrower(seen.name)
+        if not known or known.uid not in ("", seen.uid):
+            return seen
+        parts = altered(known, seen, self.ledger.nodes[known.node].spare)
+        if parts and seen.name in self.ledger.live:
+            cause = Why.ALTERED(" and ".join(parts), known.shape.namespace)
+            self.altered.append(Drain(known, cause))
+        # Until it is gone, it counts for the workload and on the node that it was meant for.
+        lost = {name: getattr(known, name) for name in _PLACE if not getattr(seen, name)}
+        return attrs.evolve(seen, **lost) if lost else seen
+
+
+def _note(record: Record | None) -> Note | None:
+    if isinstance(record, Unreadable):
+        name = "/".join(filter(None, (record.namespace, record.name)))
+        on_node = Why.UNREADABLE_ON_NODE(record.node, record.cause)
+        return Note(
+            f"{record.kind} {name}", on_node if record.node else Why.UNREADABLE(record.cause)
+        )
+    if isinstance(record, Tenant) and record.ignored:
+        return Note(f"pod {record.shape.namespace}/{record.name}", Why.PARTLY_READ(record.ignored))
+    return None
+
+
+def _stand_in(record: Record | None) -> Record | None:
+    """What cannot be read counts as absent, but a pod as holding all of its node."""
+    if not isinstance(record, Unreadable):
+        return record
+    return Tenant(record.uid, record.name, WHOLE_NODE, record.node) if record.node else None

@@ -68,6 +68,10 @@ class Why(Enum):
     ENGINE_ENDED = "the engine ended", Reason.UNHEALTHY
     NEVER_READY = "not ready in {}", Reason.UNHEALTHY
     NO_LONGER_READY = "no longer ready", Reason.UNHEALTHY
+    ALTERED = (
+        "something, such as a mutating webhook, changed the pod's {}; exempt namespace {} from it",
+        Reason.UNHEALTHY,
+    )
 
     # What became of a create or a drain.
     LENT = "{} x {} for {}", None, "Lent"
@@ -91,7 +95,15 @@ class Why(Enum):
     GPUS_SHARED = "its GPUs are shared ({})"
     HELD_BY_TENSORFUSION = "a TensorFusion worker holds GPUs on it"
     HELD_THROUGH_DRA = "a tenant holds devices on it through DRA"
+    HELD_BY_UNREADABLE = "a pod on it cannot be read, and may hold any of its GPUs"
+    TOO_MANY_GPUS = "it offers over {} GPUs, which cannot be whole cards"
     TAINTED = "spec.tolerations does not cover its taint {}"
+
+    # Why an object is set aside.
+    UNREADABLE = "it cannot be read, and is left out: {}"
+    UNREADABLE_ON_NODE = "it cannot be read, so nothing is lent on node {}: {}"
+    PARTLY_READ = "it is judged without what cannot be read: {}"
+    UNJUDGED = "gpupoold failed to judge it ({}); the operator's log has the details"
 
     # Why a workload gets no more replicas.
     AWAITING_DRAIN = "waiting for a drain to end, or for a tenant to be placed"

@@ -29,6 +29,11 @@ def picks(term: PodTerm, pod: Shape) -> bool:
     )
 
 
+def selected_keys(pod: Shape) -> set[str]:
+    """The keys of the labels by which it picks other pods."""
+    return {each.key for term in pod.affinity + pod.anti_affinity for each in term.selector or ()}
+
+
 def _covers(toleration: Toleration, taint: Taint) -> bool:
     return (
         toleration.effect in ("", taint.effect)
@@ -57,8 +62,8 @@ def _meets(requirement: Requirement, value: str | None) -> bool:
             return value is None
     if requirement.operator == IS_MODEL:
         return is_model(value or "", requirement.values[0])
-    try:
-        difference = int(value or "") - int(requirement.values[0])
+    try:  # no number that Kubernetes compares has more than 20 characters
+        difference = int((value or "")[:21]) - int(requirement.values[0][:21])
     except (ValueError, IndexError):
         return False
     return difference > 0 if requirement.operator == "Gt" else difference < 0

@@ -7,7 +7,9 @@ import msgspec
 from gpupoold.objects.pods import Pod, read_pod
 from gpupoold.objects.schedulers.integrations import SOURCES
 from gpupoold.policy.demand.tracker import Demands
+from gpupoold.policy.state.set_aside import SetAside
 from tests.support.scheduler_objects import GPU
+from tests.support.world import strict
 
 
 def read(made):
@@ -26,7 +28,7 @@ def read(made):
 
 class Feed:
     def __init__(self, *objects):
-        self.demands = Demands()
+        self.demands = Demands(strict(SetAside()))
         self._records = {}
         self.put(*objects)
 

@@ -20,12 +20,23 @@ MONDAY_NOON = datetime(2027, 1, 4, 12, tzinfo=UTC).timestamp()
 NEVER = Waiting(preempts=False, verdict="Unschedulable")
 
 
+def strict(set_aside):
+    """Lets an exception in a decision fail the test, where the operator would only log it."""
+
+    def reraise(_, error):
+        raise error
+
+    set_aside.on_error = reraise
+    return set_aside
+
+
 class World:
     """Nothing happens by itself: a test plays scheduler and kubelet, and calls `think`."""
 
     def __init__(self, **nodes):
         self.now = 0.0
         self.core = Core("ours", OperatorSettings())
+        strict(self.core.observed.set_aside)
         self.ledger, self.reclaim = self.core.ledger, self.core.leadership.reclaimer
         # The cluster's objects, by name.
         self.nodes, self.pools, self.workloads, self.tenants = {}, {}, {}, {}

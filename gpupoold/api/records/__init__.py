@@ -115,6 +115,19 @@ class Tenant:
     priority: int = 0
     group: str = ""  # the gang that its spec names: NAME, or WORKLOAD/GROUP/REPLICA in 1.35
     growing: bool = False  # the kubelet has put off a resize for lack of room
+    ignored: str = ""  # the fields and annotations that could not be read, and why
+
+
+@attrs.frozen
+class Unreadable:
+    """Stands for an object of any kind that could not be read."""
+
+    uid: str
+    kind: str
+    namespace: str
+    name: str
+    cause: str
+    node: str = ""  # on which a pod holds room
 
 
 @attrs.frozen

@@ -4,6 +4,8 @@ import attrs
 
 from gpupoold.api.records import Shape
 
+MAX_POD_SETS = 32  # of one demand: a search's time grows with their square
+
 
 @attrs.frozen
 class TopologyRequest:
@@ -37,3 +39,13 @@ class Demand:
     nominated: str = ""  # the node that its scheduler is clearing for its one pod
     priority: int = 0
     linger: float = 0  # seconds that its room stays unlent if it goes without binding
+    refused: bool = False  # its scheduler has turned it down, whether or not it will preempt
+
+    @property
+    def namespace(self) -> str:
+        return self.pod_sets[0].shape.namespace
+
+    @property
+    def heard(self) -> bool:
+        """Whether its scheduler has said anything of it."""
+        return self.refused or self.urgent or bool(self.nominated)

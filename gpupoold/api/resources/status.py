@@ -34,6 +34,14 @@ class TenantNote:
 
 
 @attrs.frozen
+class ObjectNote:
+    """An object that cannot be read or judged, in whole or in part."""
+
+    name: Annotated[str, "Its kind and name."]
+    message: Annotated[str, "What is wrong with it, and what is done instead."]
+
+
+@attrs.frozen
 class PoolStatus:
     observed_generation: Annotated[int, "The generation that this describes."]
     phase: Annotated[str, "Active, Draining, Inactive or Invalid."]
@@ -57,6 +65,9 @@ class PoolStatus:
         tuple[NodeNote, ...], "The first 50 nodes with idle GPUs that are not lent."
     ] = ()
     tenants: Annotated[tuple[TenantNote, ...], "The first 20 tenants that wait for its GPUs."] = ()
+    set_aside: Annotated[
+        tuple[ObjectNote, ...] | None, "The cluster's first 20 objects that are set aside."
+    ] = None
     conditions: Annotated[
         tuple[Condition, ...], "Lending names what keeps the next GPU from being lent."
     ] = ()

@@ -7,13 +7,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from gpupoold.api.records import Unreadable
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.kube.client import ApiError, Client
 from gpupoold.kube.informer import Informer
 from gpupoold.objects.schedulers.integrations import SOURCES
 from gpupoold.objects.schedulers.wire import Source
+from gpupoold.objects.unreadable import read_unreadable
 
-OnChange = Callable[[SchedulerObject | None, SchedulerObject | None], None]
+_Record = SchedulerObject | Unreadable
 
 _DISCOVERY_KEPT = 4.0  # seconds: less than an absent resource's wait between looks
 
@@ -43,13 +45,18 @@ class _Discovery:
 
 
 def scheduler_informers(
-    client: Client, on_change: OnChange, on_health: Callable[[], None]
-) -> list[Informer[SchedulerObject]]:
+    client: Client,
+    on_change: Callable[[_Record | None, _Record | None], None],
+    on_health: Callable[[], None],
+) -> list[Informer[_Record]]:
     discovery = _Discovery(client)
     watch = partial(Informer, client, on_change=on_change, optional=True, on_health=on_health)
     informers: list[Informer[Any]] = []
     for each in SOURCES:
         newest = f"/apis/{each.group}/{each.versions[0]}/{each.resource}"
         discover = partial(discovery.served_path, each)
-        informers.append(watch(newest, each.wire, each.record, discover=discover))
+        unreadable = partial(read_unreadable, f"{each.resource.removesuffix('s')}.{each.group}")
+        informers.append(
+            watch(newest, each.wire, each.record, discover=discover, unreadable=unreadable)
+        )
     return informers

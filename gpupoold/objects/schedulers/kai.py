@@ -1,15 +1,17 @@
 """Reads KAI's PodGroups, and its annotations for fractions of cards."""
 
+from typing import Annotated
+
 from msgspec import field
 
 from gpupoold.api.records import schedulers as keys
 from gpupoold.api.records.schedulers import Group, Scheduler
 from gpupoold.kube.wire import Condition, Meta, Wire
-from gpupoold.objects.schedulers.wire import Count, Integration, count
+from gpupoold.objects.schedulers.wire import Count, Integration, Roles, count, short
 
 
 def _fraction(text: str) -> str:
-    if not 0.0001 <= float(text) <= 1:
+    if not 0.0001 <= float(short(text)) <= 1:
         raise ValueError("not a fraction of one card")
     return text
 
@@ -33,7 +35,7 @@ class _SubGroup(Wire):
 class _Spec(Wire):
     min_member: Count | None = None
     min_sub_group: Count | None = None
-    sub_groups: tuple[_SubGroup, ...] = ()
+    sub_groups: Annotated[tuple[_SubGroup, ...], Roles] = ()
     topology_constraint: _Topology = field(default_factory=_Topology)
 
 

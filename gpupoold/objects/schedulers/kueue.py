@@ -1,5 +1,7 @@
 """Reads Kueue's Workloads and ResourceFlavors."""
 
+from typing import Annotated
+
 from msgspec import field
 
 from gpupoold.api.records import Toleration
@@ -7,7 +9,7 @@ from gpupoold.api.records import schedulers as keys
 from gpupoold.api.records.demand import PodSet, TopologyRequest
 from gpupoold.api.records.schedulers import Flavor, Group, Scheduler
 from gpupoold.kube.wire import Condition, Meta, Wire
-from gpupoold.objects.schedulers.wire import Count, Integration, Template, count
+from gpupoold.objects.schedulers.wire import Count, Integration, PodSets, Template, count
 from gpupoold.objects.shapes import equalities
 
 KUEUE = Integration(
@@ -37,7 +39,7 @@ class _PodSet(Wire):
 
 
 class _Spec(Wire):
-    pod_sets: tuple[_PodSet, ...] = ()
+    pod_sets: Annotated[tuple[_PodSet, ...], PodSets] = ()
     priority: int = 0
     active: bool = True
 

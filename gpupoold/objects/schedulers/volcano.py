@@ -1,11 +1,15 @@
 """Reads Volcano's PodGroups, Jobs and Queues."""
 
+from typing import Annotated
+
 from msgspec import field
 
+from gpupoold.api.records import Shape
 from gpupoold.api.records.demand import PodSet
 from gpupoold.api.records.schedulers import VOLCANO_GROUP, VOLCANO_TASK, Group, Queue, Scheduler
 from gpupoold.kube.wire import Condition, Meta, Wire
-from gpupoold.objects.schedulers.wire import Count, Integration, Template
+from gpupoold.objects.bounds import within_bounds
+from gpupoold.objects.schedulers.wire import Count, Integration, PodSets, Roles, Template
 from gpupoold.objects.shapes import Quantities, read_resources
 
 VOLCANO = Integration([VOLCANO_GROUP, VOLCANO_TASK])
@@ -13,7 +17,7 @@ VOLCANO = Integration([VOLCANO_GROUP, VOLCANO_TASK])
 
 class _GroupSpec(Wire):
     min_member: Count = 0
-    min_task_member: dict[str, Count] | None = None
+    min_task_member: Annotated[dict[str, Count], Roles] | None = None
     min_resources: Quantities | None = None
     queue: str = "default"
 
@@ -36,6 +40,7 @@ def _group(meta: Meta, spec: _GroupSpec, status: _GroupStatus) -> Group | None:
         if not name.startswith(("limits.", "count/"))
     }
     holding = (each for each in status.conditions or () if each.status == "True")
+    shape, _ = within_bounds(Shape(read_resources(totals)))
     return Group(
         Scheduler.VOLCANO,
         "PodGroup",
@@ -44,7 +49,7 @@ def _group(meta: Meta, spec: _GroupSpec, status: _GroupStatus) -> Group | None:
         minimum=max(spec.min_member - status.succeeded, 0),  # pods that finished still count
         # As in Volcano, the tasks' own minimums hold only if the group's covers them all.
         roles=roles if sum(roles.values()) <= spec.min_member and not status.succeeded else {},
-        resources=read_resources(totals),
+        resources=shape.requests,
         queue=spec.queue,
         phase=status.phase,
         reasons=tuple(each.reason for each in holding if each.type == "Unschedulable"),
@@ -60,7 +65,7 @@ class _Task(Wire):
 
 class _JobSpec(Wire):
     min_available: Count = 0
-    tasks: tuple[_Task, ...] = ()
+    tasks: Annotated[tuple[_Task, ...], PodSets] = ()
 
 
 class _Phase(Wire):

@@ -12,11 +12,16 @@ import attrs
 import msgspec
 
 from gpupoold.api.records import Shape
+from gpupoold.api.records.demand import MAX_POD_SETS
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.kube.wire import Object, Wire
+from gpupoold.objects.bounds import within_bounds
 from gpupoold.objects.shapes import PodSpec, read_shape
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=150_000)]  # no cluster holds more pods
+Roles = msgspec.Meta(max_length=1000)
+PodSets = msgspec.Meta(max_length=MAX_POD_SETS)
+_LONGEST_NAME = 317  # of a label's key, which is longer than that of an object
 Reader = Callable[..., SchedulerObject | None]
 
 
@@ -64,7 +69,16 @@ class Template(Wire):
 
     def shape(self, namespace: str) -> Shape:
         labels = self.metadata and self.metadata.labels
-        return read_shape(self.spec or PodSpec(), namespace, labels or {})
+        shape, cut = within_bounds(read_shape(self.spec or PodSpec(), namespace, labels or {}))
+        if cut:
+            raise ValueError(f"a template's {cut[0]} is too long")
+        return shape
+
+
+def short(text: str) -> str:
+    if len(text) > _LONGEST_NAME:
+        raise ValueError(f"longer than {_LONGEST_NAME} characters")
+    return text
 
 
 def count(text: str) -> str:

@@ -4,7 +4,7 @@ import msgspec
 
 from gpupoold.api.records import schedulers as keys
 from gpupoold.kube.wire import Wire
-from gpupoold.objects.schedulers.wire import Count, Integration
+from gpupoold.objects.schedulers.wire import Count, Integration, short
 
 
 class _TaskGroup(Wire):
@@ -17,5 +17,5 @@ def _gang_size(text: str) -> str:
 
 YUNIKORN = Integration(
     [keys.YUNIKORN_APP, keys.YUNIKORN_PLACEHOLDER],
-    {keys.YUNIKORN_TASK_GROUP: str, keys.YUNIKORN_TASK_GROUPS: _gang_size},
+    {keys.YUNIKORN_TASK_GROUP: short, keys.YUNIKORN_TASK_GROUPS: _gang_size},
 )

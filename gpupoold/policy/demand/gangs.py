@@ -8,7 +8,7 @@ from typing import Final, Literal, NamedTuple
 import attrs
 
 from gpupoold.api.records import Labels, Tenant, Toleration
-from gpupoold.api.records.demand import Demand, PodSet, TopologyRequest
+from gpupoold.api.records.demand import MAX_POD_SETS, Demand, PodSet, TopologyRequest
 from gpupoold.api.records.schedulers import Group, Scheduler, Shared
 from gpupoold.policy.demand.reshape import devices, tolerating
 
@@ -46,6 +46,10 @@ class Job:
     outcome: JobDemand = None  # the last one
 
     @property
+    def title(self) -> str:
+        return f"{self.scheduler} job {self.namespace}/{self.name}"
+
+    @property
     def pods(self) -> int:
         return self.pending.total() + self.placed.total()
 
@@ -71,6 +75,8 @@ def from_pod_group(job: Job, *, urgent: bool = False) -> JobDemand:
 
 def from_pods(job: Job, minimum: int, group: Group | None = None, *, urgent: bool) -> JobDemand:
     """The pending pods that bring the job to its minimum, or None if there are too few."""
+    if len(job.pending) > MAX_POD_SETS:
+        return PER_POD if job.pods >= minimum else None
     kinds = sorted(job.pending, key=_scheduling_order)
     taken = Counter[PodSignature]()
 
@@ -121,8 +127,8 @@ def _demand(
 ) -> JobDemand:
     if not pod_sets:
         return PER_POD
-    name = f"{job.scheduler} job {job.namespace}/{job.name}"
-    return Demand(job.key, name, owner or job.key, tuple(pod_sets), urgent, priority=priority)
+    demand = Demand(job.key, job.title, owner or job.key, tuple(pod_sets), urgent)
+    return attrs.evolve(demand, priority=priority, refused=job.refused > 0)
 
 
 def _scheduling_order(kind: PodSignature) -> tuple[int, int, str, int]:

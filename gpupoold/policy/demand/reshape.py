@@ -1,11 +1,12 @@
 """Rewrites shapes to say what a scheduler knows about a pod and its spec does not."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 import attrs
 
 from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Requirement, Resources, Selector, Shape, Toleration
+from gpupoold.api.records.demand import PodSet
 
 
 def devices(requests: Resources) -> dict[str, int]:
@@ -27,6 +28,12 @@ def on_cards(shape: Shape, count: int, mebibytes: int) -> Shape:
     shape = attrs.evolve(shape, requests={**shape.requests, NVIDIA_GPU: count})
     large_enough = Requirement("nvidia.com/gpu.memory", "Gt", (str(mebibytes - 1),))
     return if_labelled(shape, large_enough) if mebibytes else shape
+
+
+def with_labels(pod_set: PodSet, *keys: Container[str]) -> PodSet:
+    """The pod set with only the labels whose keys are given."""
+    labels = {k: v for each in keys for k, v in pod_set.shape.labels.items() if k in each}
+    return attrs.evolve(pod_set, shape=attrs.evolve(pod_set.shape, labels=labels))
 
 
 def tolerating(shape: Shape, tolerations: Iterable[Toleration]) -> Shape:

@@ -65,5 +65,13 @@ def needs(pod: Tenant, waiting: Waiting) -> PodSet:
 
 def pod_demand(pod: Tenant, waiting: Waiting) -> Demand:
     name, owner = f"pod {pod.shape.namespace}/{pod.name}", waiting.owner or pod.uid
-    pod_sets = (needs(pod, waiting),)
-    return Demand(pod.uid, name, owner, pod_sets, urgent(waiting), waiting.nominated, pod.priority)
+    return Demand(
+        pod.uid,
+        name,
+        owner,
+        (needs(pod, waiting),),
+        urgent(waiting),
+        waiting.nominated,
+        pod.priority,
+        refused=refused(waiting),
+    )

@@ -1,6 +1,6 @@
 """Follows tenants and their schedulers' objects, and keeps the demands that they amount to."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import attrs
@@ -9,9 +9,14 @@ from gpupoold.api.records import Shape, Tenant, Waiting
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject, Shared
 from gpupoold.policy.demand import kai, schedulers
-from gpupoold.policy.demand.gangs import PER_POD, Job, PodSignature
+from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, PodSignature
+from gpupoold.policy.demand.reshape import with_labels
 from gpupoold.policy.demand.schedulers import SCHEDULERS, Membership, membership
+from gpupoold.policy.selectors import selected_keys
 from gpupoold.policy.state.ledger import tally
+from gpupoold.policy.state.set_aside import SetAside
+
+_KEYS_KEPT = 10_000  # of labels that no pod selects on any more
 
 
 def job_key(scheduler: Scheduler, namespace: str, name: str) -> str:
@@ -21,13 +26,15 @@ def job_key(scheduler: Scheduler, namespace: str, name: str) -> str:
 class Demands:
     """Events only mark what they touch. `refresh` does the work, once for any number of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, set_aside: SetAside) -> None:
         self.current: dict[str, Demand] = {}
         self.served: set[str] = set()  # demands that the last refresh removed for having their room
+        self.selected = Counter[str]()  # label keys, and how many pods' affinities look at each
+        self._set_aside = set_aside
+        self._signatures: dict[str, PodSignature] = {}  # by UID, as each was counted
         self._unbound: dict[str, tuple[Tenant, Job | None]] = {}  # by UID
         self._jobs: dict[str, Job] = {}
         self._shared = defaultdict[Scheduler, dict[str, Shared]](dict)
-        self._selected: set[str] = set()  # label keys that some pod's affinity has looked at
         self._stale_pods: set[str] = set()
         self._stale_jobs: set[str] = set()
         self._stale_schedulers: set[Scheduler] = set()
@@ -35,14 +42,20 @@ class Demands:
 
     def tenant_changed(self, old: Tenant | None, new: Tenant | None) -> None:
         if old:
+            old = self._unbound[old.uid][0] if old.waiting else old
+            if old.shape.anti_affinity or old.shape.affinity:
+                self.selected.subtract(selected_keys(old.shape))
             if member := membership(old):
                 self._count(old, member, -1)
             if old.waiting:
                 del self._unbound[old.uid]
                 self._stale_pods.add(old.uid)
+                if not (new and new.waiting):
+                    self._set_aside.put("pod", old.uid, None)
                 if new and new.node:
                     self._just_bound.add(old.uid)
         if new:
+            new = self._judgeable(new, new.waiting) if new.waiting else new
             if new.shape.anti_affinity or new.shape.affinity:
                 self._note_selectors(new.shape)
             job = self._count(new, member, 1) if (member := membership(new)) else None
@@ -76,9 +89,19 @@ class Demands:
                 del self.current[key]
         return changed
 
+    def _judgeable(self, pod: Tenant, waiting: Waiting) -> Tenant:
+        """The pod, or one that asks for nothing if it cannot be told what it needs."""
+        with self._set_aside.guard("pod", pod.uid, f"pod {pod.shape.namespace}/{pod.name}"):
+            schedulers.needs(pod, waiting)
+            kai.per_card(pod)
+            return pod
+        return attrs.evolve(pod, waiting=Waiting(gated=True))
+
     def _job_demand(self, job: Job) -> Demand | None:
         _, demand = SCHEDULERS[job.scheduler]
-        outcome = demand(job)
+        outcome: JobDemand = PER_POD  # failing all else, its pods are served one by one
+        with self._set_aside.guard("job", job.key, job.title):
+            outcome = demand(job)
         if (outcome == PER_POD) != (job.outcome == PER_POD):
             self._stale_pods.update(job.unbound)
         if outcome == PER_POD and job.placed:
@@ -86,6 +109,7 @@ class Demands:
         job.outcome = outcome
         if not (job.objects or job.unbound or job.placed):
             del self._jobs[job.key]
+            self._set_aside.put("job", job.key, None)
         return outcome if isinstance(outcome, Demand) else None
 
     def _pod_demand(self, uid: str) -> Demand | None:
@@ -123,27 +147,29 @@ class Demands:
         elif schedulers.held(pod, waiting):
             job.held += step
         else:
-            tally(job.pending, self._signature(pod, waiting, member.role), step)
+            signature = self._signatures.pop(pod.uid, None)
+            if not signature:
+                signature = self._signatures[pod.uid] = self._signature(pod, waiting, member.role)
+            tally(job.pending, signature, step)
             job.refused += step * schedulers.refused(waiting)
             job.urgent += step * schedulers.urgent(waiting)
         return job
 
     def _signature(self, pod: Tenant, waiting: Waiting, role: str) -> PodSignature:
         """Without the labels that nothing selects on, pods that differ by an index are equal."""
-        needs = schedulers.needs(pod, waiting)
-        labels = {k: v for k, v in needs.shape.labels.items() if k in self._selected}
-        needs = attrs.evolve(needs, shape=attrs.evolve(needs.shape, labels=labels))
+        needs = with_labels(schedulers.needs(pod, waiting), self.selected)
         return PodSignature(role, pod.priority, needs, kai.per_card(pod))
 
     def _note_selectors(self, shape: Shape) -> None:
-        terms = shape.affinity + shape.anti_affinity
-        keys = {each.key for term in terms for each in term.selector or ()}
-        if keys <= self._selected:
+        keys = selected_keys(shape)
+        new_keys = {key for key in keys if key not in self.selected}
+        self.selected.update(keys)
+        if not new_keys:
             return
-        # A cluster has few such keys, so counting every pod afresh is rare.
-        members = [(pod, m) for pod, _ in self._unbound.values() if (m := membership(pod))]
-        for pod, member in members:
-            self._count(pod, member, -1)
-        self._selected |= keys
-        for pod, member in members:
-            self._count(pod, member, 1)
+        if len(self.selected) > _KEYS_KEPT:
+            self.selected += Counter()  # which drops the keys whose count is 0
+        for uid in list(self._signatures):
+            pod, _ = self._unbound[uid]
+            if not new_keys.isdisjoint(pod.shape.labels) and (member := membership(pod)):
+                self._count(pod, member, -1)
+                self._count(pod, member, 1)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import attrs
+
 from gpupoold.api.records import Borrower, Shape
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Gone
@@ -64,6 +66,11 @@ def could_use(info: NodeInfo, shape: Shape, gone: Gone = ()) -> bool:
         if not each.quick_count(info, shape, gone):
             return False
     return True
+
+
+def for_quick_test(shape: Shape) -> Shape:
+    """Without what `could_use` does not read, so that more shapes are equal."""
+    return attrs.evolve(shape, namespace="", labels={}, affinity=(), anti_affinity=())
 
 
 def still_fits(ledger: Ledger, demand: Demand, info: NodeInfo) -> bool:

@@ -2,10 +2,13 @@
 
 import attrs
 
-from gpupoold.api.records import Shape
-from gpupoold.policy.fit.filters import could_use
+from gpupoold.api.records import Shape, Toleration
+from gpupoold.policy.fit.filters import could_use, for_quick_test
 from gpupoold.policy.selectors import picks
 from gpupoold.policy.state.ledger import NodeInfo
+
+_MOST_SHAPES = 100  # each is tested on each node with room
+_ANYWHERE = Shape({}, tolerations=(Toleration(operator="Exists"),))
 
 
 @attrs.frozen
@@ -13,6 +16,10 @@ class Protected:
     undecided: set[Shape] = attrs.Factory(set)  # of tenants that may yet have borrowers drained
     placed: set[Shape] = attrs.Factory(set)  # of those with room, who may bind anywhere else too
     hinted: set[NodeInfo] = attrs.Factory(set)  # where an unschedulable one may fit now
+
+    def add(self, shape: Shape, *, placed: bool) -> None:
+        shapes = self.placed if placed else self.undecided
+        shapes.add(for_quick_test(shape) if len(shapes) < _MOST_SHAPES else _ANYWHERE)
 
     def is_wanted(self, info: NodeInfo) -> bool:
         """Whether a waiting tenant could use the node. That ends within seconds."""

@@ -40,6 +40,18 @@ def enforce_limits(snapshot: Snapshot) -> tuple[list[Drain], float]:
     return [*drains.values(), *surplus], wake
 
 
+def enforce_pool_limits(snapshot: Snapshot) -> list[Drain]:
+    """Only the owner's brake, windows and caps, which need no workload and no waiting tenant."""
+    drains, staying = [], {}
+    for name, borrower in snapshot.ledger.live.items():
+        availability = snapshot.availability.get(borrower.pool)
+        if cause := availability.drain if availability else Why.POOL_DELETED():
+            drains.append(Drain(borrower, cause))
+        else:
+            staying[name] = borrower
+    return [*drains, *_over_pool(snapshot, staying)]
+
+
 def _misplaced(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
     pool = snapshot.pools.get(borrower.pool)
     if not pool or pool.record.uid != borrower.pool_uid:

@@ -57,11 +57,14 @@ class Plan:
 
     def _add_replicas(self, most: int) -> bool:
         """Returns whether every workload has had all of its turns."""
-        turns = sorted(self._turn(name) for name in self._wanted if self._is_short(name))
+        set_aside, short = self._snapshot.set_aside, set(filter(self._is_short, self._wanted))
+        set_aside.keep_only("replicas", short)
+        turns = sorted(map(self._turn, short))
         while turns and len(self.starts) + len(self.drains) < most:
             *_, name = heapq.heappop(turns)
-            if self._add_replica(name) and self._is_short(name):
-                heapq.heappush(turns, self._turn(name))
+            with set_aside.guard("replicas", name, f"workload {name}"):
+                if self._add_replica(name) and self._is_short(name):
+                    heapq.heappush(turns, self._turn(name))
         return not turns
 
     def _replace_outdated(self) -> None:
@@ -69,11 +72,14 @@ class Plan:
         for drain in snapshot.ledger.drains.values():
             if drain.reason is DrainReason.SPEC_CHANGED:
                 self._changing.add(drain.borrower.workload)
+        snapshot.set_aside.keep_only("rollout", self._wanted)
         for name, wanted in self._wanted.items():
-            if name not in self._changing and (
-                outdated := plan_replacement(snapshot, wanted, self._replicas[name], self._placer)
-            ):
-                self.drains[outdated.borrower.name] = outdated
+            if name not in self._changing:
+                with snapshot.set_aside.guard("rollout", name, f"workload {name}"):
+                    if old := plan_replacement(
+                        snapshot, wanted, self._replicas[name], self._placer
+                    ):
+                        self.drains[old.borrower.name] = old
 
     def _is_short(self, name: str) -> bool:
         return self._replicas[name].count < self._wanted[name].replicas

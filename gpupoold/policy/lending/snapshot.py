@@ -13,6 +13,7 @@ from gpupoold.policy.state.health import Health
 from gpupoold.policy.state.inventory import PoolInventory
 from gpupoold.policy.state.ledger import Ledger
 from gpupoold.policy.state.resources import CustomResources
+from gpupoold.policy.state.set_aside import SetAside
 from gpupoold.policy.state.watches import Watches
 
 
@@ -33,3 +34,4 @@ class Snapshot:
     sizer: Sizer
     waiting: Collection[WaitingTenant]
     unplaced: Mapping[str, Cause]  # why the last plan left each of these workloads short
+    set_aside: SetAside

@@ -3,8 +3,9 @@
 `notice` takes in changes and queues the tenants that they affect. `step` decides for one of them.
 """
 
-import heapq
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import attrs
 
@@ -13,21 +14,23 @@ from gpupoold.api.records import Borrower
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.schema.fields import Duration
 from gpupoold.policy.deadlines import Deadlines
-from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.fit.filters import still_fits
 from gpupoold.policy.fit.protected import Protected
+from gpupoold.policy.observed import Observed
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.backoff import Backoff
+from gpupoold.policy.reclaim.queue import TenantQueue
 from gpupoold.policy.reclaim.reservations import is_free, repack, unbound_borrowers
 from gpupoold.policy.reclaim.search import Room, find_room
 from gpupoold.policy.reclaim.states import State, WaitingTenant
 from gpupoold.policy.reclaim.unschedulable import Unschedulable
-from gpupoold.policy.state.ledger import Drain, Ledger, NodeInfo, Placement
+from gpupoold.policy.state.ledger import Drain, NodeInfo, Placement
 
 # kube-scheduler names its node and deletes its victims in separate writes, milliseconds apart.
 _PREEMPTION_LAG = 0.5
 # Longer than a scheduler's back-off or Kueue's requeue, each at most 10 s.
 _SCHEDULER_RETRY = 15.0
+_AFTER_AN_ERROR = 10.0
 
 
 @attrs.frozen
@@ -40,7 +43,7 @@ class ReclaimSettings:
 class Reclaimer:
     """Reserves room in the ledger for waiting tenants, and says which borrowers must leave."""
 
-    def __init__(self, ledger: Ledger, demands: Demands, settings: ReclaimSettings) -> None:
+    def __init__(self, observed: Observed, settings: ReclaimSettings) -> None:
         self.tenants: dict[str, WaitingTenant] = {}
         self.waits: list[float] = []  # of tenants bound after a drain; the reader empties it
         self.awaited: set[str] = set()  # draining borrowers that a tenant counts on; likewise
@@ -48,15 +51,15 @@ class Reclaimer:
         # it is not held against a tenant.
         self.watched_since = -math.inf
         self.version = 0  # grows whenever what may be lent has changed
-        self._ledger = ledger
-        self._demands = demands
+        self._ledger = observed.ledger
+        self._demands = observed.demands
+        self._set_aside = observed.set_aside
         self._settings = settings
         self._unused_after = min(_SCHEDULER_RETRY, settings.bind_timeout)
         self._changed_nodes: set[str] = set()
-        self._unschedulable = Unschedulable()
+        self._unschedulable = Unschedulable(observed.ledger, observed.demands.selected)
         self._backoff = Backoff(settings.retry_after)
-        self._queue: list[tuple[int, float, str]] = []  # a heap, by priority and then by age
-        self._queued: set[str] = set()
+        self._queue = TenantQueue()
         self._deadlines = Deadlines[str]()  # when to queue each tenant again
         self._active: dict[str, WaitingTenant] = {}  # UNDECIDED or RESERVED
         self._by_owner: dict[str, dict[str, WaitingTenant]] = {}
@@ -75,6 +78,7 @@ class Reclaimer:
         for key in self.tenants:
             self._ledger.release(key)
         self._ledger.unsubscribe(self._changed_nodes)
+        self._set_aside.keep_only("reclaim", ())
 
     @property
     def wake(self) -> float:
@@ -86,10 +90,10 @@ class Reclaimer:
 
     def protected(self) -> Protected:
         protected = Protected(hinted=self._unschedulable.hinted_nodes())
-        queued = (self.tenants[key] for key in self._queued if key in self.tenants)
-        for tenant in filter(self._wants_gpus, (*self._active.values(), *queued)):
-            shapes = protected.placed if tenant.placement else protected.undecided
-            shapes.update(each.shape for each in tenant.demand.pod_sets)
+        queued = (self.tenants[key] for key in self._queue if key in self.tenants)
+        for tenant in filter(self._wants_gpus, {*self._active.values(), *queued}):
+            for each in tenant.demand.pod_sets:
+                protected.add(each.shape, placed=bool(tenant.placement))
         return protected
 
     def is_deciding(self) -> bool:
@@ -113,37 +117,56 @@ class Reclaimer:
         self._changed_nodes.clear()
         for info in nodes:
             self._unschedulable.node_changed(info)
-            for key in info.reservations:
-                self._reserved_node_changed(self.tenants[key], info, now)
+            for reserved in [self.tenants[key] for key in info.reservations]:
+                with self._guard(reserved, now):
+                    self._reserved_node_changed(reserved, info, now)
         for key in (*self._deadlines.due(now), *self._unschedulable.due(now)):
             if tenant := self.tenants.get(key):
-                self._enqueue(tenant)
+                self._queue.add(tenant)
         self._preempting = {key: end for key, end in self._preempting.items() if now < end}
 
     def _demand_changed(self, demand: Demand, now: float) -> None:
         patient_until = now + self._settings.patience
         tenant = self.tenants.setdefault(demand.key, WaitingTenant(demand, now, patient_until))
-        self._unindex(tenant.demand)
+        self._unindex(tenant.demand, leaves_owner=demand.owner != tenant.demand.owner)
         if demand.nominated != tenant.demand.nominated or tenant.state is State.GONE:
             tenant.patient_until, tenant.free_since = patient_until, None
-        tenant.demand = demand
         self._by_owner.setdefault(demand.owner, {})[demand.key] = tenant
+        if demand.heard and (tenant.demand is demand or not tenant.demand.heard):
+            self._first_heard(tenant, demand.owner, now)
+        tenant.demand = demand
         if demand.nominated:
-            self._reserve(tenant, {demand.nominated: demand.pod_sets}, now)
-            if not still_fits(self._ledger, demand, self._ledger.nodes[demand.nominated]):
-                # Preemptions that overlap share a deadline, so they cannot block reclaim for ever.
-                ends = self._preempting.values()
-                self._preempting[demand.key] = min(ends, default=now + _PREEMPTION_LAG)
+            with self._guard(tenant, now):
+                self._nominated(tenant, now)
         else:
             self._move(tenant, State.UNDECIDED)  # any reservation stands until the next decision
         if demand.urgent or demand.nominated or now >= tenant.patient_until:
-            self._enqueue(tenant)
+            self._queue.add(tenant)
         else:
             self._deadlines.set(demand.key, tenant.patient_until)
 
+    def _nominated(self, tenant: WaitingTenant, now: float) -> None:
+        demand = tenant.demand
+        self._reserve(tenant, {demand.nominated: demand.pod_sets}, now)
+        if not still_fits(self._ledger, demand, self._ledger.nodes[demand.nominated]):
+            # Preemptions that overlap share a deadline, so they cannot block reclaim for ever.
+            ends = self._preempting.values()
+            self._preempting[demand.key] = min(ends, default=now + _PREEMPTION_LAG)
+
+    def _first_heard(self, tenant: WaitingTenant, owner: str, now: float) -> None:
+        """Its scheduler may only have been down, so that time is not held against anyone."""
+        tenant.free_since = None
+        if self._backoff.awaits_scheduler(owner) and self._backoff.reset(owner):
+            for each in self._by_owner[owner].values():
+                each.backoff_until, each.tried = 0, set()
+                if each.state in (State.BACKING_OFF, State.UNHEARD):
+                    each.since, each.patient_until = now, now + self._settings.patience
+                    self._queue.add(each)
+
     def _demand_ended(self, tenant: WaitingTenant, now: float) -> None:
         demand = tenant.demand
-        self._unindex(demand)
+        self._unindex(demand, leaves_owner=True)
+        self._set_aside.put("reclaim", demand.key, None)
         self._move(tenant, State.GONE)
         if demand.key in self._demands.served:
             if tenant.drained_for:
@@ -151,8 +174,8 @@ class Reclaimer:
             # Whatever kept its owner's other tenants from binding may have passed.
             if self._backoff.reset(demand.owner) or tenant.drained_for:
                 for other in self._by_owner.get(demand.owner, {}).values():
-                    if other.state is State.BACKING_OFF:
-                        self._enqueue(other)
+                    if other.state in (State.BACKING_OFF, State.UNHEARD):
+                        self._queue.add(other)
             self._ledger.release(demand.key)
         elif demand.linger and tenant.placement:
             self._ledger.reserve(demand.key, tenant.placement, hard=False)
@@ -179,18 +202,29 @@ class Reclaimer:
             # A decision changes the node, so queueing the tenant at once would be a loop.
             self._deadlines.set(key, max(tenant.patient_until, now + self._settings.patience / 2))
         else:
-            self._enqueue(tenant)
+            self._queue.add(tenant)
 
     def step(self, now: float) -> list[Drain]:
         """Decides for at most one tenant. Enter its drains in the ledger before the next step."""
         self.notice(now)
         if not self._queue or self._preempting:
             return []
-        *_, key = heapq.heappop(self._queue)
-        self._queued.discard(key)
-        if not (tenant := self.tenants.get(key)):
+        victims: tuple[Borrower, ...] = ()
+        if not (tenant := self.tenants.get(self._queue.pop())):
             return []
-        return [Drain(b, Why.FOR_TENANT(tenant.demand.name)) for b in self._decide(tenant, now)]
+        with self._guard(tenant, now):
+            victims = self._decide(tenant, now)
+        return [Drain(each, Why.FOR_TENANT(tenant.demand.name)) for each in victims]
+
+    @contextmanager
+    def _guard(self, tenant: WaitingTenant, now: float) -> Iterator[None]:
+        with self._set_aside.guard("reclaim", tenant.demand.key, tenant.demand.name):
+            try:
+                yield
+            except Exception:
+                self._release_unused(tenant, now)
+                self._put_off(tenant, State.SET_ASIDE, now + _AFTER_AN_ERROR)
+                raise
 
     def _decide(self, tenant: WaitingTenant, now: float) -> tuple[Borrower, ...]:
         demand, nodes = tenant.demand, self._ledger.nodes
@@ -216,8 +250,10 @@ class Reclaimer:
         tenant.placement = {}
         until = max(tenant.backoff_until, self._backoff.until(demand.owner))
         backing_off = now < until and not demand.nominated
-        if backing_off and not before:
-            self._back_off(tenant, until)
+        if demand.owner in self._backoff.unheard and not demand.heard:
+            self._put_off(tenant, State.UNHEARD, math.inf)
+        elif backing_off and not before:
+            self._put_off(tenant, State.BACKING_OFF, until)
         elif not (room := self._search(tenant, before, now)):
             if demand.nominated:  # the scheduler counts on that node, so we do too
                 self._reserve(tenant, {demand.nominated: demand.pod_sets}, now)
@@ -225,7 +261,7 @@ class Reclaimer:
                 self._unschedulable.add(demand, now)
                 self._move(tenant, State.UNSCHEDULABLE)
         elif room.victims and (backing_off or self._owner_is_late(tenant, now)):
-            self._back_off(tenant, max(until, now + self._settings.patience))
+            self._put_off(tenant, State.BACKING_OFF, max(until, now + self._settings.patience))
         else:
             self._unschedulable.discard(demand)
             if room.victims or room.placement.keys() - before.keys():
@@ -284,16 +320,20 @@ class Reclaimer:
             self._ledger.reserve(demand.key, tenant.placement, hard=False)
             self._move(tenant, State.UNUSED)
             if tenant.drained_for:
-                tenant.backoff_until = self._backoff.start(demand.owner, now)
-        if not tenant.drained_for:
-            return  # lending this room would only force a drain when the tenant binds
+                tenant.backoff_until = self._backoff.start(demand, now)
+        if demand.heard and not tenant.drained_for:
+            return  # if this room were lent, nothing would show when the tenant can bind
         if now < since + self._settings.bind_timeout:
             self._deadlines.set(demand.key, since + self._settings.bind_timeout)
             return
-        tenant.tried.update(tenant.placement)
+        if tenant.drained_for:
+            tenant.tried.update(tenant.placement)
+            self._put_off(tenant, State.BACKING_OFF, tenant.backoff_until)
+        else:
+            self._backoff.unheard.add(demand.owner)
+            self._put_off(tenant, State.UNHEARD, math.inf)
         self._release_unused(tenant, now)
         tenant.drained_for, tenant.free_since = False, None
-        self._back_off(tenant, tenant.backoff_until)
 
     def _reserve(self, tenant: WaitingTenant, placement: Placement, now: float) -> None:
         tenant.placement = placement
@@ -312,10 +352,10 @@ class Reclaimer:
         self._ledger.release(tenant.demand.key)
         tenant.placement = {}
 
-    def _back_off(self, tenant: WaitingTenant, until: float) -> None:
+    def _put_off(self, tenant: WaitingTenant, state: State, until: float) -> None:
         self._unschedulable.discard(tenant.demand)
         self._deadlines.set(tenant.demand.key, until)
-        self._move(tenant, State.BACKING_OFF)
+        self._move(tenant, state)
 
     def _move(self, tenant: WaitingTenant, state: State) -> None:
         tenant.move_to(state)
@@ -325,17 +365,13 @@ class Reclaimer:
         else:
             self._active.pop(tenant.demand.key, None)
 
-    def _unindex(self, demand: Demand) -> None:
+    def _unindex(self, demand: Demand, *, leaves_owner: bool) -> None:
         self._unschedulable.discard(demand)
         self._preempting.pop(demand.key, None)
         others = self._by_owner.get(demand.owner, {})
-        if others.pop(demand.key, None) and not others:
+        if leaves_owner and others.pop(demand.key, None) is not None and not others:
             del self._by_owner[demand.owner]
-
-    def _enqueue(self, tenant: WaitingTenant) -> None:
-        if (key := tenant.demand.key) not in self._queued:
-            self._queued.add(key)
-            heapq.heappush(self._queue, (-tenant.demand.priority, tenant.since, key))
+            self._backoff.unheard.discard(demand.owner)
 
     def _wants_gpus(self, tenant: WaitingTenant) -> bool:
         return any(

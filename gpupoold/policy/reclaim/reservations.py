@@ -38,15 +38,17 @@ def repack(
     for other in others:
         ledger.release(other.key)
     found: dict[str, Placement] = {}
-    for each in sorted((demand, *others), key=_size, reverse=True):
-        room = find_room(ledger, each, prefer=others.get(each, ()))
-        if not room or room.victims:
-            break
-        found[each.key] = room.placement
-        ledger.reserve(each.key, room.placement, hard=True)
-    ledger.release(demand.key)
-    for other, placement in others.items():
-        ledger.reserve(other.key, placement, hard=True)
+    try:
+        for each in sorted((demand, *others), key=_size, reverse=True):
+            room = find_room(ledger, each, prefer=others.get(each, ()))
+            if not room or room.victims:
+                break
+            found[each.key] = room.placement
+            ledger.reserve(each.key, room.placement, hard=True)
+    finally:
+        ledger.release(demand.key)
+        for other, placement in others.items():
+            ledger.reserve(other.key, placement, hard=True)
     return found if len(found) > len(others) else None
 
 

@@ -103,7 +103,7 @@ class Slots:
         used: set[str | None] = set()
         left = self._fit.pod_set.count
         nodes = (self._nodes[name] for name, slots in self._slots.items() if slots)
-        for info in sorted(nodes, key=lambda n: (bool(n.draining), n.spare[self._resource])):
+        for info in sorted(nodes, key=lambda n: (bool(n.draining), n.spare.get(self._resource, 0))):
             if not left:
                 break
             if not (domain := self._fit.exclusive_domain(info)) or domain not in used:

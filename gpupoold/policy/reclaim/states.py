@@ -14,17 +14,21 @@ class State(Enum):
     UNUSED = auto()  # that room has stood free so long that other tenants may count on it
     UNSCHEDULABLE = auto()  # it would not fit with every borrower gone
     BACKING_OFF = auto()  # it or another tenant of its owner did not use a drain
+    UNHEARD = auto()  # it or another of its owner fitted, and their scheduler never said a word
+    SET_ASIDE = auto()  # a decision for it raised an exception
     GONE = auto()  # it was bound or gave up; a queued job's room is kept in case it is back
 
 
-_CHANGED = {State.UNDECIDED, State.RESERVED}  # after a change of its demand
-_SEARCHED = {State.RESERVED, State.UNSCHEDULABLE, State.BACKING_OFF}  # after a search
+_CHANGED = {State.UNDECIDED, State.RESERVED, State.SET_ASIDE}  # after a change of its demand
+_SEARCHED = {State.RESERVED, State.UNSCHEDULABLE, State.BACKING_OFF, State.UNHEARD}
 TRANSITIONS = {
     State.UNDECIDED: _CHANGED | _SEARCHED | {State.GONE},
     State.RESERVED: _CHANGED | _SEARCHED | {State.GONE, State.UNUSED},
     State.UNUSED: _CHANGED | _SEARCHED | {State.GONE},
     State.UNSCHEDULABLE: _CHANGED | _SEARCHED | {State.GONE},
     State.BACKING_OFF: _CHANGED | _SEARCHED | {State.GONE},
+    State.UNHEARD: _CHANGED | _SEARCHED | {State.GONE},
+    State.SET_ASIDE: _CHANGED | _SEARCHED | {State.GONE},
     State.GONE: _CHANGED,
 }
 

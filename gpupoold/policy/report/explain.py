@@ -29,6 +29,7 @@ def explain_pool(pool: PoolInventory) -> Json:
         "conditions": _stored(record, *_CONDITIONS),
         "nodesNotLentFrom": _stored(record, "nodes", "name", "gpus", "reason", "message"),
         "waitingTenants": _stored(record, "tenants", "name", "message"),
+        "setAside": _stored(record, "setAside", "name", "message"),
         "advice": [] if record.problem else [attrs.asdict(each) for each in advise(pool.spec)],
     }
 
@@ -141,4 +142,4 @@ def _state(borrower: Borrower) -> str:
 
 def _stored(resource: CustomResource, field: str, *columns: str) -> list[Json]:
     """A list in the status, whose keys the API server would otherwise put in its own order."""
-    return [{key: row[key] for key in columns} for row in resource.status.get(field, ())]
+    return [{key: row[key] for key in columns} for row in resource.status.get(field) or ()]

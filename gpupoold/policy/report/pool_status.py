@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpupoold.api.names import Connection
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.api.resources.status import Condition, NodeNote, PoolStatus, TenantNote
+from gpupoold.api.resources.status import Condition, NodeNote, ObjectNote, PoolStatus, TenantNote
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.states import State, WaitingTenant
@@ -14,17 +14,18 @@ from gpupoold.policy.report.conditions import condition, wrong_namespace
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.settings.units import format_time
 
-_NODES, _TENANTS = 50, 20  # the most that a status lists
+_NODES, _TENANTS, _OBJECTS = 50, 20, 20  # the most that a status lists
 _SAMPLED_ABOVE = 100  # nodes, past which kube-scheduler looks at only some when it preempts
 # These leave a pool Ready: its owner asked for them, or a watch will be back in moments.
 _EXPECTED = (Why.PAUSED, Why.DISABLED, Why.CLOSED, Why.CLOSED_UNTIL, Why.CLOSING, Why.STALE_CACHE)
+_PUT_OFF = (State.BACKING_OFF, State.UNHEARD)
 
 
 def pool_statuses(snapshot: Snapshot) -> dict[str, PoolStatus]:
     """By UID."""
     namespace = snapshot.resources.namespace
     borrowers = Counter(each.pool_uid for each in snapshot.ledger.live.values() if each.uid)
-    waiting = [t for t in snapshot.waiting if t.placement or t.state is State.BACKING_OFF]
+    waiting = [t for t in snapshot.waiting if t.placement or t.state in _PUT_OFF]
     return {
         uid: PoolStatus(each.generation, "Inactive", conditions=(wrong_namespace(namespace),))
         for uid, each in snapshot.resources.by_uid.items()
@@ -46,10 +47,13 @@ def _status(
     else:
         phase = "Active"
     tenants = (
-        TenantNote(each.demand.name, describe_wait(each))
+        each
         for each in waiting
-        if each.state is State.BACKING_OFF or not pool.nodes.keys().isdisjoint(each.placement)
+        if each.state in _PUT_OFF or not pool.nodes.keys().isdisjoint(each.placement)
     )
+    # Those with room come first, so that a backlog does not hide them.
+    first = heapq.nsmallest(_TENANTS, tenants, lambda t: (not t.placement, t.demand.name))
+    set_aside = heapq.nsmallest(_OBJECTS, snapshot.set_aside.notes(), lambda note: note.name)
     return PoolStatus(
         observed_generation=pool.record.generation,
         phase=phase,
@@ -66,7 +70,8 @@ def _status(
         last_sync_time=_time(sync.last_sync) if sync else None,
         awaiting_sync_since=_time(sync.waiting_since) if sync else None,
         nodes=tuple(_node_notes(pool)),
-        tenants=tuple(heapq.nsmallest(_TENANTS, tenants, lambda note: note.name)),
+        tenants=tuple(TenantNote(each.demand.name, describe_wait(each)) for each in first),
+        set_aside=tuple(ObjectNote(each.name, str(each.cause)) for each in set_aside) or None,
         conditions=(
             _ready(snapshot, pool),
             condition("Lending", gpus.lent > 0, *_next_obstacle(snapshot, pool)),
@@ -188,6 +193,10 @@ def describe_wait(tenant: WaitingTenant) -> str:
             return "it would not fit with every borrower gone, so nothing is drained"
         case State.BACKING_OFF:
             return "it or a sibling did not bind after a drain, so nothing more is drained for now"
+        case State.UNHEARD:
+            return "its scheduler says nothing of it, so nothing is kept or drained until it does"
+        case State.SET_ASIDE:
+            return "gpupoold failed to judge it, and will try again"
         case State.GONE:
             return f"it has stopped asking; its room on {where} is kept in case it is back"
     if tenant.free_since is None:

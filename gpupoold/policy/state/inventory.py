@@ -10,9 +10,10 @@ from gpupoold.api.records import RESIZABLE, Node
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import hardware
 from gpupoold.policy.deadlines import Deadlines
-from gpupoold.policy.reasons import Cause
-from gpupoold.policy.state.ledger import Ledger, NodeInfo
+from gpupoold.policy.reasons import Cause, Why
+from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo
 from gpupoold.policy.state.nodes import selects, skip_reason
+from gpupoold.policy.state.set_aside import SetAside
 
 
 class GPUs(NamedTuple):
@@ -119,11 +120,12 @@ class PoolInventory:
 class Inventory:
     """Follows the ledger, and counts a node again only when it has changed."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, set_aside: SetAside) -> None:
         self.pools: dict[str, PoolInventory] = {}  # in the order in which they are given nodes
         self.version = 0  # grows with each change that could matter to lending
         self.deadlines = Deadlines[str]()  # when a node's cooldown or rest ends
         self._ledger = ledger
+        self._set_aside = set_aside
         self._changed = ledger.subscribe()
         # By node: its record, and the pools that selected it, each with its hardware there.
         self._selected: dict[str, tuple[Node, list[tuple[PoolInventory, Hashable]]]] = {}
@@ -145,7 +147,9 @@ class Inventory:
         """Counts up to `most` of the nodes that changed, and says whether that was all."""
         self._changed.update(self.deadlines.due(now))
         for _ in range(min(len(self._changed), most or len(self._changed))):
-            self._recount(self._changed.pop(), now)
+            name = self._changed.pop()
+            with self._set_aside.guard("node", name, f"node {name}"):  # which is then in no pool
+                self._recount(name, now)
         return not self._changed
 
     def _recount(self, name: str, now: float) -> None:
@@ -180,12 +184,14 @@ class Inventory:
     ) -> PoolNode:
         resource, cooldown = pool.spec.resource_name, pool.spec.preemption.cooldown
         allocatable = node.allocatable.get(resource, 0)
+        skip = skip_reason(pool, node, info.tenants.values())
+        if allocatable > MAX_GPUS:
+            allocatable, skip = 0, skip or Why.TOO_MANY_GPUS(MAX_GPUS)
         tenant = min(allocatable, info.tenancy.get(resource, 0))
         lent = sum(b.gpus for b in info.live.values() if b.resource == resource)
         leaving = (*info.draining.values(), *info.stuck.values())
         draining = sum(b.gpus for b in leaving if b.resource == resource)
         unused = max(0, allocatable - tenant - lent - draining)
-        skip = skip_reason(pool, node, info.tenants.values())
         if resting := now < info.resting_until:
             self.deadlines.set(node.name, info.resting_until)
         if skip or resting:

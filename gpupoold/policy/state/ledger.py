@@ -14,6 +14,7 @@ from gpupoold.policy.reasons import Cause
 # A terminating tenant's room counts as being released for this long. After that (a long grace
 # period, a finalizer, a dead node) nobody is made to wait for it.
 LEAVING_SECONDS = 45.0
+MAX_GPUS = 4096  # of a node
 
 Placement = Mapping[str, tuple[PodSet, ...]]  # by node
 _K = TypeVar("_K")
@@ -172,7 +173,7 @@ class Ledger:
     def start_cooldown(self, info: NodeInfo, requests: Resources, now: float) -> None:
         """Starts the cooldown of the GPUs among `requests`."""
         for resource in self.gpu_resources.intersection(requests):
-            most = info.node.allocatable.get(resource, 0) if info.node else 0
+            most = min(info.node.allocatable.get(resource, 0), MAX_GPUS) if info.node else 0
             times = [now] * min(requests[resource], most) + info.vacated.get(resource, [])
             self._touch(info.name).vacated[resource] = times[:most]
 
@@ -238,6 +239,12 @@ class Ledger:
             add(info.leaving, requests, sign)
         else:
             add(info.spare, requests, -sign)
+        for name in (
+            requests.keys() - info.node.allocatable.keys() if info.node and sign < 0 else ()
+        ):
+            for total in (info.tenancy, info.leaving, info.spare):  # a pod can make up any name
+                if total.get(name) == 0:
+                    del total[name]
         if "/" in "".join(requests):  # it holds a device
             tally(self.priorities, tenant.priority, sign)
         for term in tenant.shape.anti_affinity:

@@ -3,7 +3,6 @@
 import attrs
 
 from gpupoold.policy.demand import schedulers
-from gpupoold.policy.demand.tracker import Demands
 from tests.support import scheduler_objects as o
 from tests.support.feed import Feed, read
 
@@ -134,7 +133,7 @@ def test_members_keep_a_label_only_if_something_selects_on_it():
 def test_a_group_survives_the_removal_of_its_deleted_namesake():
     old = read(o.kueue_workload("job", 1, o.pod_spec(8)))
     new = attrs.evolve(old)
-    demands = Demands()
+    demands = Feed().demands
     for change in ((None, old), (None, new), (old, None)):
         demands.group_changed(*change)
     assert len(demands.refresh()) == 1
