@@ -46,7 +46,7 @@ async def test_what_is_missing_at_start_up_is_told_in_one_line(cluster):
     assert "not allowed to list pods; grant" in await run(await cluster.kubeconfig_of(GATEWAY))
     async with Proxy(cluster.plane) as proxy:
         proxy.inject(refuse(404), lambda call: call.path.endswith("/gpupools"))
-        line = await run(proxy.kubeconfig())
+        line = one_line(await cluster.cli("run", "--dry-run", "--kubeconfig", proxy.kubeconfig()))
     assert "CRD gpupools.gpu.getlilac.com is not installed; run `gpupoold manifests" in line
     async with Proxy(cluster.plane) as proxy:
         proxy.inject(answer(b"{}"), lambda call: call.path.endswith("/inferenceprofiles"))

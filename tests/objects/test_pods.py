@@ -16,8 +16,8 @@ LABELS = {
 DELETED = {"deletionTimestamp": "2027-01-01T00:00:00Z"}
 
 
-def borrower(meta=(), status=(), node="n"):
-    made = o.pod("chat-1", 2, nodeName=node, verdict="", labels=LABELS)
+def borrower(meta=(), status=(), node="n", **spec):
+    made = o.pod("chat-1", 2, nodeName=node, verdict="", labels=LABELS, **spec)
     made["spec"]["containers"][0]["ports"] = [{"name": "http", "containerPort": 8000}]
     made["metadata"] |= {
         "namespace": "lilac-system",
@@ -56,6 +56,18 @@ LOOKALIKES = {
 @pytest.mark.parametrize("meta", LOOKALIKES.values(), ids=LOOKALIKES)
 def test_any_other_pod_is_a_tenant(meta):
     assert isinstance(borrower(meta), Tenant)
+
+
+def test_a_pod_of_a_pool_and_of_our_priority_class_is_a_borrower_even_without_its_labels():
+    found = borrower({"labels": {"team": "x"}}, priorityClassName="gpupoold-low")
+    assert (type(found), found.workload) == (Borrower, "")
+    assert isinstance(borrower({"ownerReferences": []}, priorityClassName="gpupoold-low"), Tenant)
+
+
+@pytest.mark.parametrize("text", ["9" * 5000, "0001-01-01T00:00:00", "²"], ids=lambda t: t[:20])
+def test_a_borrower_can_be_read_whatever_its_annotations_hold(text):
+    notes = dict.fromkeys(("gpupoold.dev/grace-seconds", "gpupoold.dev/closes-at"), text)
+    assert borrower({"annotations": notes}).asked_grace == 30
 
 
 def test_an_unbound_borrower_counts_on_the_node_that_it_is_pinned_to():

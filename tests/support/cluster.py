@@ -43,7 +43,11 @@ def is_trespass(write):
         return write.resource == "nodes"
     if write.namespace != NAMESPACE or write.subresource or write.verb not in ("create", "delete"):
         return True
-    return write.granted and not is_borrower(write.response)
+    # A webhook can take the labels and the owner off a pod of ours, but not this.
+    return write.granted and not (
+        is_borrower(write.response)
+        or write.response["spec"].get("priorityClassName", "").startswith("gpupoold-")
+    )
 
 
 class Testbed(Cluster):

@@ -102,12 +102,15 @@ class World:
         self.now += after
         before = len(self.drains)
         self._reclaim()
-        step = self.core.lend(self.now, MONDAY_NOON + self.now, self._suffixes)
-        self.act(step.actions)
-        if step.error:
-            raise step.error
+        if error := self.lend().error:
+            raise error
         self._reclaim()
         return [drain.reason for drain in self.drains[before:]]
+
+    def lend(self):
+        step = self.core.lend(self.now, MONDAY_NOON + self.now, self._suffixes)
+        self.act(step.actions)
+        return step
 
     def settle(self, after=0):
         """Thinks, while every start comes up and every drain ends, until nothing more changes."""

@@ -144,7 +144,7 @@ class Ledger:
             info = self._touch(old.node)
             self._count_tenant(info, old, -1)
             del info.tenants[old.uid]
-            if not new:
+            if not new or new.node != old.node:
                 self._leaving.pop(old.uid, None)
                 self.start_cooldown(info, old.shape.requests, now)
                 self._drop_if_empty(info)
@@ -239,12 +239,11 @@ class Ledger:
             add(info.leaving, requests, sign)
         else:
             add(info.spare, requests, -sign)
-        for name in (
-            requests.keys() - info.node.allocatable.keys() if info.node and sign < 0 else ()
-        ):
-            for total in (info.tenancy, info.leaving, info.spare):  # a pod can make up any name
-                if total.get(name) == 0:
-                    del total[name]
+        if sign < 0 and info.node:  # a pod can make up any name, which must not stay
+            for name in requests.keys() - info.node.allocatable.keys():
+                for total in (info.tenancy, info.leaving, info.spare):
+                    if total.get(name) == 0:
+                        del total[name]
         if "/" in "".join(requests):  # it holds a device
             tally(self.priorities, tenant.priority, sign)
         for term in tenant.shape.anti_affinity:

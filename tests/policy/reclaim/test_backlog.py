@@ -1,0 +1,104 @@
+"""Many tenants that cannot fit. The work is counted in searches, so no test is timed."""
+
+import attrs
+import pytest
+
+from gpupoold.api.names import NVIDIA_GPU, DrainReason
+from gpupoold.api.records import PodTerm, Requirement, Shape, Tenant
+from gpupoold.policy.fit.framework import HOSTNAME
+from gpupoold.policy.reclaim import reclaimer
+from tests.support.world import NEVER, World
+
+APART = (PodTerm((Requirement("job", "In", ("backlog",)),), HOSTNAME, None),)
+NOWHERE = (Requirement("zone", "In", ("far",)),)
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    made, find_room = [], reclaimer.find_room
+
+    def counted(ledger, demand, **options):
+        made.append(demand.key)
+        return find_room(ledger, demand, **options)
+
+    monkeypatch.setattr(reclaimer, "find_room", counted)
+    return made
+
+
+def full():
+    world = World()
+    for name in "ab":
+        world.node(name, 2, labels={HOSTNAME: name})
+    return world.pool().workload("chat", 4).settle()
+
+
+def member(world, index, *, node="", owner="backlog", namespace="team", **fields):
+    labels = {"job": "backlog", "index": str(index)}
+    shape = Shape({"pods": 1, NVIDIA_GPU: 1}, namespace, labels, anti_affinity=APART, **fields)
+    waiting = None if node else attrs.evolve(NEVER, owner=owner)
+    name = f"backlog-{index}"
+    world.tenants[name] = Tenant(name, name, shape, node, waiting=waiting)
+    world.observe(None, world.tenants[name])
+
+
+def test_the_pods_of_an_indexed_job_that_fit_nowhere_cost_one_search_whatever_changes(searches):
+    world = full()
+    for index in range(500):
+        member(world, index, node_selector=NOWHERE)
+    world.think()
+    world.tenant("web", 0, node="a")
+    assert world.think(after=60) == []
+    assert len(searches) == 1
+    world.node("far", 1, labels={HOSTNAME: "far", "zone": "far"}).think()
+    assert list(world.reclaim.tenants["backlog-0"].placement) == ["far"]
+    assert world.lent("far") == 0
+
+
+def test_those_that_only_an_affinity_keeps_out_are_searched_for_only_after_a_change(searches):
+    world = full()
+    member(world, "a", node="a")
+    member(world, "b", node="b")
+    for index in range(500):
+        member(world, index)
+    world.settle().settle(after=10)
+    searches.clear()
+    assert world.core.reclaim(world.now).wake == float("inf")
+    world.tenant("web", 0, node="a")
+    world.settle(after=10).settle(after=10)
+    assert len(searches) == 1
+    world.remove("backlog-b").settle(after=10)
+    assert [t.placement.keys() for t in world.reclaim.tenants.values() if t.placement] == [{"b"}]
+
+
+def test_a_label_that_comes_to_matter_tells_equal_pods_apart():
+    world = World().pool()
+    for index in range(3):
+        member(world, index)
+    world.think()
+    shun = PodTerm((Requirement("index", "In", ("0", "1")),), HOSTNAME, None)
+    world.observe(None, Tenant("shy", "shy", Shape({"pods": 1}, anti_affinity=(shun,)), "a"))
+    world.node("a", 2, labels={HOSTNAME: "a"}).settle().settle(after=1).settle(after=1)
+    assert [key for key, t in world.reclaim.tenants.items() if t.placement] == ["backlog-2"]
+
+
+@pytest.mark.parametrize(
+    "whose", [{"namespace": ""}, {"owner": ""}], ids=["one owner's", "one namespace's"]
+)
+def test_a_tenant_does_not_queue_behind_a_backlog_of_pods_that_all_differ(searches, whose):
+    world = full()
+    for index in range(900):
+        member(world, index, node_selector=(Requirement("zone", "In", (str(index),)),), **whose)
+    world.now += 1
+    world.tenant("job", 1)
+    assert world.think() == [DrainReason.TENANT_RECLAIM]
+    assert searches.index("job") <= 16
+
+
+def test_past_its_share_of_hints_a_namespaces_pods_are_still_served_in_the_end():
+    world = World().pool()
+    for index in range(600):
+        member(world, index, node_selector=(Requirement("zone", "In", (str(index),)),))
+    world.think()
+    world.node("far", 1, labels={"zone": "99"}).think(after=600 / 20)
+    assert world.reclaim.tenants["backlog-99"].placement
+    assert len(world.reclaim._unschedulable._by_shape) == 500
