@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 import ssl
 import sys
 from contextlib import asynccontextmanager
@@ -44,7 +45,9 @@ async def test_odd_pods_are_named_and_stop_neither_reclaim_nor_the_brake_nor_a_s
             annotations={"tensor-fusion.ai/vram-request": "1e70"},
         ),
         tenant("vast", 1, preempts=False, requests={"cpu": "1e400", "memory": "1e70"}),
-        tenant("wordy", 9, tolerations=[{"key": f"k{n}", "operator": "Exists"} for n in range(300)]),
+        tenant(
+            "wordy", 9, tolerations=[{"key": f"k{n}", "operator": "Exists"} for n in range(300)]
+        ),
         hidden,
     )
 
@@ -72,14 +75,14 @@ async def test_odd_pods_are_named_and_stop_neither_reclaim_nor_the_brake_nor_a_s
     assert await standby.get("/healthz") == (200, "ok\n")
 
 
-async def test_a_pod_nested_as_deeply_as_the_server_allows_hides_no_other(cluster):
+async def test_a_pod_nested_more_deeply_than_python_follows_hides_no_other(cluster):
     await cluster.create(node("a", 2), pool(), workload("chat", 2))
     await cluster.create(tenant("a-listed", 0), tenant("a-watched", 0))
     try:
-        await nest(cluster, "a-listed", 9000)
+        await nest(cluster, "a-listed", 1500)
         await cluster.operator()
         await cluster.lent(2)
-        await nest(cluster, "a-watched", 9000)
+        await nest(cluster, "a-watched", 1500)
         await cluster.running(await cluster.create(tenant("job", 1, preempts=False)))
     finally:
         await nest(cluster, "a-listed", 1)
@@ -180,7 +183,7 @@ async def test_the_operator_waits_for_a_missing_crd_and_reclaims_meanwhile(clust
     await cluster.lent(2)
     await first.stop()
     async with Proxy(cluster.plane) as proxy:
-        missing = proxy.inject(refuse(404), lambda c: "inferenceprofiles" in c.path, sys.maxsize)
+        proxy.inject(refuse(404), lambda call: "inferenceprofiles" in call.path, math.inf)
         operator = await cluster.operator(kubeconfig=proxy.kubeconfig(), wait=False)
         job = await cluster.create(tenant("job", 1, preempts=False))
         await cluster.running(job)
@@ -188,7 +191,7 @@ async def test_the_operator_waits_for_a_missing_crd_and_reclaims_meanwhile(clust
         status, text = await operator.get("/readyz")
         assert (status, advice in text, operator.output.count(advice)) == (503, True, 1)
         await cluster.delete(job)
-        missing.times = 0
+        proxy.heal()
         await operator.ready()
         await cluster.lent(2)
 

@@ -11,6 +11,7 @@ from gpupoold.api.records import Taint
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.controller.informers import Informers
+from gpupoold.policy.reclaim.states import MOST_LOSSES
 from gpupoold.policy.report.explain import explain_node, explain_pool, explain_workload
 from gpupoold.policy.report.overview import node_facts
 from gpupoold.policy.state.watches import Watches
@@ -171,6 +172,7 @@ def test_whatever_others_write_the_brake_works_and_nothing_is_left_behind(steps)
             world.end_drains()
             world.start_all()
             world.think(seconds)
+            assert all(each.losses < MOST_LOSSES for each in world.reclaim.tenants.values())
         assert len(world.report()) < 1 << 20
 
         world.change("own", paused=True).think()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import chain
 
 from gpupoold.api.records import PodTerm, Shape
 from gpupoold.api.records.demand import PodSet
@@ -15,7 +16,8 @@ class InterPodAffinity(Filter):
     @staticmethod
     def applies(cycle: CycleState, pod_set: PodSet) -> bool:
         theirs = any(each.shape.anti_affinity for each in cycle.demand.pod_sets)
-        return theirs or bool(pod_set.shape.affinity or cycle.ledger.anti_affinity)
+        others = cycle.ledger.anti_affinity or cycle.ledger.reserved_apart
+        return theirs or bool(pod_set.shape.affinity or others)
 
     def count(self, info: NodeInfo, gone: Gone) -> int:
         return 0 if self._broken_rule(info) else UNLIMITED
@@ -74,8 +76,17 @@ class InterPodAffinity(Filter):
 
     @cached_property
     def _closed_domains(self) -> list[tuple[str, set[str]]]:
-        """The values of each label that tenants, or the demand's other pod sets, close to it."""
-        shape, tenants = self.pod_set.shape, self.cycle.ledger.anti_affinity.items()
+        """The values of each label that other tenants, or the demand's other pod sets, close."""
+        shape, ledger = self.pod_set.shape, self.cycle.ledger
+        reserved = (
+            (term, [node])
+            for key, placement in ledger.reserved_apart.items()
+            if key != self.cycle.demand.key
+            for node, pod_sets in placement.items()
+            for other in pod_sets
+            for term in other.shape.anti_affinity
+        )
+        tenants = chain(ledger.anti_affinity.items(), reserved)
         by_tenants = ((term, nodes) for term, nodes in tenants if picks(term, shape))
         by_placed = (
             (term, [node])

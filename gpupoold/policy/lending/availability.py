@@ -35,6 +35,9 @@ class Availability:
         return self.blocked if self.blocked and self.blocked.why.drain else None
 
 
+_UNJUDGED = Availability(Why.POOL_INVALID("gpupoold failed to judge it; see the operator's log"))
+
+
 def lead_time(grace: float, borrowers: int) -> float:
     """How long before a close draining must start, for the GPUs to be free at the close."""
     return min(grace + FORCE_AFTER + 1 + borrowers / _DRAINS_A_SECOND, _LONGEST_LEAD)
@@ -56,7 +59,10 @@ def availability_of_pools(
         grace = max([pool.spec.preemption.grace_period, *graces[name]])
         lead = lead_time(grace, len(graces[name]) + leaving[name])
         doubt = _doubt(pool.record, observed, sync, secrets)
-        found[name] = _availability(pool.record, wall, lead, last.get(name), doubt)
+        found[name] = _UNJUDGED
+        with observed.set_aside.guard("pool", name, f"pool {name}"):
+            found[name] = _availability(pool.record, wall, lead, last.get(name), doubt)
+    observed.set_aside.keep_only("pool", found)
     return found
 
 

@@ -84,10 +84,15 @@ class Desired:
         self.known = not sync or sync.assignment is not None
         self._resolved, profiles = {}, observed.resources.served(InferenceProfile)
         for name, spec in specs.items():
-            try:
-                self._resolved[name] = (resolve_share if sync else resolve)(name, spec, profiles)
-            except Invalid as error:
-                self.broken[name] = str(error)
+            self.broken[name] = "gpupoold failed to judge it; the operator's log has the details"
+            with observed.set_aside.guard("workload", name, f"workload {name}"):
+                try:
+                    read = resolve_share if sync else resolve
+                    self._resolved[name] = read(name, spec, profiles)
+                    del self.broken[name]
+                except Invalid as error:
+                    self.broken[name] = str(error)
+        observed.set_aside.keep_only("workload", specs)
         present = {*self._resolved, *self.broken}
         self.stable = {name: each for name, each in self.stable.items() if name in present}
         specified = *self._resolved.values(), *self.stable.values()

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import attrs
@@ -40,6 +40,10 @@ class ReclaimSettings:
     retry_after: Duration = 900  # until a tenant that left its room unused may have another drain
 
 
+def _by_priority(demand: Demand) -> tuple[int, str]:
+    return -demand.priority, demand.key
+
+
 class Reclaimer:
     """Reserves room in the ledger for waiting tenants, and says which borrowers must leave."""
 
@@ -71,8 +75,7 @@ class Reclaimer:
         """Takes on the tenants that are already waiting."""
         self._changed_nodes = self._ledger.subscribe()
         self._demands.refresh()
-        for demand in self._demands.current.values():
-            self._demand_changed(demand, now)
+        self._demands_changed(self._demands.current, now)
 
     def close(self) -> None:
         for key in self.tenants:
@@ -107,11 +110,7 @@ class Reclaimer:
 
     def notice(self, now: float) -> None:
         """Takes in what has changed, without searching for room."""
-        for key in self._demands.refresh():
-            if demand := self._demands.current.get(key):
-                self._demand_changed(demand, now)
-            elif (tenant := self.tenants.get(key)) and tenant.state is not State.GONE:
-                self._demand_ended(tenant, now)
+        self._demands_changed(self._demands.refresh(), now)
         self._terminating_due = self._ledger.expire_terminating(now)
         nodes = [info for name in self._changed_nodes if (info := self._ledger.nodes.get(name))]
         self._changed_nodes.clear()
@@ -124,6 +123,15 @@ class Reclaimer:
             if tenant := self.tenants.get(key):
                 self._queue.add(tenant)
         self._preempting = {key: end for key, end in self._preempting.items() if now < end}
+
+    def _demands_changed(self, keys: Collection[str], now: float) -> None:
+        current = self._demands.current
+        # In order, since an owner's first tenants are queued ahead of its others.
+        for demand in sorted((current[k] for k in keys if k in current), key=_by_priority):
+            self._demand_changed(demand, now)
+        for tenant in [self.tenants[k] for k in keys if k not in current and k in self.tenants]:
+            if tenant.state is not State.GONE:
+                self._demand_ended(tenant, now)
 
     def _demand_changed(self, demand: Demand, now: float) -> None:
         patient_until = now + self._settings.patience
@@ -155,7 +163,7 @@ class Reclaimer:
 
     def _first_heard(self, tenant: WaitingTenant, owner: str, now: float) -> None:
         """Its scheduler may only have been down, so that time is not held against anyone."""
-        tenant.free_since = None
+        tenant.free_since = tenant.ignored_since = None
         if self._backoff.awaits_scheduler(owner) and self._backoff.reset(owner):
             for each in self._by_owner[owner].values():
                 each.backoff_until, each.tried = 0, set()
@@ -202,7 +210,7 @@ class Reclaimer:
             # A decision changes the node, so queueing the tenant at once would be a loop.
             self._deadlines.set(key, max(tenant.patient_until, now + self._settings.patience / 2))
         else:
-            self._queue.add(tenant)
+            self._deadlines.set(key, tenant.retry_after_loss(now))
 
     def step(self, now: float) -> list[Drain]:
         """Decides for at most one tenant. Enter its drains in the ledger before the next step."""
@@ -222,8 +230,7 @@ class Reclaimer:
             try:
                 yield
             except Exception:
-                self._release_unused(tenant, now)
-                self._put_off(tenant, State.SET_ASIDE, now + _AFTER_AN_ERROR)
+                self._put_off(tenant, State.SET_ASIDE, now, until=now + _AFTER_AN_ERROR)
                 raise
 
     def _decide(self, tenant: WaitingTenant, now: float) -> tuple[Borrower, ...]:
@@ -236,6 +243,11 @@ class Reclaimer:
             self._release_unused(tenant, now)
             del self.tenants[demand.key]
             self.version += 1
+        elif self._is_ignored(tenant, now):
+            self._backoff.unheard.add(demand.owner)
+            for each in self._by_owner[demand.owner].values():
+                if each is tenant or not (each.demand.heard or each.drained_for):
+                    self._put_off(each, State.UNHEARD, now)
         elif tenant.state in (State.RESERVED, State.UNUSED) and all(
             still_fits(self._ledger, demand, nodes[node]) for node in tenant.placement
         ):
@@ -244,6 +256,15 @@ class Reclaimer:
             return self._place(tenant, now)
         return ()
 
+    def _is_ignored(self, tenant: WaitingTenant, now: float) -> bool:
+        """Whether `bindTimeout` has passed since it fitted, even if others have had its room."""
+        if tenant.ignored_since is None or tenant.drained_for:
+            return False
+        end = max(tenant.ignored_since, min(self.watched_since, now)) + self._settings.bind_timeout
+        if now < end:
+            self._deadlines.set(tenant.demand.key, end)
+        return now >= end
+
     def _place(self, tenant: WaitingTenant, now: float) -> tuple[Borrower, ...]:
         demand, before = tenant.demand, tenant.placement
         self._ledger.release(demand.key)
@@ -251,9 +272,9 @@ class Reclaimer:
         until = max(tenant.backoff_until, self._backoff.until(demand.owner))
         backing_off = now < until and not demand.nominated
         if demand.owner in self._backoff.unheard and not demand.heard:
-            self._put_off(tenant, State.UNHEARD, math.inf)
+            self._put_off(tenant, State.UNHEARD, now)
         elif backing_off and not before:
-            self._put_off(tenant, State.BACKING_OFF, until)
+            self._put_off(tenant, State.BACKING_OFF, now, until)
         elif not (room := self._search(tenant, before, now)):
             if demand.nominated:  # the scheduler counts on that node, so we do too
                 self._reserve(tenant, {demand.nominated: demand.pod_sets}, now)
@@ -261,7 +282,7 @@ class Reclaimer:
                 self._unschedulable.add(demand, now)
                 self._move(tenant, State.UNSCHEDULABLE)
         elif room.victims and (backing_off or self._owner_is_late(tenant, now)):
-            self._put_off(tenant, State.BACKING_OFF, max(until, now + self._settings.patience))
+            self._put_off(tenant, State.BACKING_OFF, now, max(until, now + self._settings.patience))
         else:
             self._unschedulable.discard(demand)
             if room.victims or room.placement.keys() - before.keys():
@@ -321,19 +342,16 @@ class Reclaimer:
             self._move(tenant, State.UNUSED)
             if tenant.drained_for:
                 tenant.backoff_until = self._backoff.start(demand, now)
-        if demand.heard and not tenant.drained_for:
-            return  # if this room were lent, nothing would show when the tenant can bind
+            elif not demand.heard and tenant.ignored_since is None:
+                tenant.ignored_since = since
+                self._queue.add(tenant)
+        if not tenant.drained_for:
+            return  # after a verdict it keeps this room: nothing would show when to take it back
         if now < since + self._settings.bind_timeout:
             self._deadlines.set(demand.key, since + self._settings.bind_timeout)
             return
-        if tenant.drained_for:
-            tenant.tried.update(tenant.placement)
-            self._put_off(tenant, State.BACKING_OFF, tenant.backoff_until)
-        else:
-            self._backoff.unheard.add(demand.owner)
-            self._put_off(tenant, State.UNHEARD, math.inf)
-        self._release_unused(tenant, now)
-        tenant.drained_for, tenant.free_since = False, None
+        tenant.tried.update(tenant.placement)
+        self._put_off(tenant, State.BACKING_OFF, now, tenant.backoff_until)
 
     def _reserve(self, tenant: WaitingTenant, placement: Placement, now: float) -> None:
         tenant.placement = placement
@@ -352,7 +370,15 @@ class Reclaimer:
         self._ledger.release(tenant.demand.key)
         tenant.placement = {}
 
-    def _put_off(self, tenant: WaitingTenant, state: State, until: float) -> None:
+    def _put_off(
+        self, tenant: WaitingTenant, state: State, now: float, until: float = math.inf
+    ) -> None:
+        """Gives up any room that it has."""
+        if tenant.placement:
+            self.version += 1
+            self._release_unused(tenant, now)
+            tenant.drained_for, tenant.free_since = False, None
+        tenant.ignored_since = None
         self._unschedulable.discard(tenant.demand)
         self._deadlines.set(tenant.demand.key, until)
         self._move(tenant, state)

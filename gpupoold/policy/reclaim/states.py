@@ -7,6 +7,8 @@ import attrs
 from gpupoold.api.records.demand import Demand
 from gpupoold.policy.state.ledger import Placement
 
+MOST_LOSSES, _PAUSE = 20, 0.1
+
 
 class State(Enum):
     UNDECIDED = auto()  # its demand is new or has changed, and its scheduler may yet act
@@ -42,8 +44,17 @@ class WaitingTenant:
     placement: Placement = attrs.Factory(dict)
     drained_for: bool = False  # it has waited behind a borrower
     free_since: float | None = None  # when the last of its room became free
+    ignored_since: float | None = None  # the same, if it needed no drain and has had no verdict
     backoff_until: float = 0
+    losses: int = 0  # of its room, in quick succession
+    lost_at: float = 0
     tried: set[str] = attrs.Factory(set)  # nodes that were cleared for it in vain
+
+    def retry_after_loss(self, now: float) -> float:
+        """When to search again. Tenants that keep taking each other's room must not stop others."""
+        self.losses = self.losses + 1 if now < self.lost_at + 2 * _PAUSE else 1
+        self.lost_at = now
+        return now if self.losses < MOST_LOSSES else now + _PAUSE
 
     def move_to(self, state: State) -> None:
         if state not in TRANSITIONS[self.state]:

@@ -99,6 +99,7 @@ class Ledger:
         self.live: dict[str, Borrower] = {}  # oldest first; those not yet created included
         self.drains: dict[str, Drain] = {}
         self.anti_affinity: dict[PodTerm, Counter[str]] = {}  # of tenants, with their nodes
+        self.reserved_apart: dict[str, Placement] = {}  # hard reservations with an anti-affinity
         self.gpu_resources = {NVIDIA_GPU}
         self.priorities = Counter[int]()  # of the tenants that hold a device
         self._leaving: dict[str, tuple[float, Tenant]] = {}  # oldest first
@@ -216,12 +217,15 @@ class Ledger:
     def reserve(self, key: str, placement: Placement, *, hard: bool) -> None:
         self.release(key)
         self._reservations[key] = placement
+        if hard and any(each.shape.anti_affinity for sets in placement.values() for each in sets):
+            self.reserved_apart[key] = placement
         for node, pod_sets in placement.items():
             info = self._touch(node)
             info.reservations[key] = Reservation(pod_sets, hard)
             self._count_reservation(info, info.reservations[key], 1)
 
     def release(self, key: str) -> None:
+        self.reserved_apart.pop(key, None)
         for node in self._reservations.pop(key, ()):
             info = self._touch(node)
             self._count_reservation(info, info.reservations.pop(key), -1)

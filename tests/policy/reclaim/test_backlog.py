@@ -99,6 +99,7 @@ def test_past_its_share_of_hints_a_namespaces_pods_are_still_served_in_the_end()
     for index in range(600):
         member(world, index, node_selector=(Requirement("zone", "In", (str(index),)),))
     world.think()
-    world.node("far", 1, labels={"zone": "99"}).think(after=600 / 20)
+    world.node("far", 1, labels={"zone": "99"}).think()
+    assert not world.reclaim.tenants["backlog-99"].placement
+    world.think(after=600 / 20)
     assert world.reclaim.tenants["backlog-99"].placement
-    assert len(world.reclaim._unschedulable._by_shape) == 500

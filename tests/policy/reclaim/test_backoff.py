@@ -36,6 +36,16 @@ def test_after_the_bind_timeout_it_costs_nothing_until_its_scheduler_speaks(coun
     assert world.reclaim.longest_wait(world.now) == 0
 
 
+def test_tenants_of_many_owners_cannot_pass_the_room_around_for_ever():
+    world = World(a=4)
+    for index in range(10):
+        world.tenant(f"job-{index}", 2, waiting=Waiting("absent"))
+    world.pool().workload("chat", 4)
+    for _ in range(60):
+        world.settle(after=5)
+    assert (world.lent(), world.drains) == (4, [])
+
+
 def test_it_then_has_the_whole_bind_timeout():
     world = ignored().change("job-0", waiting=REFUSED).settle()
     assert world.settle(after=15).settle(after=44).lent() == 2

@@ -248,3 +248,24 @@ def test_a_stuck_tenants_anti_affinity_closes_its_node_only_if_it_picks_borrower
     term = PodTerm((Requirement(shunned, "Exists"),), "host", None)
     world.change("stuck", shape=Shape({"pods": 1}, anti_affinity=(term,)))
     assert world.pool().workload("chat", 4).settle().settle(after=60).lent() == lent
+
+
+def test_no_room_is_reserved_beside_a_waiting_tenant_that_shuns_the_newcomer():
+    world = World()
+    for name in "ab":
+        world.node(name, 2, labels={"host": name})
+    world.pool().workload("chat", 2).settle().tenant("shy", 1).tenant("other", 1)
+    shun = PodTerm((Requirement("app", "Exists"),), "host", None)
+    shape = world.tenants["shy"].shape
+    world.change("shy", priority=1, shape=attrs.evolve(shape, anti_affinity=(shun,)))
+    world.change("other", shape=attrs.evolve(shape, labels={"app": "x"}))
+    assert world.think() == [RECLAIM]
+    assert [list(world.reclaim.tenants[n].placement) for n in ("shy", "other")] == [["b"], ["a"]]
+
+
+def test_a_tenant_whose_room_never_holds_does_not_starve_another(monkeypatch):
+    world = full(a=2, b=2)
+    holds = "gpupoold.policy.reclaim.reclaimer.still_fits"
+    monkeypatch.setattr(holds, lambda _, demand, __: demand.key != "odd")
+    world.tenant("odd", 1, priority=1).tenant("job", 2)
+    assert world.think() == [RECLAIM] * 3

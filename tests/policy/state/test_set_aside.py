@@ -89,8 +89,14 @@ def failing_for(monkeypatch, target, is_odd):
             lambda world: world.workload("odd", 1),
             "workload odd",
         ),
+        (
+            "lending.availability._availability",
+            lambda pool, *_: pool.name == "odd",
+            lambda world: world.pool("odd", nodeSelector={"no": "node"}),
+            "pool odd",
+        ),
     ],
-    ids=["pod", "search", "job", "node", "replica", "workload"],
+    ids=["pod", "search", "job", "node", "replica", "workload", "pool"],
 )
 def test_a_fault_in_judging_one_object_is_logged_once_and_harms_no_other(
     monkeypatch, target, is_odd, add, name
@@ -107,7 +113,11 @@ def test_a_fault_in_judging_one_object_is_logged_once_and_harms_no_other(
 
 @pytest.mark.parametrize(
     "target",
-    ["reclaim.reclaimer.Reclaimer.notice", "lending.desired.Desired.refresh", "core.enforce_limits"],
+    [
+        "reclaim.reclaimer.Reclaimer.notice",
+        "lending.desired.Desired.refresh",
+        "core.enforce_limits",
+    ],
 )
 @pytest.mark.parametrize(
     ("change", "reasons"),
