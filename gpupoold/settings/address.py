@@ -16,7 +16,7 @@ class Address:
         host, colon, port = text.rpartition(":")
         host = host.removeprefix("[").removesuffix("]")
         valid_port = re.fullmatch("[0-9]{1,5}", port) and int(port) < 65536
-        if not (colon and valid_port and (not host or is_host(host))):
+        if not (colon and valid_port and (host in ("", "*") or is_host(host))):
             raise ValueError(f"{text[:64]!r} is not HOST:PORT, such as 127.0.0.1:8080 or :8080")
         return cls(host, int(port))
 

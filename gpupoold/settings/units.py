@@ -47,7 +47,7 @@ def format_time(unix: float) -> str:
 def parse_quantity(text: str, scale: int = 1) -> int:
     """A quantity such as `500m` or `4Gi`, times `scale` and rounded up as Kubernetes does.
 
-    The API server lets a pod ask for `1e999999999`, and keeps any number of leading zeros, so
+    The API server lets a pod ask for `1e999`, and keeps any number of leading zeros, so
     neither size nor length is a fault.
     """
     return (_cached_quantity if len(text) <= _MAX_LENGTH else _quantity)(text, scale)

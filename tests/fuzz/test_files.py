@@ -150,9 +150,11 @@ def test_an_overlay_gives_settings_or_one_line_without_a_token(data, earlier):
             read(overlay)
         except UserError as error:
             errors.append(str(error))
+    # An edit can move the token into a key, and errors do name keys.
+    moved = SECRET.encode() in data and f'{{"a": {{"tokens": ["{SECRET}"'.encode() not in data
     for error in errors:
         assert error.startswith(folder) and error.isprintable() and len(error) < 20_000
-        assert SECRET not in error
+        assert moved or SECRET not in error
 
 
 @settings(max_examples=40)

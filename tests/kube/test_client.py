@@ -10,6 +10,7 @@ import trustme
 from gpupoold.kube import client as module
 from gpupoold.kube.client import ApiError, Client, Fenced, path_of
 from gpupoold.settings.errors import UserError
+from gpupoold.settings.units import MAX_QUANTITY, parse_quantity
 from tests.support import eventually, node
 from tests.support.chart import GATEWAY
 from tests.support.proxy import Proxy, answer, go_silent, hold, lose_reply, refuse
@@ -199,3 +200,14 @@ async def test_a_file_that_is_no_kubeconfig_gives_one_line_without_its_secrets(t
         async with Client.connect(kubeconfig):
             pass
     assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "amount"), [("1e999", MAX_QUANTITY), ("0" * 5000 + "7", 7)], ids=["huge", "long"]
+)
+async def test_a_quantity_that_the_server_keeps_on_a_pod_can_be_read(client, text, amount):
+    container = {"name": "a", "image": "a", "resources": {"requests": {"memory": text}}}
+    pod = {"metadata": {"name": "a"}, "spec": {"containers": [container]}}
+    kept = await client.call("POST", path_of("v1", "pods", "default"), pod, query={"dryRun": "All"})
+    assert kept["spec"]["containers"][0]["resources"]["requests"] == {"memory": text}
+    assert parse_quantity(text) == amount

@@ -7,6 +7,7 @@ from gpupoold.settings.address import Address
     ("text", "host"),
     [
         (":80", ""),
+        ("*:80", "*"),
         ("[::]:80", "::"),
         ("[fe80::1%eth0]:80", "fe80::1%eth0"),
         ("a_b.c.:80", "a_b.c."),
