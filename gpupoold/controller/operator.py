@@ -12,7 +12,7 @@ import attrs
 import structlog
 
 from gpupoold.api.resources.crds import CustomResource
-from gpupoold.controller.dry_run import DryRunWriter
+from gpupoold.controller.dry_run import DryRunCore, DryRunWriter
 from gpupoold.controller.informers import Informers
 from gpupoold.controller.leader import Leader
 from gpupoold.controller.metrics import OperatorMetrics
@@ -51,7 +51,8 @@ class Operator:
         self._client = client
         self._options = options
         self._metrics = Metrics()
-        self._core = core = Core(options.namespace, options.settings)
+        new_core = DryRunCore if options.dry_run else Core
+        self._core = core = new_core(options.namespace, options.settings)
         self._informers = informers = Informers(client, core, custom_resources=not options.given)
         for resource in options.given:
             informers.observe(None, resource)

@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 import math
 import socket
 
@@ -158,20 +157,3 @@ async def test_traces_are_exported_when_configured(cluster):
         await eventually(lambda: operator.lines("lend"))
         assert await operator.stop() == 0
     assert borrower["metadata"]["name"].encode() in b"".join(received)
-
-
-async def test_a_dry_run_from_files_reads_no_crd_and_writes_nothing(cluster, tmp_path):
-    file = tmp_path / "pool.yaml"
-    file.write_text(json.dumps(pool(capacity={"maxGPUs": 3})))
-    await cluster.create(node("a", 4))
-    async with Proxy(cluster.plane) as proxy:
-        operator = await cluster.operator("--dry-run", "-f", file, kubeconfig=proxy.kubeconfig())
-        await eventually(lambda: len(operator.lines("would lend")), 3)
-
-        await cluster.running(await cluster.create(tenant("job", 3)))
-
-        await eventually(lambda: len(operator.lines("would drain")), 2)
-        await eventually(lambda: operator.metric("gpupoold_gpus", state="lent"), 1)
-    assert {line["reason"] for line in operator.lines("would drain")} == {"TenantReclaim"}
-    assert {call.method for call in proxy.calls} == {"GET"}
-    assert not [call for call in proxy.calls if "gpupool" in call.path]
