@@ -99,7 +99,7 @@ class Syncer:
         stored = [pool.status for pool in self._core.observed.resources.served(GPUPool).values()]
 
         def times(field: str) -> list[float]:
-            return [datetime.fromisoformat(s[field]).timestamp() for s in stored if s.get(field)]
+            return [at for each in stored if (at := _unix_time(each.get(field, "")))]
 
         wall, last_sync = time.time(), max(times("lastSyncTime"), default=None)
         # A stored time in the future is stored again as now, or each restart would reset the count.
@@ -170,6 +170,14 @@ class Syncer:
     def _states(self) -> list[tuple[float, dict[str, str]]]:
         current = self.state.connection if self._act else None
         return [(int(state is current), {"state": state.value}) for state in Connection]
+
+
+def _unix_time(text: str) -> float | None:
+    """Others may write a status too, so what is no time counts as none."""
+    try:
+        return max(0, datetime.strptime(text, "%Y-%m-%dT%H:%M:%S%z").timestamp())
+    except ValueError:
+        return None
 
 
 def _now() -> float:

@@ -55,9 +55,8 @@ class World:
     def wall(self):
         return EPOCH + now() + self.skew
 
-    def lead(self):
+    def lead(self, **status):
         """A new process takes over, knowing only what a pool's status holds."""
-        status = {}
         if self._task:
             self._task.cancel()
             status = unstructure(pool_statuses(self.core.view(now(), self.wall()))["pool"])
@@ -190,6 +189,15 @@ async def test_a_stored_time_in_the_future_costs_one_timeout_at_most(world):
         world.lead()
         await asyncio.sleep(70)
     assert 700 <= world.fired()[0] <= 701
+
+
+@pytest.mark.parametrize("text", ["soon", "0001-01-01T00:00:00+23:59", "0001-01-01T00:00:00"])
+@on_virtual_time
+async def test_a_stored_time_that_makes_no_sense_counts_as_none(world, text):
+    world.reply = "down"
+    world.lead(lastSyncTime=text, awaitingSyncSince=text)
+    await asyncio.sleep(700)
+    assert 600 <= world.fired()[0] <= 601
 
 
 @on_virtual_time
