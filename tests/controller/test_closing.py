@@ -1,0 +1,27 @@
+"""A pool that is draining for a close, across a restart of the operator."""
+
+from datetime import UTC, datetime, timedelta
+
+from tests.support import eventually, node, pool, workload
+
+
+async def test_a_new_operator_does_not_lend_what_was_drained_for_a_close(cluster, operator):
+    slow = pool(preemption={"gracePeriod": "1h"})
+    await cluster.create(node("a", 2), slow, workload(replicas=2))
+    await cluster.lent(2)
+
+    async def phase():
+        return (await cluster.status(slow))["phase"]
+
+    # Only the borrowers' own grace period, which goes with them, reaches as far as this close.
+    start = datetime.now(UTC) + timedelta(minutes=30)
+    blackout = {"start": f"{start:%Y-%m-%dT%H:%M}", "end": "2999-01-01T00:00"}
+    spec = {"preemption": {"gracePeriod": "30s"}, "schedule": {"blackouts": [blackout]}}
+    await cluster.patch(slow, spec=spec)
+    await eventually(phase, "Inactive")
+    await operator.stop()
+
+    second = await cluster.operator()
+
+    await eventually(lambda: second.metric("gpupoold_pool_phase", phase="Inactive"), 1)
+    assert not await cluster.borrowers()
