@@ -13,7 +13,7 @@ from gpupoold.cli.explain_tenant import explain_tenant, tenants
 from gpupoold.cli.layout import describe
 from gpupoold.cli.main import main
 from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
-from tests.support import eventually, node, pool, tenant, workload
+from tests.support import NAMESPACE, eventually, node, pool, tenant, workload
 from tests.support.chart import GATEWAY
 from tests.support.feed import read
 from tests.support.scheduler_objects import volcano_group, volcano_pod
@@ -91,6 +91,18 @@ async def test_an_owner_sees_who_holds_each_gpu_and_why_the_rest_are_not_lent(cl
         ("d", 1, 2),
     ]
     assert of_lost["summary"] == "spec.profile: there is no InferenceProfile 'missing'"
+
+
+async def test_the_limit_leaves_out_a_node_that_the_operator_rests(cluster):
+    await cluster.create(node("a", 4), node("b", 4), pool(capacity={"reserveGPUs": 1}))
+    note = {"name": "b", "reason": "Resting", "message": "force-deleted", "gpus": 4}
+    status = json.dumps({"status": {"nodes": [note]}})
+    patch = ("--subresource=status", "--type=merge", "-p", status)
+    await cluster.kubectl("patch", "-n", NAMESPACE, "gpupool/pool", *patch)
+
+    shown = json.loads((await cluster.cli("status", "-ojson")).stdout)
+
+    assert (shown["pools"][0]["limit"], shown["nodes"][1]["gpus"]["skipped"]) == (3, 4)
 
 
 async def test_explain_names_the_borrowers_that_the_operator_then_drains(cluster):

@@ -14,13 +14,18 @@ _REMEMBERED = {"Kept": "kept", "Cooling": "cooling", "Resting": "skipped"}
 def pool_facts(pool: PoolInventory) -> Json:
     record, gpus = pool.record, pool.gpus
     borrowers = (each for node in pool.nodes.values() for each in node.info.live.values())
+    notes = record.status.get("nodes", ())
+    resting = pool.nodes.keys() & {each["name"] for each in notes if each["reason"] == "Resting"}
+    held_back = (pool.nodes[name].gpus for name in resting)
+    skipped = gpus.skipped + sum(each.free + each.cooling + each.kept for each in held_back)
+    usable = pool.idle - skipped - pool.spec.capacity.reserve_gpus
     return {
         "name": pool.name,
         "phase": record.status.get("phase", "Unknown"),
         "gpus": pool.allocatable,
         "idle": pool.idle,
         "lent": gpus.lent + gpus.draining,
-        "limit": pool.limit,
+        "limit": max(0, min(pool.cap, usable)),
         "workloads": sum(each.pool_uid == record.uid for each in borrowers),
         "connection": record.status.get("connection"),
         "nextScheduleChange": record.status.get("nextScheduleChange"),
@@ -34,7 +39,7 @@ def node_facts(pool: PoolInventory, node: PoolNode) -> Json:
     gpus["cooling"] = 0
     for stored in () if node.skip else pool.record.status.get("nodes", ()):
         if stored["name"] == node.name and (state := _REMEMBERED.get(stored["reason"])):
-            held = min(stored["gpus"], gpus["free"])
+            held = gpus["free"] if state == "skipped" else min(max(0, stored["gpus"]), gpus["free"])
             gpus["free"] -= held
             gpus[state] += held
             note = stored["message"]

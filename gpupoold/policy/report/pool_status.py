@@ -162,15 +162,16 @@ def _sync_conditions(snapshot: Snapshot) -> Iterator[Condition]:
     yield condition("WorkloadsAccepted", not refused, "Refused" if refused else "Accepted", message)
 
 
-def _node_note(node: PoolNode) -> NodeNote:
+def _notes_on(node: PoolNode) -> Iterator[NodeNote]:
     name, gpus = node.name, node.gpus
     if node.skip:
-        return NodeNote(name, "Skipped", str(node.skip), gpus.skipped)
-    if node.resting:
-        return NodeNote(name, "Resting", "a borrower had to be force-deleted here", gpus.skipped)
+        yield NodeNote(name, "Skipped", str(node.skip), gpus.skipped)
+    elif node.resting:
+        yield NodeNote(name, "Resting", "a borrower had to be force-deleted here", gpus.skipped)
+    if gpus.cooling:
+        yield NodeNote(name, "Cooling", "a tenant has just left or asked for them", gpus.cooling)
     if gpus.kept:
-        return NodeNote(name, "Kept", "kept for a waiting tenant", gpus.kept)
-    return NodeNote(name, "Cooling", "a tenant has just left or asked for them", gpus.cooling)
+        yield NodeNote(name, "Kept", "kept for a waiting tenant", gpus.kept)
 
 
 def _node_notes(pool: PoolInventory) -> Iterator[NodeNote]:
@@ -178,7 +179,8 @@ def _node_notes(pool: PoolInventory) -> Iterator[NodeNote]:
     first = heapq.nsmallest(
         _NODES, pool.withheld.values(), lambda node: (not node.resting, not node.skip, node.name)
     )
-    yield from map(_node_note, first)
+    for node in first:
+        yield from _notes_on(node)
     for name in heapq.nsmallest(_NODES - len(first), pool.elsewhere):
         yield NodeNote(name, "OtherPool", f"it belongs to the older pool {pool.elsewhere[name]}", 0)
 
