@@ -175,7 +175,8 @@ def test_a_member_of_a_gang_is_explained_as_its_whole_job():
     found = {name.partition("/")[2]: each for name, each in tenants(core, pods).items()}
 
     of_job, of_member = (
-        explain_tenant(core, found[name], ReclaimSettings()) for name in ("job", "job-worker-1")
+        explain_tenant(core, name, found[name], ReclaimSettings())
+        for name in ("job", "job-worker-1")
     )
     assert of_member["waitsAs"] == of_job["waitsAs"]
     assert [each["pods"] for each in of_member["needs"]] == [2]
