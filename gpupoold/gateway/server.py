@@ -14,9 +14,10 @@ from aiohttp.typedefs import Handler
 from gpupoold.api import Json
 from gpupoold.gateway.auth.authenticator import Authenticator
 from gpupoold.gateway.errors import RequestError
-from gpupoold.gateway.limits import Limit, Reserve
+from gpupoold.gateway.limits import Limit, Share
 from gpupoold.gateway.metrics import UNKNOWN_MODEL, GatewayMetrics, Outcome
-from gpupoold.gateway.protocols.base import ApiProtocol
+from gpupoold.gateway.pacer import READ
+from gpupoold.gateway.protocols.base import ApiProtocol, InferenceRequest, cost_of_parsing
 from gpupoold.gateway.protocols.routes import PROTOCOLS
 from gpupoold.gateway.proxy.exchange import Exchange, ProxyContext
 from gpupoold.gateway.proxy.monitor import StallMonitor
@@ -50,6 +51,7 @@ class Server:
         for path, protocol in _ROUTES.items():
             self.app.router.add_post(path, partial(self._serve, protocol))
         self.app.on_shutdown.append(self._finish_requests)
+        self.app.on_cleanup.append(self._close_workers)
         metrics.gauge(
             "gpupoold_gateway_requests_in_flight",
             "Requests that have not ended, those that wait for a replica included.",
@@ -64,6 +66,10 @@ class Server:
         await _until(lambda: not self._in_flight.used, self._settings.shutdown_timeout)
         self.monitor.abort_all()
 
+    async def _close_workers(self, _: web.Application) -> None:
+        await self._context.request_worker.close()
+        await self._context.reply_worker.close()
+
     async def _models(self, http: web.Request) -> web.Response:
         await self._auth.identify(http.headers)
         listed = [self._describe(model) for model in self._router.models()]
@@ -72,7 +78,7 @@ class Server:
     async def _model(self, http: web.Request) -> web.Response:
         await self._auth.identify(http.headers)
         if not self._router.knows(model := http.match_info["model"]):
-            raise _unknown(model)
+            raise _unknown()
         return web.json_response(self._describe(model))
 
     def _describe(self, model: str) -> Json:
@@ -80,22 +86,22 @@ class Server:
 
     async def _serve(self, protocol: ApiProtocol, http: web.Request) -> web.StreamResponse:
         arrived, metrics = time.monotonic(), self._metrics
-        allow_media = self._settings.allow_remote_media
         label, outcome = UNKNOWN_MODEL, Outcome.CANCELLED
         try:
-            with self._in_flight.hold(1), self._context.buffered.hold() as reserve:
+            with self._in_flight.hold(1), self._context.buffered.hold() as memory:
                 key = await self._auth.identify(http.headers)
-                request = protocol.parse(await self._read(http, reserve), allow_media)
+                request = await self._parse(protocol, await self._read(http, memory))
+                memory.resize(request.body.size)  # encoding it again can make it longer
                 if self._router.knows(request.model):
                     label = request.model
                 elif self._synced() and self._router.models():  # or it may yet turn up
-                    raise _unknown(request.model)
-                exchange = Exchange(self._context, request, http)
+                    raise _unknown()
+                exchange = Exchange(self._context, request, http, memory)
                 client = exchange.downstream
                 try:
                     with self.monitor.watching(exchange):
                         outcome = await exchange.run()
-                    await client.response.write_eof()
+                    await client.finish()
                 finally:
                     if client.first_byte_at is not None:
                         label = request.model  # it was served, so it exists
@@ -112,12 +118,21 @@ class Server:
         finally:
             metrics.requests.add(1, {"model": label, "outcome": outcome.value})
 
-    async def _read(self, http: web.Request, reserve: Reserve) -> bytes:
+    async def _parse(self, protocol: ApiProtocol, data: bytes) -> InferenceRequest:
+        parse = partial(protocol.parse, allow_remote_media=self._settings.allow_remote_media)
+        return await self._context.request_worker.run(cost_of_parsing(data), parse, data)
+
+    async def _read(self, http: web.Request, memory: Share) -> bytes:
+        async def received(size: int) -> None:
+            memory.add(size)
+            if not http.content.at_eof():
+                await self._context.pacer.admit(READ)
+
         limit = self._settings.max_body_size
         self._uploads += 1
         try:
             async with asyncio.timeout(self._settings.client_timeout):
-                return await read_capped(http.content, limit, http.content_length, reserve)
+                return await read_capped(http.content, limit, http.content_length, received)
         except BodyTooLarge:
             message = f"The body is larger than {limit} bytes."
             raise RequestError(413, "request_too_large", message) from None
@@ -129,8 +144,8 @@ class Server:
             self._uploads -= 1
 
 
-def _unknown(model: str) -> RequestError:
-    message = f"The model {model[:253]} does not exist. /v1/models lists those that do."
+def _unknown() -> RequestError:
+    message = "That model does not exist. /v1/models lists those that do."
     return RequestError(404, "model_not_found", message, "model")
 
 
@@ -140,9 +155,13 @@ async def _error_replies(request: web.Request, handler: Handler) -> web.StreamRe
         return await handler(request)
     except web.HTTPClientError as cause:
         routes = "".join(f"POST {path}, " for path in _ROUTES)
-        error = RequestError(cause.status, "unknown_url", f"The routes are {routes}GET /v1/models.")
-    except RequestError as cause:
-        error = cause
+        message = f"The routes are {routes}GET /v1/models."
+        return _error_reply(request, RequestError(cause.status, "unknown_url", message))
+    except RequestError as error:  # kept past this block, it would hold the body in a cycle
+        return _error_reply(request, error)
+
+
+def _error_reply(request: web.Request, error: RequestError) -> web.Response:
     body = msgspec.json.encode(_ROUTES.get(request.path, ApiProtocol).error_body(error))
     response = web.Response(status=error.status, body=body, content_type="application/json")
     if error.retry_after:

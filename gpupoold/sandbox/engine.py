@@ -126,7 +126,7 @@ class SimulatedEngine:
             if (model := (await request.json())["model"]) != self.model:
                 return _error(404, f"The model `{model}` does not exist.")
             return await handler(request)
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             return _error(400, str(error))
         finally:
             self._exit_if_done()

@@ -9,9 +9,12 @@ import msgspec
 from gpupoold.api import Json
 from gpupoold.gateway.errors import RequestError, invalid
 from gpupoold.gateway.protocols import chunks
+from gpupoold.gateway.protocols.encoded import EncodedObject, Pieces, encode
 from gpupoold.gateway.protocols.media import has_remote_media
 
-MAX_VALUES = 2_000_000  # in one body, because every stream waits while they are decoded
+MAX_VALUES = 2_000_000  # in one body, which bounds the time and the memory of decoding it
+_MAX_MODEL = 2048
+_LONG_BODY = 1 << 18
 
 # A stream with any of these fields cannot be continued from its text: a grammar would start again,
 # or the reply would describe the longer prompt.
@@ -34,6 +37,7 @@ _NOT_PLAIN = (
 )
 _TOOL_CHOICES = ("tool_choice", "function_call")
 _TOKEN_LIMITS = ("max_completion_tokens", "max_tokens")
+_TOKEN_COUNTS = {**dict.fromkeys(_TOKEN_LIMITS, 1), "min_tokens": 0}  # with the least of each
 # A stream keeps every prefix of its stop strings, so their characters are bounded.
 _MAX_STOP = 64
 _MAX_STOP_TEXT = 512
@@ -55,7 +59,8 @@ class Progress:
 class InferenceRequest:
     protocol: "ApiProtocol"
     model: str
-    body: bytes  # kept encoded: as objects it can take twenty times the memory
+    body: EncodedObject  # as objects it can take thirty times the memory
+    token_counts: Mapping[str, int]  # the fields that a continuation lowers
     stream: bool
     wants_usage: bool
     wants_running_usage: bool
@@ -66,20 +71,18 @@ class InferenceRequest:
     stops: tuple[str, ...]  # empty unless it is continuable
     withheld: int  # characters that vLLM keeps back in case they begin a stop string
 
-    def upstream_body(self, progress: Progress | None, model: str | None, vllm: bool) -> bytes:
+    def upstream_body(self, progress: Progress | None, model: str | None, vllm: bool) -> Pieces:
         """Asks for all that follows `progress`. Only a `vllm` upstream gets vLLM's extensions."""
-        if not progress and not model and vllm:
-            return self.body
-        body = msgspec.json.decode(self.body)
-        body["model"] = model or self.model
+        changes: dict[str, Pieces] = {}
+        if model:
+            changes["model"] = [encode(model)]
         if self.stream and not vllm:
-            body["stream_options"] = {"include_usage": True}
+            changes["stream_options"] = [b'{"include_usage":true}']
         if progress:
-            self.protocol.continue_from(body, progress)
-            for name, least in (*((limit, 1) for limit in _TOKEN_LIMITS), ("min_tokens", 0)):
-                if type(count := body.get(name)) is int and count > 0:
-                    body[name] = max(least, count - progress.tokens)
-        return msgspec.json.encode(body)
+            changes |= self.protocol.continue_from(self.body.fields, progress)
+            for name, count in self.token_counts.items():
+                changes[name] = [b"%d" % max(_TOKEN_COUNTS[name], count - progress.tokens)]
+        return self.body.pieces(changes)
 
 
 class ApiProtocol:
@@ -90,10 +93,16 @@ class ApiProtocol:
     media_fields: tuple[str, ...] = ("messages", "input")  # which are searched for remote URLs
     token_limits: tuple[str, ...] = _TOKEN_LIMITS  # the first that is set wins
     empty_choice: Json = {}  # how an event's choice says that it has no text
-    read_chunk = staticmethod(chunks.read_chunk)
+    continued_fields: tuple[str, ...] = ()  # which `continue_from` reads or replaces
+    read_event = staticmethod(chunks.read_event)
+    read_reply = staticmethod(chunks.read_reply)
 
     def prepare(self, body: Json) -> None:
         """Checks the fields that only this API has, and fills in its defaults."""
+
+    def prompts(self, body: Json) -> int:
+        """How many there are, each with its own `n` choices."""
+        return 1
 
     def generates_silently(self, body: Json) -> bool:
         """Whether the engine may generate many tokens before it sends the first byte."""
@@ -103,7 +112,7 @@ class ApiProtocol:
         """Whether `continue_from` works for this request."""
         return False
 
-    def continue_from(self, body: Json, progress: Progress) -> None:
+    def continue_from(self, fields: Mapping[str, bytes], progress: Progress) -> dict[str, Pieces]:
         """Adds the text so far. Token ids could end inside a character, which vLLM mishandles."""
         raise NotImplementedError
 
@@ -115,9 +124,16 @@ class ApiProtocol:
 
     def parse(self, data: bytes, allow_remote_media: bool = False) -> InferenceRequest:
         """Checks only what the gateway itself relies on. The engine judges the rest."""
-        body = _decode(data)
+        try:
+            return self._parse(_decode(data), allow_remote_media)
+        except RecursionError:  # nothing decodes the body again, so a move cannot meet this
+            raise RequestError(400, "invalid_json", "The body is nested too deeply.") from None
+
+    def _parse(self, body: Json, allow_remote_media: bool) -> InferenceRequest:
         if not (model := _field(body, "model", str)):
             raise invalid("model", "is required")
+        if len(model) > _MAX_MODEL:
+            raise invalid("model", f"is longer than {_MAX_MODEL} characters")
         self.prepare(body)
         if body.get("encoding_format") in ("bytes", "bytes_only"):  # the reply would not be JSON
             raise invalid("encoding_format", "must be float or base64")
@@ -133,22 +149,22 @@ class ApiProtocol:
         limits = {name: _field(body, name, int) for name in _TOKEN_LIMITS}
         limit = next((limits[name] for name in self.token_limits if limits[name] is not None), 0)
         stops = _stops(body)
-        choices = max(1, _field(body, "n", int) or 1) * _prompts(body.get("prompt"))
+        choices = max(1, _field(body, "n", int) or 1) * self.prompts(body)
         continuable = stream and choices == 1 and _is_plain(body, stops) and self.can_continue(body)
         withholds = continuable and stops and not body.get("include_stop_str_in_output")
-        try:
-            # It is encoded again so that the engine sees what we checked, even if a key came twice.
-            checked = msgspec.json.encode(body)
-        except RecursionError:
-            raise RequestError(400, "invalid_json", "The body is nested too deeply.") from None
+        counts = {name: n for name in _TOKEN_COUNTS if type(n := body.get(name)) is int and n > 0}
+        generates_silently = self.generates_silently(body)
+        changing = ("model", "stream_options", *counts, *self.continued_fields)
         return InferenceRequest(
             protocol=self,
             model=model,
-            body=checked,
+            # It is encoded again so that the engine sees what we checked, even if a key came twice.
+            body=EncodedObject.of(body, changing),
+            token_counts=counts,
             stream=stream,
             wants_usage=usage,
             wants_running_usage=usage and bool(options.get("continuous_usage_stats")),
-            generates_silently=self.generates_silently(body),
+            generates_silently=generates_silently,
             max_tokens=limit if limit > 0 else None,
             choices=choices,
             continuable=continuable,
@@ -161,14 +177,25 @@ def is_list_of(items: Any, kind: type) -> bool:
     return isinstance(items, list) and all(isinstance(item, kind) for item in items)
 
 
+def cost_of_parsing(data: bytes) -> int:
+    """As the pacer counts. The slowest bytes are those of a number with thousands of digits."""
+    return len(data) // 8 + (_most_values(data) if len(data) < _LONG_BODY else 0)
+
+
+def _most_values(data: bytes) -> int:
+    return sum(map(data.count, (b",", b"[", b"{")))
+
+
 def _decode(data: bytes) -> Json:
-    if len(data) > MAX_VALUES and sum(map(data.count, (b",", b"[", b"{"))) > MAX_VALUES:
+    if len(data) > MAX_VALUES and _most_values(data) > MAX_VALUES:
         raise RequestError(413, "request_too_large", f"The body has more than {MAX_VALUES} values.")
     try:
         return msgspec.json.decode(data, type=Json)
-    except (ValueError, RecursionError) as error:
-        message = f"The body is not a JSON object: {error}."
-        raise RequestError(400, "invalid_json", message) from None
+    except UnicodeError:  # whose message quotes the body
+        cause = "it is not UTF-8"
+    except ValueError as error:
+        cause = str(error)
+    raise RequestError(400, "invalid_json", f"The body is not a JSON object: {cause}.")
 
 
 def _field(body: Json, name: str, kind: type) -> Any:
@@ -187,11 +214,6 @@ def _stops(body: Json) -> tuple[str, ...]:
     if not isinstance(stop, str) and not is_list_of(stop, str):
         raise invalid("stop", "must be a string or a list of strings")
     return (stop,) if isinstance(stop, str) else tuple(filter(None, stop))
-
-
-def _prompts(prompt: Any) -> int:
-    """A list of numbers is one prompt in tokens. Any other list is several prompts."""
-    return len(prompt) if isinstance(prompt, list) and not is_list_of(prompt, int) else 1
 
 
 def _is_plain(body: Json, stops: tuple[str, ...]) -> bool:

@@ -11,7 +11,9 @@ from typing import Any
 import attrs
 import msgspec
 
-_NULLS = rb'(?:,"\w+":null)*'
+_MAX_SIZE = 4096
+# A field that we read could come again as null, and the later one would count.
+_NULLS = rb'(?:,"(?!(?:content|text|delta|index|(?:prompt|completion)_tokens)")\w+":null)*'
 _TEXT = rb'"([^"\\\x00-\x1f]+)"'
 _REST = re.compile(
     rb'("choices":\[\{"index":0,(?:"delta":\{"content":%b%b\}|"text":%b)%b\}\])'
@@ -31,13 +33,15 @@ class FastPath:
         """Takes an event that the general path has read, and the fields that it made of it."""
         at = data.find(b'"choices":')
         others = {key: value for key, value in rewritten.items() if key != "choices"}
-        if not (others and _REST.fullmatch(data, at)):
+        if len(data) > _MAX_SIZE or not (others and _REST.fullmatch(data, at)):
             return None
         head = msgspec.json.encode(others)[:-1].replace(b"\n", b" ")
         return cls(data[:at], b"data: %b," % head)
 
     def read(self, data: bytes) -> tuple[str, int | None, bytes] | None:
         """The text, the engine's count of tokens so far, and the client's frame."""
+        if len(data) > _MAX_SIZE:
+            return None
         if data.startswith(self._head) and (match := _REST.fullmatch(data, len(self._head))):
             choices, content, text, count = match.groups()
             try:

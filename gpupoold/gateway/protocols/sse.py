@@ -12,14 +12,17 @@ class EventParser:
 
     def __init__(self) -> None:
         self._line = bytearray()  # one that has not ended yet
-        self._data: list[bytes] = []
-        self._size = 0
+        self._data = bytearray()  # each line of it with a newline
         self._after_cr = False
         self._at_start = True
 
     @property
     def between_events(self) -> bool:
         return not (self._line or self._data or self._after_cr)
+
+    @property
+    def size(self) -> int:
+        return len(self._line) + len(self._data)
 
     def feed(self, chunk: bytes) -> list[bytes]:
         if not chunk:
@@ -40,11 +43,11 @@ class EventParser:
         for line in lines:
             if not line:
                 if self._data:
-                    events.append(b"\n".join(self._data))
-                self._data, self._size = [], 0
+                    events.append(bytes(self._data[:-1]))
+                    self._data.clear()
             elif line.startswith(b"data:") or line == b"data":
-                self._data.append(line[6:] if line[5:6] == b" " else line[5:])
-                self._size += len(line)
-        if self._size + len(self._line) > MAX_EVENT:
+                self._data += line[6:] if line[5:6] == b" " else line[5:]
+                self._data += b"\n"
+        if self.size > MAX_EVENT:
             raise UpstreamError("an event is too large")
         return events

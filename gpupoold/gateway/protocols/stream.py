@@ -15,28 +15,33 @@ import msgspec
 from gpupoold.api import Json
 from gpupoold.gateway.errors import RequestError, UpstreamError
 from gpupoold.gateway.protocols.base import InferenceRequest, Progress
-from gpupoold.gateway.protocols.chunks import DONE, PREEMPTED, Choice, Usage
+from gpupoold.gateway.protocols.chunks import DONE, PREEMPTED, Choice, Event, Fields, Usage
+from gpupoold.gateway.protocols.encoded import encode, is_truthy
 from gpupoold.gateway.protocols.fast_path import FastPath
+from gpupoold.gateway.protocols.sse import MAX_EVENT
 
 MAX_HELD = 32  # events; more than this go out, and the stream cannot move until a clean place
 MAX_TEXT = 1 << 20  # characters; a longer answer is no longer remembered, and cannot move
 
 _IDENTITY = ("id", "object", "created", "model")
-_THINKS = re.compile(rb"\s*<think>")
-_encode = msgspec.json.Encoder().encode
-_Fields = dict[str, msgspec.Raw]
-_fields = msgspec.json.Decoder(_Fields).decode
+_MAX_IDENTITY = 512  # bytes of each, since we repeat them in events of our own
+_MAX_BURST = 32  # events taken straight from a socket at once, which no pacer sees
+_MAX_ENDINGS = 1024  # `n` is the client's number, which a lenient engine may not have bounded
+_ENTRY = 150  # bytes that a small item of a dict or set takes
+_THINKS = re.compile(rb"\s*+<think>")
 
 
 class _Segment:
     """What one engine has produced."""
 
     def __init__(self, carried: Progress | None, withheld: int) -> None:
-        self.carried = carried  # the answer that it was asked to continue
+        self.carried = bool(carried)  # it was asked to continue an answer
         self.offset = carried.tokens if carried else 0
         self.counts: dict[int, int] = {}  # tokens, by choice
-        self.usage = b""  # the engine's final usage object
-        self.closing: _Fields = {}  # the event that held only that usage
+        self.usage = Usage()  # the engine's final one
+        self.last: Fields = {}  # the event that held it
+        self.last_size = 0
+        self.closes = False  # that event held only the usage
         self.held: list[bytes] = []
         self.held_text = ""
         self.fast_path: FastPath | None = None
@@ -87,6 +92,28 @@ class ResumableStream:
         return self.done or len(self._finished) >= self.request.choices or self._at_limit
 
     @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        segment = self._segment
+        buffers = self._text, self._details, *self._reasoning.values(), *self._out, *segment.held
+        entries = 2 * len(segment.counts) + len(self._stop_starts)
+        kept = segment.last_size + 4 * len(segment.held_text)
+        return sum(map(len, buffers)) + _ENTRY * entries + kept
+
+    @property
+    def cost_of_closing(self) -> int:
+        """As the pacer counts."""
+        endings = max(min(self.request.choices, _MAX_ENDINGS), len(self._segment.counts))
+        return 3 * endings
+
+    def forget(self) -> None:
+        """Drops what is kept only for a continuation. The stream goes on, but cannot move."""
+        self._plain = False
+        self._text.clear()
+        self._reasoning.clear()
+        self._stop_starts = ()
+
+    @property
     def _at_limit(self) -> bool:
         return self._plain and self._tokens >= (self.request.max_tokens or float("inf"))
 
@@ -97,7 +124,7 @@ class ResumableStream:
         if not (self._plain and self._clean) or self.complete:
             return False
         # With no reasoning parser the thinking is in the text, and a template would close it.
-        return not _THINKS.match(self._text) or bool(self._text.partition(b"</think>")[2])
+        return not _THINKS.match(self._text) or self._text.find(b"</think>", 0, -1) >= 0
 
     def progress(self) -> Progress | None:
         if not self.begun:
@@ -116,28 +143,27 @@ class ResumableStream:
         else:
             self._identity = {}
 
-    def resumes_answer(self, events: list[bytes]) -> bool:
-        """Whether a continuation's events show yet that it goes on with the answer.
+    def resumes_answer(self, data: bytes, event: Event | None = None) -> bool:
+        """Whether a continuation's event shows that it goes on with the answer.
 
         Some templates drop the reasoning, and the engine then takes the answer for more of it.
         """
-        for data in events:
-            if data == DONE:
+        if data == DONE:
+            return True
+        for choice in (event or self.request.protocol.read_event(data)).choices:
+            delta = choice.delta
+            if delta.reasoning or delta.reasoning_content:
+                raise RequestError(400, "reasoning_restarted", "The engine began to reason again.")
+            if delta.content or is_truthy(delta.tool_calls) or choice.finish_reason:
                 return True
-            for choice in self.request.protocol.read_chunk(data).choices or ():
-                delta = choice.delta
-                if delta.reasoning or delta.reasoning_content:
-                    message = "The engine began to reason again."
-                    raise RequestError(400, "reasoning_restarted", message)
-                if delta.content or delta.tool_calls or choice.finish_reason:
-                    return True
         return False
 
-    def feed(self, data: bytes) -> None:
-        if self.done or self.offer(data):
+    def feed(self, data: bytes, event: Event | None = None) -> None:
+        """`event` is what the protocol reads from `data`, if that has been done already."""
+        if self.done or self._feed_text(data):
             return
         if data != DONE:
-            self._feed_decoded(data)
+            self._feed_decoded(data, event or self.request.protocol.read_event(data))
         elif self._finished and self._finished.issuperset(self._segment.counts):
             self.done = True
         else:
@@ -145,6 +171,9 @@ class ResumableStream:
 
     def offer(self, data: bytes) -> bool:
         """Feeds an event only if it is just more text, which can neither fail nor end anything."""
+        return len(self._out) < _MAX_BURST and self._feed_text(data)
+
+    def _feed_text(self, data: bytes) -> bool:
         segment = self._segment
         if not (segment.fast_path and (read := segment.fast_path.read(data))):
             return False
@@ -158,25 +187,26 @@ class ResumableStream:
             self._release(clean)
         return True
 
-    def _feed_decoded(self, data: bytes) -> None:
-        segment, chunk = self._segment, self.request.protocol.read_chunk(data)
-        usage = chunk.usage
+    def _feed_decoded(self, data: bytes, event: Event) -> None:
+        segment, usage = self._segment, event.usage
         if usage and self._prompt_tokens is None:
             self._prompt_tokens = max(0, usage.prompt_tokens - segment.offset)
         if usage and not segment.carried:
-            self._details = usage.completion_tokens_details
-        if chunk.choices:
+            self._details = usage.completion_tokens_details.copy()
+        if event.choices:
             release = False
-            for choice in chunk.choices:
+            for choice in event.choices:
                 release |= self._record(choice, usage)
-            self._hold(data, chunk.choices[0], usage)
-            if release or len(segment.held) > MAX_HELD:
+            self._hold(data, event)
+            if release or len(segment.held) > MAX_HELD or sum(map(len, segment.held)) > MAX_EVENT:
                 self._release(self._ends_clean())
-        if usage and (not chunk.choices or (self._finished and self.request.choices == 1)):
-            fields = _fields(data)
-            segment.usage = bytes(fields["usage"])
-            if not (chunk.choices or segment.carried):
-                segment.closing = fields
+        if usage and (not event.choices or (self._finished and self.request.choices == 1)):
+            segment.usage, segment.last, segment.closes = usage, event.fields, not event.choices
+            segment.last_size = len(data) + _ENTRY * len(event.fields)
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self._out)
 
     def take(self) -> bytes:
         out = b"".join(self._out)
@@ -192,16 +222,16 @@ class ResumableStream:
             ending = {"finish_reason": "length", "stop_reason": None if at_limit else PREEMPTED}
             for index in self._unfinished():
                 choice = {"index": index, **text, "logprobs": None, **ending}
-                self._out.append(_frame(_encode({**self._identity, "choices": [choice]})))
+                self._out.append(_frame(encode({**self._identity, "choices": [choice]})))
         if self.request.wants_usage:
-            head = {**self._segment.closing, **self._identity}
-            self._out.append(_frame(_encode({**head, "choices": [], "usage": self._usage()})))
+            segment = self._segment
+            head = (segment.last if segment.closes and not segment.carried else {}) | self._identity
+            self._out.append(_frame(encode({**head, "choices": [], "usage": self._usage()})))
         self._out.append(_frame(DONE))
 
     def tokens(self) -> tuple[int, int]:
         """The prompt's and the completion's tokens, as if one engine had written it all."""
-        segment = self._segment
-        final = msgspec.json.decode(segment.usage, type=Usage) if segment.usage else Usage()
+        segment, final = self._segment, self._segment.usage
         own = final.completion_tokens
         own = sum(segment.counts.values()) if own is None else own
         if segment.carried:
@@ -209,8 +239,8 @@ class ResumableStream:
         return final.prompt_tokens or self._prompt_tokens or 0, own
 
     def _usage(self) -> Json | msgspec.Raw:
-        if self._segment.usage and not self._segment.carried:
-            return msgspec.Raw(self._segment.usage)  # with all its details
+        if self._segment.last and not self._segment.carried:
+            return self._segment.last["usage"]  # with all its details
         prompt, completion = self.tokens()
         return {
             "prompt_tokens": prompt,
@@ -220,8 +250,7 @@ class ResumableStream:
         }
 
     def _unfinished(self) -> list[int]:
-        # `n` is the client's number, which a lenient engine may not have bounded.
-        expected = range(min(self.request.choices, 1024))
+        expected = range(min(self.request.choices, _MAX_ENDINGS))
         return sorted({*expected, *self._segment.counts} - self._finished)
 
     def _record(self, choice: Choice, usage: Usage | None) -> bool:
@@ -229,7 +258,7 @@ class ResumableStream:
         segment, delta = self._segment, choice.delta
         text = delta.content or choice.text
         thought = delta.reasoning or delta.reasoning_content
-        other = delta.tool_calls or delta.function_call or delta.refusal or delta.audio
+        other = delta.has_more_than_text
         count = segment.counts.get(choice.index, 0)
         if text or thought or other:
             self.has_token = True
@@ -240,7 +269,7 @@ class ResumableStream:
         if choice.finish_reason:
             self._finished.add(choice.index)
         if other or choice.index or (thought and self._text and self._clean):
-            self._plain = False
+            self.forget()
         if not self._plain:
             return self.has_token or bool(choice.finish_reason)
         if segment.withheld and usage and (text or thought):
@@ -260,25 +289,26 @@ class ResumableStream:
             return False
         return not (self._stop_starts and (self._tail + text).endswith(self._stop_starts))
 
-    def _hold(self, data: bytes, choice: Choice, usage: Usage | None) -> None:
-        segment = self._segment
+    def _hold(self, data: bytes, event: Event) -> None:
+        segment, usage = self._segment, event.usage
         if usage or segment.carried or not self._identity:
-            fields: dict[str, Any] = _fields(data)
+            fields: dict[str, Any] = dict(event.fields)
             if not self._identity:
-                self._identity = {key: fields[key].copy() for key in _IDENTITY if key in fields}
+                present = {key: fields[key] for key in _IDENTITY if key in fields}
+                self._identity = {k: v.copy() for k, v in present.items() if len(v) < _MAX_IDENTITY}
             if not self.request.wants_running_usage:
                 fields.pop("usage", None)
             elif usage and segment.carried:
                 fields["usage"] = self._usage()
             if segment.carried:
                 fields.update(self._identity)
-                if choice.delta.role:
-                    if not (self.has_token or choice.finish_reason):
+                if event.choices_without_role:
+                    if not (self.has_token or event.choices[0].finish_reason):
                         return
-                    _drop_role(fields)
+                    fields["choices"] = event.choices_without_role
             if not (segment.fast_path or self.request.wants_running_usage):
                 segment.fast_path = FastPath.from_event(data, fields)
-            data = _encode(fields)
+            data = encode(fields)
         segment.held.append(_frame(data))
 
     def _release(self, clean: bool) -> None:
@@ -296,15 +326,8 @@ class ResumableStream:
             self._length += len(text)
             if self._stop_starts:
                 self._tail = (self._tail + text)[-self._longest_stop :]
-        self._plain = self._length <= MAX_TEXT
-
-
-def _drop_role(fields: Json) -> None:
-    """Clients join the deltas, so a second role would double it."""
-    choices = fields["choices"] = msgspec.json.decode(fields["choices"], type=list[_Fields])
-    delta = _fields(choices[0]["delta"])
-    del delta["role"]
-    choices[0]["delta"] = msgspec.Raw(_encode(delta))
+        if self._length > MAX_TEXT:
+            self.forget()
 
 
 def _frame(data: bytes) -> bytes:

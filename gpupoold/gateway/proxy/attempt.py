@@ -1,13 +1,24 @@
 """One HTTP request to one upstream."""
 
 import asyncio
+import io
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import aiohttp
 
-from gpupoold.gateway.errors import Unavailable, Unreachable, UpstreamError, engine_error, invalid
+from gpupoold.gateway.errors import (
+    MAX_ERROR,
+    Unavailable,
+    Unreachable,
+    UpstreamError,
+    engine_error,
+    invalid,
+)
+from gpupoold.gateway.pacer import READ, Pacer, cost_of_copying
+from gpupoold.gateway.protocols.encoded import Pieces
 from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.gateway.routing.upstream import Upstream
 from gpupoold.net.aiohttp_internals import EventSink, intercept_events
@@ -20,7 +31,8 @@ FALLBACK_HEADER = "X-Gpupoold-Fallback"
 _BAD_REQUEST = (400, 413, 422)  # every upstream would say the same
 # vLLM has only the routes that its model can serve. Its 404 for an unknown model is different.
 _NO_ROUTE = b'{"detail":"Not Found"}'
-_MAX_ERROR = 64 << 10
+SMALL = 16 << 10  # bytes of a stream that are read at once, and of an event that needs no worker
+_SOCKET_READ = 256 << 10  # the most that one read or write of a socket moves
 _BYTES_PER_LOAD = 16 << 10  # a prompt of this size weighs as much as one more request
 _READ_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
 
@@ -30,15 +42,19 @@ class Move(Exception):
 
 
 class Attempt:
-    def __init__(self, upstream: Upstream, size: int, shielded: bool) -> None:
+    def __init__(self, upstream: Upstream, size: int, shielded: bool, pacer: Pacer) -> None:
         """A `shielded` attempt survives an interruption even before its reply has begun."""
         self.upstream = upstream
         self.shielded = shielded
-        self.parts: list[bytes] = []  # of a reply that is not streamed
+        self.reply = io.BytesIO()  # if it is not streamed
+        self.events: deque[bytes] = deque()  # each stays here until it has been dealt with
         self.idle = 0.0  # seconds, counted in ticks so that a pause of the gateway adds nothing
         self.worked = False  # the upstream has spent time on it
         self.accepted = False  # its reply is the one that the client gets
+        self._pacer = pacer
         self._parser = EventParser()
+        self._unparsed = b""
+        self._read = 0  # bytes
         self._load = 1 + size // _BYTES_PER_LOAD
         self._response: aiohttp.ClientResponse | None = None
         self._sending: asyncio.Task[None] | None = None
@@ -47,31 +63,45 @@ class Attempt:
         upstream.load += self._load
         upstream.last_used = time.monotonic()
 
+    @property
+    def size(self) -> int:
+        """About how many bytes of the reply it holds, with those that aiohttp has read ahead."""
+        if not (response := self._response):
+            return 0
+        ahead = self._read_ahead
+        transport = response.connection and response.connection.transport
+        if transport and not (transport.is_closing() or transport.is_reading()):
+            ahead += _SOCKET_READ  # aiohttp's parser may have stopped early in one
+        return ahead + self.reply.tell() + self._parser.size + sum(map(len, self.events))
+
+    @property
+    def _read_ahead(self) -> int:
+        return self._response.content.total_bytes - self._read if self._response else 0
+
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
         """Raises what `interrupt` is given. No bytes are lost, so the attempt can go on later."""
-        self._cause = None
         try:
             async with asyncio.timeout(None) as self._timeout:
                 yield
         except TimeoutError:
             raise self._cause or UpstreamError("timed out") from None
         finally:
-            self._timeout = None
+            self._timeout = self._cause = None
 
     def interrupt(self, cause: Exception) -> None:
         if self._timeout and not self._cause:
             self._cause = cause
             self._timeout.reschedule(0)
 
-    async def send(self, session: aiohttp.ClientSession, route: str, body: bytes) -> None:
+    async def send(self, session: aiohttp.ClientSession, route: str, body: Pieces) -> None:
         if self.shielded:
             self._sending = self._sending or asyncio.create_task(self._post(session, route, body))
             await asyncio.shield(self._sending)
         else:  # a task would delay the first token by some turns of the loop
             await self._post(session, route, body)
 
-    async def _post(self, session: aiohttp.ClientSession, route: str, body: bytes) -> None:
+    async def _post(self, session: aiohttp.ClientSession, route: str, body: Pieces) -> None:
         """None of the client's headers are forwarded, so neither is its key."""
         upstream = self.upstream
         headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
@@ -82,45 +112,77 @@ class Attempt:
         base, mark, query = upstream.url.partition("?")
         url = f"{base.rstrip('/')}/{route}{mark}{query}"
         proxy = None if upstream.is_replica else proxy_for(url)
+        size = sum(map(len, body))
+        headers["Content-Length"] = str(size)
         try:
             self._response = response = await session.post(
-                url, data=body, headers=headers, allow_redirects=False, proxy=proxy
+                url,
+                data=b"".join(body) if size <= 2 * SMALL else _slices(body, self._pacer),
+                headers=headers,
+                allow_redirects=False,
+                proxy=proxy,
+                read_bufsize=SMALL,
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise Unreachable(f"cannot connect: {error}") from None
         except (aiohttp.ClientError, OSError):
             raise UpstreamError("the connection broke") from None
+        except ValueError:
+            raise Unreachable("cannot connect: its address is not valid") from None
         if (status := response.status) == 200:
             return
         if status in _BAD_REQUEST:
-            raise engine_error(status, await _error_body(response))
+            raise engine_error(status, await self._error_body(response))
         if upstream.is_replica and status == 501:
-            raise engine_error(400, await _error_body(response))
-        if upstream.is_replica and status == 404 and await _error_body(response) == _NO_ROUTE:
+            raise engine_error(400, await self._error_body(response))
+        if upstream.is_replica and status == 404 and await self._error_body(response) == _NO_ROUTE:
             raise invalid("model", f"does not serve /v1/{route}")
         failure = UpstreamError if status >= 500 and status != 503 else Unavailable
         raise failure(f"status {status}")
 
-    async def read(self) -> bytes:
+    async def _error_body(self, response: aiohttp.ClientResponse) -> bytes:
+        try:
+            body = await read_capped(response.content, MAX_ERROR)
+        except BodyTooLarge as error:
+            body = error.partial
+        except _READ_ERRORS:
+            raise UpstreamError("the connection broke") from None
+        await self._pacer.admit(len(body) // 4)  # for decoding it
+        return body
+
+    async def read(self, most: int = SMALL) -> bytes:
         """The next bytes of the body, or none at its end."""
         assert self._response
         try:
-            return await self._response.content.readany()
+            data = await self._response.content.read(most)
         except _READ_ERRORS:
             raise UpstreamError("the connection broke") from None
+        self._read += len(data)
+        return data
 
-    async def events(self, sink: EventSink | None = None) -> list[bytes]:
-        """The next events. While this waits, `sink` may take earlier ones off the socket."""
+    async def read_reply(self) -> bool:
+        """Adds to `reply`, and returns whether there may be more."""
+        size = self.reply.write(await self.read(_SOCKET_READ))
+        self.idle = 0
+        await self._pacer.admit(READ if self._read_ahead else cost_of_copying(size))
+        return bool(size)
+
+    async def read_events(self, sink: EventSink | None = None) -> None:
+        """Adds any to `events`. While this waits, `sink` may take earlier ones off the socket."""
         assert self._response
-        while True:
+        if not self._unparsed:
             direct = self.upstream.is_replica and self._parser.between_events
             with intercept_events(self._response, sink if direct else None):
-                chunk = await self.read()
-            if not chunk:
-                raise UpstreamError("the stream ended early")
-            if events := self._parser.feed(chunk):
-                self.idle, self.worked = 0, True
-                return events
+                self._unparsed = await self.read()
+        if not self._unparsed:
+            raise UpstreamError("the stream ended early")
+        # This covers decoding the small events too. The slowest is a list of empty choices.
+        cost = min(len(self._unparsed) + self._parser.size, 2 * SMALL) // 2
+        await self._pacer.admit(cost + (READ if self._read_ahead else 0))
+        chunk, self._unparsed = self._unparsed, b""
+        if events := self._parser.feed(chunk):
+            self.idle, self.worked = 0, True
+            self.events += events
 
     def close(self) -> None:
         """Hangs up on an unfinished reply, which makes the engine drop the request."""
@@ -130,12 +192,16 @@ class Attempt:
             self._sending.exception()  # or asyncio logs that it was never retrieved
         if self._response:
             self._response.close()
+        # Whatever still refers to this attempt, its buffers are not counted any more.
+        self._response = self._sending = None
+        self._parser, self.reply = EventParser(), io.BytesIO()
+        self.events.clear()
 
 
-async def _error_body(response: aiohttp.ClientResponse) -> bytes:
-    try:
-        return await read_capped(response.content, _MAX_ERROR)
-    except BodyTooLarge as error:
-        return error.partial
-    except _READ_ERRORS:
-        raise UpstreamError("the connection broke") from None
+async def _slices(body: Pieces, pacer: Pacer) -> AsyncIterator[memoryview]:
+    """Given the whole body, aiohttp would copy it, and keep the copy until the engine took it."""
+    while body:
+        piece = memoryview(body.pop(0))
+        for at in range(0, len(piece), _SOCKET_READ):
+            await pacer.admit(cost_of_copying(len(part := piece[at : at + _SOCKET_READ])))
+            yield part

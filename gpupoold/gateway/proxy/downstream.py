@@ -6,6 +6,7 @@ import time
 from aiohttp import web
 
 _MAX_UNSENT = 64 << 10
+_SLICE = 128 << 10  # the transport keeps all of one write until the last of it is sent
 _POLL = 0.02
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -26,6 +27,7 @@ class Downstream:
         self.first_byte_at: float | None = None
         self.blocked = False
         self._chunking = False
+        self._queued = bytearray()  # here, so that an interrupted write loses nothing
         self._request = request
         self.transport = request.transport
         self._timeout = timeout
@@ -33,8 +35,24 @@ class Downstream:
         # interrupt it. So we raise its limit out of reach, and `write` does the waiting.
         self.transport.set_write_buffer_limits(high=1 << 30)
 
+    @property
+    def size(self) -> int:
+        """The bytes that the client has not taken yet."""
+        return len(self._queued) + self.transport.get_write_buffer_size()
+
     async def write(self, data: bytes) -> None:
-        """Nothing is read upstream while this waits, so a slow client costs us no memory."""
+        """Nothing more is taken from the upstream while this waits for a slow client."""
+        if len(data) <= _SLICE and not self._queued:
+            await self._write(data)
+            return
+        self._queued += data
+        del data  # or it would be held twice while the client reads
+        while self._queued:
+            part = bytes(self._queued[:_SLICE])
+            del self._queued[:_SLICE]
+            await self._write(part)
+
+    async def _write(self, data: bytes) -> None:
         if first := self.first_byte_at is None:
             self.first_byte_at = time.monotonic()
             await self.response.prepare(self._request)
@@ -43,23 +61,30 @@ class Downstream:
         if first:  # uvloop sends at the end of a turn, and the first token should wait for nothing
             await asyncio.sleep(0)
         if self.transport.get_write_buffer_size() > _MAX_UNSENT:
-            await self._wait_for_reader()
+            await self._wait_for_reader(_MAX_UNSENT)
 
     def is_clear(self) -> bool:
         """Whether a chunk may be written straight to the transport."""
         transport = self.transport
-        return self._chunking and not (transport.is_closing() or transport.get_write_buffer_size())
+        unsent = self._queued or transport.get_write_buffer_size()
+        return self._chunking and not (unsent or transport.is_closing())
 
-    async def write_whole(self, parts: list[bytes]) -> None:
-        self.response.content_length = sum(map(len, parts))
-        for part in parts:
-            await self.write(part)
+    async def write_whole(self, reply: bytes) -> None:
+        self.response.content_length = len(reply)
+        for at in range(0, len(reply), _SLICE):
+            await self._write(reply[at : at + _SLICE])
 
-    async def _wait_for_reader(self) -> None:
+    async def finish(self) -> None:
+        """Returns when nothing is left unsent, since only a request in flight is counted."""
+        await self.response.write_eof()
+        await self._wait_for_reader(0)
+
+    async def _wait_for_reader(self, most_unsent: int) -> None:
+        await asyncio.sleep(0)  # for uvloop to send what it can
         self.blocked = True
         try:
             least, since = self.transport.get_write_buffer_size(), time.monotonic()
-            while (unsent := self.transport.get_write_buffer_size()) > _MAX_UNSENT:
+            while (unsent := self.transport.get_write_buffer_size()) > most_unsent:
                 if unsent < least:
                     least, since = unsent, time.monotonic()
                 elif time.monotonic() - since > self._timeout:

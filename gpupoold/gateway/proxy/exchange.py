@@ -1,23 +1,28 @@
 """Carries one request to its end, with an attempt on each upstream that it tries."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
 import aiohttp
 import structlog
 from aiohttp import web
 
 from gpupoold.gateway.errors import RequestError, Unavailable, UpstreamError
-from gpupoold.gateway.limits import Limit, Reserve
+from gpupoold.gateway.limits import Limit, Share
 from gpupoold.gateway.metrics import Outcome
+from gpupoold.gateway.pacer import TURN, Pacer, cost_of_copying
 from gpupoold.gateway.protocols.base import InferenceRequest
+from gpupoold.gateway.protocols.chunks import Event
 from gpupoold.gateway.protocols.stream import ResumableStream
-from gpupoold.gateway.proxy.attempt import FALLBACK_HEADER, Attempt, Move
+from gpupoold.gateway.proxy.attempt import FALLBACK_HEADER, SMALL, Attempt, Move
 from gpupoold.gateway.proxy.downstream import Downstream
 from gpupoold.gateway.proxy.retries import RetryState
 from gpupoold.gateway.proxy.timeouts import first_token_timeout, give_up_timeout
 from gpupoold.gateway.routing.router import Router
 from gpupoold.gateway.settings import Settings
+from gpupoold.gateway.worker import Worker
 from gpupoold.net.aiohttp_internals import EventSink, write_chunk
 
 log = structlog.get_logger(__name__)
@@ -26,6 +31,11 @@ log = structlog.get_logger(__name__)
 # refused can go back. A tenant waits meanwhile, so the overlap lasts this long at most.
 _OVERLAP = 2.0
 _LAST_BYTES = 0.1  # seconds for the end of a body after [DONE], which lets us reuse the connection
+_COST_OF_SENDING = 400  # a request, with its new connection
+# Bytes of a reply that need no room in the limit, so that large bodies cannot end ordinary streams.
+_UNCOUNTED = 32 << 10
+
+T = TypeVar("T")
 
 
 class ProxyContext:
@@ -37,24 +47,33 @@ class ProxyContext:
         self.session = session
         self.waiting = Limit(settings.max_waiting, "requests waiting for a replica")
         self.buffered = Limit(settings.max_buffered_size, "bytes of requests and replies")
+        self.pacer = Pacer()
+        # There are two, so that no client's body holds up a reply that is under way.
+        self.request_worker = Worker(self.pacer)
+        self.reply_worker = Worker(self.pacer)
 
 
 class Exchange:
-    def __init__(self, context: ProxyContext, request: InferenceRequest, http: web.Request) -> None:
+    def __init__(
+        self, context: ProxyContext, request: InferenceRequest, http: web.Request, memory: Share
+    ) -> None:
         settings, local = context.settings, FALLBACK_HEADER in http.headers
         self.request = request
         self.downstream = Downstream(http, request.stream, settings.client_timeout)
         self.attempt: Attempt | None = None
         self._context = context
+        self._memory = memory
+        self._body_size = request.body.size
         self._stream = ResumableStream(request)
         self._retries = RetryState(context.router, settings, self._stream, local)
         self._previous: Attempt | None = None  # still open, and unread, during a move
         self._overlap: asyncio.TimerHandle | None = None
-        self._reply: list[bytes] = []  # when it is not streamed
+        self._reply = b""  # when it is not streamed
         self._reply_tokens = (0, 0)
         self._outcome = Outcome.COMPLETED
         self._stalls = 0
         self._aborted = False
+        self._decoding = False
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -62,31 +81,54 @@ class Exchange:
 
     async def run(self) -> Outcome:
         """Raises RequestError only while the client has been sent nothing."""
-        with self._context.buffered.hold() as reserve:
-            try:
-                complete = await self._try_upstreams(reserve)
-            finally:
-                for attempt in filter(None, (self.attempt, self._end_overlap())):
-                    attempt.close()
-                self.attempt = None
-            if self._reply:
-                await self.downstream.write_whole(self._reply)
-                return self._outcome
+        try:
+            complete = await self._try_upstreams()
+        finally:
+            for attempt in filter(None, (self.attempt, self._end_overlap())):
+                attempt.close()
+            self.attempt = None
+        if self._reply:
+            await self.downstream.write_whole(self._reply)
+            return self._outcome
         if self._stream.begun:
+            await self._context.pacer.admit(self._stream.cost_of_closing)
             self._stream.close()
             await self.downstream.write(self._stream.take())
             return self._outcome if complete else Outcome.TRUNCATED
         if self._retries.exhausted and not self._aborted:
             message = "The request failed on every engine it was given."
             raise RequestError(502, "engine_failed", message)
-        message = f"No replica of {self.request.model[:253]} can take the request just now."
+        message = "No replica of this model can take the request just now."
         raise RequestError(503, "no_replica", message, retry_after=5)
 
     def tick(self, seconds: float) -> None:
-        if attempt := self.attempt:
+        attempt, client = self.attempt, self.downstream
+        try:
+            self._count_memory()
+        except RequestError as error:
+            if client.blocked:
+                client.transport.abort()
+            elif attempt and attempt.accepted:
+                attempt.interrupt(error.with_traceback(None))
+        if attempt:
             attempt.worked |= attempt.idle > 0
-            attempt.idle = 0 if self.downstream.blocked else attempt.idle + seconds
+            attempt.idle = 0 if client.blocked or self._decoding else attempt.idle + seconds
             self.check()
+
+    def _count_memory(self) -> None:
+        """With no room left, a stream first gives up being able to move. After that this raises."""
+        try:
+            self._memory.resize(self._size())
+        except RequestError:
+            if self.attempt and self.attempt.accepted:  # or it is moving just now
+                self._stream.forget()
+            self._memory.resize(self._size())
+
+    def _size(self) -> int:
+        size = len(self._reply) + self._stream.size + self.downstream.size
+        for attempt in (self.attempt, self._previous):
+            size += attempt.size if attempt else 0
+        return self._body_size + max(0, size - _UNCOUNTED)
 
     def check(self) -> None:
         """Interrupts the present attempt if it has failed or should move."""
@@ -109,17 +151,15 @@ class Exchange:
         self._aborted = self._retries.exhausted = True
         self.check()
 
-    async def _try_upstreams(self, reserve: Reserve) -> bool:
+    async def _try_upstreams(self) -> bool:
         """Returns whether the answer is complete."""
         while attempt := await self._next_attempt():
             name = attempt.upstream.name
             try:
                 async with attempt.interruptible():
-                    events = [] if attempt.accepted else await self._send(attempt)
-                    if self.request.stream:
-                        await self._relay(attempt, events)
-                    else:
-                        await self._collect(attempt, reserve)
+                    if not attempt.accepted:
+                        await self._send(attempt)
+                    await (self._relay(attempt) if self.request.stream else self._collect(attempt))
                 return True
             except Move:
                 self._begin_move(attempt)
@@ -150,7 +190,7 @@ class Exchange:
             if last and not begun:
                 self._outcome = Outcome.RETRIED
             shielded = not begun and bool(context.router.fallbacks.get(self.request.model))
-            self.attempt = Attempt(upstream, len(self.request.body), shielded)
+            self.attempt = Attempt(upstream, self._body_size, shielded, context.pacer)
         else:
             self.attempt = self._end_overlap()
         return self.attempt
@@ -185,24 +225,29 @@ class Exchange:
         previous, self._previous, self._overlap = self._previous, None, None
         return previous
 
-    async def _send(self, attempt: Attempt) -> list[bytes]:
-        """Returns any events that had to be read before the reply could be accepted."""
-        upstream, stream, progress = attempt.upstream, self._stream, self._stream.progress()
+    async def _send(self, attempt: Attempt) -> None:
+        upstream, stream, pacer = attempt.upstream, self._stream, self._context.pacer
+        cost = cost_of_copying(4 * stream.size)  # of decoding and encoding the text so far
+        await pacer.admit(cost + _COST_OF_SENDING)
+        progress = stream.progress()
         body = self.request.upstream_body(progress, upstream.model, upstream.continues)
+        has_reasoned = bool(progress and progress.reasoning)
+        del progress  # a copy of the text, which is not counted
         await attempt.send(self._context.session, self.request.protocol.route, body)
-        events: list[bytes] = []
-        if progress and progress.reasoning:
-            while not stream.resumes_answer(events := await attempt.events()):
-                pass
+        while has_reasoned:
+            await self._await_events(attempt)
+            if stream.resumes_answer(attempt.events[0], await self._large_event(attempt)):
+                break
+            attempt.events.popleft()
+        await pacer.admit(cost)
         self._drop_previous()
-        if progress:
+        if stream.begun:
             self._outcome = Outcome.CONTINUED
         stream.switch_upstream()
         self._retries.accepted()
         attempt.accepted = True
-        return events
 
-    async def _relay(self, attempt: Attempt, events: list[bytes]) -> None:
+    async def _relay(self, attempt: Attempt) -> None:
         stream, client, upstream = self._stream, self.downstream, attempt.upstream
 
         def flush() -> None:
@@ -213,25 +258,43 @@ class Exchange:
         # Most tokens go through the sink, from socket to socket, without waking this task.
         sink = EventSink(lambda: not upstream.draining and client.is_clear(), stream.offer, flush)
         while True:
-            for event in events:
-                stream.feed(event)
-            if out := stream.take():
-                await client.write(out)
+            while attempt.events:
+                stream.feed(attempt.events[0], await self._large_event(attempt))
+                attempt.events.popleft()
+            if stream.has_output:
+                await client.write(stream.take())
             if stream.done:
                 break
             if upstream.evacuating:
                 self.check()
-            events = await attempt.events(sink)
+            await self._await_events(attempt, sink)
         with suppress(TimeoutError):
             async with asyncio.timeout(_LAST_BYTES):
                 await attempt.read()
 
-    async def _collect(self, attempt: Attempt, reserve: Reserve) -> None:
+    async def _await_events(self, attempt: Attempt, sink: EventSink | None = None) -> None:
+        while not attempt.events:
+            await attempt.read_events(sink)
+            self._count_memory()
+
+    async def _large_event(self, attempt: Attempt) -> Event | None:
+        """Reads the next event if it is too large for the stream to read by itself."""
+        if len(data := attempt.events[0]) <= SMALL:
+            return None
+        return await self._decode(TURN + len(data), self.request.protocol.read_event, data)
+
+    async def _collect(self, attempt: Attempt) -> None:
         """Buffers the whole reply, so that the request can be retried until its last byte."""
-        while part := await attempt.read():
-            attempt.idle = 0
-            reserve(len(part))
-            attempt.parts.append(part)
-        if usage := self.request.protocol.read_chunk(b"".join(attempt.parts)).usage:
-            self._reply_tokens = usage.prompt_tokens, usage.completion_tokens or 0
-        self._reply = attempt.parts
+        while await attempt.read_reply():
+            self._count_memory()
+        reply = attempt.reply.getvalue()
+        cost = len(reply) // 32  # nearly all of it is skipped
+        self._reply_tokens = await self._decode(cost, self.request.protocol.read_reply, reply)
+        self._reply = reply
+
+    async def _decode(self, cost: int, read: Callable[[bytes], T], data: bytes) -> T:
+        self._decoding = True
+        try:
+            return await self._context.reply_worker.run(cost, read, data)
+        finally:
+            self._decoding = False

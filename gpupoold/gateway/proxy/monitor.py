@@ -47,15 +47,20 @@ class StallMonitor:
         async with asyncio.TaskGroup() as probes:
             while True:
                 await asyncio.sleep(self._tick)
-                quiet = set()
-                for exchange in chain(*self._exchanges.values()):
-                    exchange.tick(self._tick)
-                    if (attempt := exchange.attempt) and attempt.idle >= _PROBE_TICKS * self._tick:
-                        quiet.add(attempt.upstream)
+                quiet = self._tick_all()
                 for model, replica in self._context.router.replicas():
                     if (replica in quiet or not replica.reachable) and replica not in self._probing:
                         self._probing.add(replica)
                         probes.create_task(self._probe(model, replica))
+
+    def _tick_all(self) -> set[Upstream]:
+        """Returns those that are quiet. A variable in `run` would keep a request after its end."""
+        quiet = set()
+        for exchange in chain(*self._exchanges.values()):
+            exchange.tick(self._tick)
+            if (attempt := exchange.attempt) and attempt.idle >= _PROBE_TICKS * self._tick:
+                quiet.add(attempt.upstream)
+        return quiet
 
     def _check(self, model: str) -> None:
         for exchange in self._exchanges.get(model, ()):
@@ -68,7 +73,7 @@ class StallMonitor:
             async with asyncio.timeout(self._context.settings.stall_timeout):
                 async with self._context.session.get(url, allow_redirects=False) as response:
                     healthy = response.status < 500
-        except (aiohttp.ClientError, OSError):
+        except (aiohttp.ClientError, OSError, ValueError):
             healthy = False
         if healthy != replica.reachable:
             log.info("an engine's health changed", target=replica.name, healthy=healthy)

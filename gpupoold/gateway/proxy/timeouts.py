@@ -17,7 +17,7 @@ _IN_TRANSIT = 1.0  # seconds for the last bytes of an engine that has exited
 
 
 def first_token_timeout(request: InferenceRequest, stall: float) -> float:
-    stalls = _QUEUE + len(request.body) / _PROMPT_BYTES
+    stalls = _QUEUE + request.body.size / _PROMPT_BYTES
     if request.generates_silently:
         stalls += (request.max_tokens or _DEFAULT_MAX_TOKENS) / _TOKENS
     return stall * stalls

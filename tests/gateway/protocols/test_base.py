@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -46,13 +47,24 @@ def answer(text, **more):
             {"messages": [USER, answer("Yes", reasoning_content="Hm")]},
         ),
         (PLAIN, SO_FAR, {"prompt": "Once so far", "max_tokens": 11}),
-        ({**PLAIN, "prompt": ["Once"]}, SO_FAR, {"prompt": "Once so far"}),
+        ({**PLAIN, "prompt": ["Once"]}, SO_FAR, {"prompt": ["Once so far"]}),
+        ({**PLAIN, "prompt": 'a "b"\\'}, Progress('"\n', 1), {"prompt": 'a "b"\\"\n'}),
+        (
+            {**CHAT, "messages": [answer("Begun", reasoning=None, name='"')], **CONTINUE},
+            Progress("!", 9, {"reasoning": "Hm"}),
+            {"messages": [answer("Begun!", reasoning="Hm", name='"')]},
+        ),
+        (
+            {**CHAT, "continue_final_message": False},
+            SO_FAR,
+            {"messages": [USER, answer(" so far")], **CONTINUE},
+        ),
         ({**PLAIN, "max_tokens": None, "seed": 7}, SO_FAR, {"max_tokens": 11, "seed": 7}),
     ],
 )
 def test_a_continuation_asks_for_the_rest_by_text(body, progress, changes):
     request = read(body)
-    rendered = json.loads(request.upstream_body(progress, None, vllm=True))
+    rendered = json.loads(b"".join(request.upstream_body(progress, None, vllm=True)))
     assert request.continuable
     assert {key: rendered[key] for key in changes} == changes
 
@@ -91,6 +103,7 @@ def test_only_a_plain_text_stream_can_be_continued(body, continuable):
     [
         {"model": None},
         {"model": 7},
+        {"model": "m" * 2049},
         {"messages": []},
         {"messages": ["Hi"]},
         {"stream": "yes"},
@@ -108,10 +121,47 @@ def test_a_wrong_field_is_named(fields):
     assert (refusal.value.status, [refusal.value.param]) == (400, list(fields))
 
 
-@pytest.mark.parametrize("data", [b"", b"[]", b"\xff", b'{"a":' + b"[" * 100_000, b'{"a":1e999}'])
+@pytest.mark.parametrize("data", [b"", b"[]", b"\xff", b'{"a":"\xff"}', b'{"a":1e999}'])
 def test_what_is_not_a_json_object_is_refused(data):
-    with pytest.raises(RequestError, match="not a JSON object"):
+    with pytest.raises(RequestError, match="not a JSON object") as refusal:
         ChatCompletions().parse(data)
+    assert "0xff" not in refusal.value.message
+
+
+def nested(depth, brackets):
+    opening, closing = brackets
+    value = opening * (depth - 1) + b"0" + closing * (depth - 1)
+    return json.dumps(CHAT).encode()[:-1] + b',"x":%b}' % value
+
+
+@pytest.mark.parametrize("brackets", [(b"[", b"]"), (b'{"a":', b"}")])
+def test_a_nested_body_is_refused_on_arrival_or_can_move(brackets):
+    refused = []
+    for depth in (*range(800, 1100), 100_000):
+        try:
+            request = ChatCompletions().parse(nested(depth, brackets))
+        except RequestError as refusal:
+            assert (refusal.status, refusal.message) == (400, "The body is nested too deeply.")
+            refused.append(depth)
+        else:
+            assert b'" so far"' in b"".join(request.upstream_body(SO_FAR, "other", False))
+    assert min(refused) > 800
+
+
+def test_a_move_neither_decodes_nor_copies_the_body():
+    request = read({**CHAT, "messages": [USER] * 20_000, "tools": [{}] * 100_000})
+    tracemalloc.start()
+    try:
+        request.upstream_body(SO_FAR, "other", False)
+        assert tracemalloc.get_traced_memory()[1] < 10_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_only_a_completion_has_a_choice_for_each_prompt():
+    body = json.dumps({**CHAT, "prompt": ["a", "b"]}).encode()
+    chat = ChatCompletions().parse(body)
+    assert (chat.choices, chat.continuable, Completions().parse(body).choices) == (1, True, 2)
 
 
 @pytest.mark.parametrize(
@@ -142,8 +192,9 @@ def test_a_body_of_countless_small_values_is_refused_undecoded():
 
 
 def test_an_engine_sees_only_the_value_that_was_checked_when_a_key_comes_twice():
-    request = Embeddings().parse(b'{"model": "first", "model": "second"}')
-    assert (request.model, request.body) == ("second", b'{"model":"second"}')
+    request = Embeddings().parse(b'{"model": "first", "mod\\u0065l": "second"}')
+    body = b"".join(request.upstream_body(None, None, True))
+    assert (request.model, body) == ("second", b'{"model":"second"}')
 
 
 values = st.recursive(
@@ -162,7 +213,7 @@ def test_any_request_is_refused_or_can_be_sent(base, fields):
         assert refusal.status == 400
     else:
         body = request.upstream_body(SO_FAR if request.continuable else None, "n", False)
-        assert json.loads(body)["model"] == "n"
+        assert json.loads(b"".join(body))["model"] == "n"
 
 
 @pytest.mark.parametrize("stop", ["ab", ""])

@@ -16,7 +16,7 @@ async def test_a_stream_that_comes_token_by_token_is_intercepted_and_still_moves
 ):
     fed, feed = [], ResumableStream.feed
     monkeypatch.setattr(
-        ResumableStream, "feed", lambda self, data: (fed.append(data), feed(self, data))
+        ResumableStream, "feed", lambda self, *args: (fed.append(args), feed(self, *args))
     )
     usage = {"stream_options": {"include_usage": True}}
     first = await rig.engine(steps=4)
