@@ -117,7 +117,7 @@ class Observer:
             lease = (await self._client.get(path))["spec"]
             renewed = datetime.fromisoformat(lease["renewTime"]).timestamp()
             expired = time.time() > renewed + lease["leaseDurationSeconds"] + _CLOCK_SKEW
-        except (ApiError, KeyError):  # it runs without an election, or we may not look
+        except (ApiError, KeyError, TypeError, ValueError):  # no election, no right, or no time
             return []
         if lease.get("holderIdentity") and not expired:
             return []

@@ -191,3 +191,17 @@ def test_text_from_the_cluster_cannot_drive_the_terminal():
     assert list(describe({"lastError": "out\x1b[2J\nof memory"})) == [
         "Last error:  out [2J of memory"
     ]
+
+
+@pytest.mark.parametrize("year", ["0000", "0001"])
+async def test_a_lease_with_no_usable_time_does_not_stop_status(cluster, year):
+    spec = {"renewTime": f"{year}-01-01T00:00:00.000000Z", "leaseDurationSeconds": 15}
+    meta = {"name": "gpupoold", "namespace": NAMESPACE}
+    lease = {
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": meta,
+        "spec": spec,
+    }
+    await cluster.create(pool(), lease)
+    assert len(json.loads((await cluster.cli("status", "-ojson")).stdout)["pools"]) == 1
