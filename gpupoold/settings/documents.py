@@ -187,6 +187,10 @@ class _Builder:
         if event.tag in _TYPED or (event.tag is None and not event.style):
             if _NOT_FINITE.fullmatch(event.value):
                 raise _at(event, f"{event.value} is not a number that JSON can hold")
+            if ":\xa0" in event.value:
+                self._warn(
+                    str(_at(event, "a no-break space after a colon hides a key: replace it"))
+                )
             return _plain(event.value)
         return event.value
 

@@ -185,3 +185,8 @@ def test_an_odd_file_name_is_shown_once_and_leaves_the_cause_whole(name, shown):
     Path(name).write_text("a: [")
     (line,) = validate(name).stderr.splitlines()
     assert line.startswith(f"error: {shown}: line 2: not valid YAML")
+
+
+def test_a_no_break_space_that_hides_a_key_is_named():
+    result = validate("-", stdin=PROFILE.replace("{name: big}", "\n  name:\xa0big"))
+    assert "warning: <stdin>: line 4: a no-break space after a colon" in result.stderr
