@@ -9,7 +9,7 @@ from gpupoold.api.sync import MAX_INTERVAL, NAME, NAME_RULE
 from gpupoold.cli.options import FILE, duration_option, option
 from gpupoold.controller.remote.client import SyncClient
 from gpupoold.controller.remote.syncer import RemoteOptions
-from gpupoold.settings.address import is_loopback
+from gpupoold.settings.address import is_host, is_loopback
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.units import format_duration
 
@@ -71,10 +71,10 @@ def _address(text: str) -> URL:
         url = URL(text)
     except ValueError:
         url = URL()
-    if url.scheme not in ("http", "https") or not url.host:
+    if url.scheme not in ("http", "https") or not is_host(url.raw_host or ""):
         raise UserError("--control-plane-url must be a URL such as https://hub.example.com")
     if url.user or url.password or url.query_string or url.fragment:
         raise UserError("--control-plane-url must have no user, password, query or fragment")
-    if url.scheme == "http" and not is_loopback(url.host):
+    if url.scheme == "http" and not is_loopback(url.host or ""):
         raise UserError("--control-plane-url must use https, unless it is on loopback")
     return url

@@ -1,5 +1,6 @@
 """Selectors and tolerations, as kube-scheduler reads them."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from gpupoold.api.records import Node, PodTerm, Requirement, Selector, Shape, Taint, Toleration
@@ -62,8 +63,15 @@ def _meets(requirement: Requirement, value: str | None) -> bool:
             return value is None
     if requirement.operator == IS_MODEL:
         return is_model(value or "", requirement.values[0])
-    try:  # no number that Kubernetes compares has more than 20 characters
-        difference = int((value or "")[:21]) - int(requirement.values[0][:21])
+    try:
+        difference = _int64(value or "") - _int64(requirement.values[0])
     except (ValueError, IndexError):
         return False
     return difference > 0 if requirement.operator == "Gt" else difference < 0
+
+
+def _int64(text: str) -> int:
+    """Python's `int` also takes `1_0`, and any size. No label's value is longer than 63."""
+    if re.fullmatch("[-+]?[0-9]{1,63}", text) and -(2**63) <= (number := int(text)) < 2**63:
+        return number
+    raise ValueError(text)

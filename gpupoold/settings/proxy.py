@@ -24,7 +24,7 @@ def proxy_for(url: str) -> str | None:
 
 def without_passwords(error: str) -> str:
     """aiohttp's errors quote a proxy's whole URL."""
-    return re.sub(r"(://|^(?!\S*://))\S*@", r"\1", error)
+    return re.sub(r"(?<!\S)([\w='(]*://)?\S*@", r"\1", error)
 
 
 def _covers(entry: str, host: str, with_port: str) -> bool:

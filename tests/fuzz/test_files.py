@@ -31,7 +31,7 @@ from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
 from tests.api.schema import test_convert as good
-from tests.support.fuzz import damaged, edited
+from tests.support.fuzz import damaged, edited, edited_text
 from tests.support.workloads import node_record
 
 NOW = datetime(2027, 3, 5, 20, tzinfo=UTC)
@@ -185,9 +185,8 @@ def test_a_resource_has_a_problem_or_can_be_carried_out(written, statuses):
                 assert max(map(units.parse_quantity, amounts.values())) < units.MAX_QUANTITY
 
 
-@given(edited([b"1.5Gi", b"+12e-3", b"500m", b"1h2m3.5s", b"10us", b"[::1]:80", b"a:65535"]))
-def test_a_unit_or_an_address_is_read_within_bounds_or_refused(data):
-    text = data.decode(errors="surrogateescape")
+@given(edited_text(["1.5Gi", "+12e-3", "500m", "1h2m3.5s", "10us", "[::1]:80", "a:65535"]))
+def test_a_unit_or_an_address_is_read_within_bounds_or_refused(text):
     with suppress(ValueError):
         amount, thousandths = units.parse_quantity(text), units.parse_quantity(text, 1000)
         assert text.isascii() and 0 <= amount <= thousandths <= units.MAX_QUANTITY

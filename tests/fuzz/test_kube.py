@@ -1,4 +1,4 @@
-"""What the Kubernetes client reads, and what the scripts in a borrower do."""
+"""What is read from a kubeconfig, from the API server and from an engine's /metrics."""
 
 import base64
 import json
@@ -6,18 +6,27 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
+import msgspec
+import structlog
 import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupoold.borrower.scripts.await_idle import shows_load
-from gpupoold.kube.client import read_refusal
+from gpupoold.controller.informers import Informers
+from gpupoold.controller.load import _GAUGE
+from gpupoold.controller.remote.syncer import _unix_time
+from gpupoold.kube.client import ApiError, read_refusal
 from gpupoold.kube.credentials import Credentials
 from gpupoold.kube.exec_plugin import Issued, read_issued
 from gpupoold.kube.kubeconfig import Kubeconfig
-from gpupoold.kube.wire import Lines
+from gpupoold.kube.nesting import decode_shallow
+from gpupoold.kube.wire import Lines, WatchEvent
 from gpupoold.settings.errors import UserError
-from tests.support.fuzz import ODD_TEXTS, damaged, edited
+from gpupoold.settings.units import format_time
+from tests.support import tenant
+from tests.support.fuzz import ODD_TEXTS, damaged, edited, edited_text, encoded, json_values
+from tests.support.world import World
 
 _LEAF = trustme.CA().issue_cert("a.test")
 CERT, KEY = _LEAF.cert_chain_pems[0].bytes(), _LEAF.private_key_pem.bytes()
@@ -55,11 +64,6 @@ STATUS = {"kind": "Status", "code": 429, "message": "slow down", "details": {"ca
 PAGE = b'# HELP a\nvllm:num_requests_running{a="b} 1"} 0.0\nvllm:num_requests_waiting 0 17\nb 1\n'
 
 
-def encoded(document):
-    whole = damaged([document]).map(lambda each: json.dumps(each).encode())
-    return whole | edited([json.dumps(document).encode()])
-
-
 @given(damaged(KUBECONFIGS), encoded(ISSUED))
 def test_a_kubeconfig_and_its_plugin_give_access_or_a_line_without_secrets(document, output):
     try:
@@ -87,7 +91,40 @@ def test_any_reply_gives_a_short_error_and_the_same_lines_however_it_is_cut(body
     assert found == [line for line in stream.split(b"\n")[:-1] if line.strip()]
 
 
+EVENTS = (
+    {"type": "ADDED", "object": tenant("a", 1) | {"metadata": {"name": "a", "uid": "a"}}},
+    {"type": "BOOKMARK", "object": {"metadata": {"resourceVersion": "7"}}},
+    {"type": "ERROR", "object": STATUS},
+)
+
+
+@given(st.one_of(*map(encoded, EVENTS)))
+def test_a_watch_line_is_applied_or_breaks_only_the_watch(line):
+    world = World(a=4)
+    pods = Informers(None, world.core).pods
+    with structlog.testing.capture_logs(), suppress(ApiError, msgspec.DecodeError, UnicodeError):
+        assert isinstance(pods._apply_event(line), str)
+    world.think()
+
+
+@given(json_values, edited_text(['"]}\\"']), st.sampled_from([90, 990, 10_000]))
+def test_deep_nesting_hides_nothing_that_lies_beside_it(value, text, depth):
+    kind = text.encode(errors="replace").decode()
+    deep = '[{"a":' * (depth // 2) + json.dumps([kind, value]) + "}]" * (depth // 2)
+    line = f'{{"a": {deep}, "type": {json.dumps(kind)}, "b": {deep}, "object": [1]}}'
+    event = decode_shallow(line.encode(), WatchEvent)
+    assert (event.type, bytes(event.object)) == (kind, b"[1]")
+
+
+@given(edited_text(["2027-03-01T00:00:00Z", "9999-12-31T23:59:59-23:59"]))
+def test_a_stored_sync_time_is_none_or_can_be_stored_again(text):
+    if (at := _unix_time(text)) is not None:
+        assert format_time(min(at, 2e9)) >= "1970"  # the syncer takes a later time as now
+
+
 @given(edited([PAGE]))
-def test_the_hook_never_misses_a_request_on_a_page_that_it_can_read(page):
+def test_an_engines_load_is_bounded_and_no_request_is_missed(page):
+    busy = [float(each) for each in _GAUGE.findall(b"\n%s\nvllm:num_requests_waiting 1" % page)]
+    assert busy[-1] == 1 and all(0 <= each <= 1e18 for each in busy)
     with suppress(ValueError, IndexError):  # the hook then lets the engine stop
         assert shows_load([*page.split(b"\n"), b"vllm:num_requests_waiting 1"])

@@ -1,6 +1,7 @@
 """Hypothesis strategies that start from good input and damage it, so that it gets past the door."""
 
 import copy
+import json
 
 from hypothesis import strategies as st
 
@@ -78,3 +79,15 @@ def edited(draw, samples):
         new = draw(st.binary(max_size=8) | st.sampled_from(ODD_TEXTS).map(str.encode) | repeated)
         data = data[:start] + new + data[end:]
     return data
+
+
+def edited_text(samples):
+    """The same for text, decoded as an argument or a variable is."""
+    data = edited([each.encode() for each in samples])
+    return data.map(lambda each: each.decode(errors="surrogateescape"))
+
+
+def encoded(document):
+    """The document as JSON, with its values or its bytes damaged."""
+    whole = damaged([document]).map(lambda each: json.dumps(each).encode())
+    return whole | edited([json.dumps(document).encode()])
