@@ -1,6 +1,7 @@
 """Runs the tests of this folder at length under atheris, which is guided by coverage.
 
     python -m tests.fuzz [--seconds N] [PART OF A NAME ...]
+    python -m tests.fuzz --replay .fuzz/TEST-crash-HASH
 
 Each runs in a process of its own, under a cap on memory and on the time for one input. The inputs
 that reached new code are kept in .fuzz/, and the next run goes on from them.
@@ -15,6 +16,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import hypothesis
+
 _MEMORY_MB, _SECONDS_AN_INPUT = 1024, 10
 _KEPT = Path(".fuzz")
 
@@ -27,12 +30,22 @@ def _targets():
                 yield f"{path.stem}.{name}"
 
 
+def _test(target):
+    module, name = target.split(".")
+    return getattr(importlib.import_module(f"tests.fuzz.{module}"), name)
+
+
+def _replay(finding):
+    hypothesis.settings.register_profile("shown", verbosity=hypothesis.Verbosity.verbose)
+    hypothesis.settings.load_profile("shown")  # which prints the arguments
+    _test(finding.name.partition("-")[0]).hypothesis.fuzz_one_input(finding.read_bytes())
+
+
 def _fuzz(target, seconds):
     import atheris
 
-    module, name = target.split(".")
     with atheris.instrument_imports(include=["gpupoold"]):
-        test = getattr(importlib.import_module(f"tests.fuzz.{module}"), name)
+        test = _test(target)
     corpus = _KEPT / target
     corpus.mkdir(parents=True, exist_ok=True)
     for seed in range(32):  # Hypothesis turns down an input that runs out before the test begins
@@ -54,7 +67,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seconds", type=int, default=60, help="for each test")
+    parser.add_argument("--replay", type=Path, metavar="FILE", help="run one finding again")
     options = parser.parse_args()
+    if options.replay:
+        _replay(options.replay)
+        return
     if target := os.environ.get("FUZZ_TARGET"):
         _fuzz(target, options.seconds)
     _KEPT.mkdir(exist_ok=True)
