@@ -83,6 +83,15 @@ async def commit(session, plane, operations):
         await response.read()
 
 
+async def commit_all(plane, operations):
+    async def load(session):
+        while batch := list(itertools.islice(operations, _PUTS)):
+            await commit(session, plane, batch)
+
+    async with aiohttp.ClientSession() as session:
+        await asyncio.gather(load(session), load(session))
+
+
 def _everything(nodes, idle_nodes):
     for index in range(nodes):
         yield objects.node(node_name(index), GPUS_A_NODE)
@@ -93,12 +102,5 @@ async def populate(plane, nodes, idle_nodes):
     """Tenants hold every GPU but those of the first `idle_nodes`. Leaves the scheduler stopped."""
     await plane.scheduler.kill()
     await plane.apiserver.kill()
-    puts = map(put, _everything(nodes, idle_nodes))
-
-    async def load(session):
-        while batch := list(itertools.islice(puts, _PUTS)):
-            await commit(session, plane, batch)
-
-    async with aiohttp.ClientSession() as session:
-        await asyncio.gather(load(session), load(session))
+    await commit_all(plane, map(put, _everything(nodes, idle_nodes)))
     await plane.apiserver.start()

@@ -207,6 +207,16 @@ async def test_nobody_sees_a_page_half_taken_in(cluster, rig, monkeypatch):
     await rig.holds(a="red", b="red")
 
 
+async def test_a_page_that_is_too_long_is_asked_for_in_parts(cluster, rig, monkeypatch):
+    monkeypatch.setattr(module, "_PAGE_SIZE", 10)
+    monkeypatch.setattr(module, "_PAGE_BYTES", 150_000)
+    await cluster.create(*(node(name, annotations={"note": "n" * 100_000}) for name in "abc"))
+    informer = rig.start()
+    await rig.holds(a=None, b=None, c=None)
+    assert "1" in [call.query["limit"] for call in rig.proxy.calls if is_later_page(call)]
+    assert (informer.counts["lists"], informer.counts["failures"]) == (1, 0)
+
+
 async def test_an_expired_page_starts_the_list_again(cluster, rig):
     await cluster.create(*map(painted, "abc"))
     rig.proxy.inject(refuse(410), is_later_page)

@@ -55,6 +55,19 @@ tests:
               summary: No operator leads, so only kube-scheduler's own preemption gives GPUs back.
       - {alertname: GpupooldNoLeader, eval_time: 15m, exp_alerts: *no-leader}
 
+  - name: a round may fail once, and requests may be retried, but rounds that go on failing are told through restarts
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_queue_retries_total{pod="a", queue="lending"}', values: 0 1 1 1 40 15 50}
+      - {series: 'gpupoold_queue_retries_total{pod="a", queue="drains"}', values: 0+100x6}
+    alert_rule_test:
+      - {alertname: GpupooldRoundFailing, eval_time: 3m}
+      - alertname: GpupooldRoundFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, queue: lending}
+            exp_annotations: {summary: The operator's lending rounds keep failing; its log has the error.}
+
   - name: a stale watch names its replica and resource
     interval: 1m
     input_series:

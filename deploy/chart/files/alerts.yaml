@@ -25,6 +25,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No operator leads, so only kube-scheduler's own preemption gives GPUs back.
+      - alert: GpupooldRoundFailing
+        # These two queues send no request, and a round that fails is tried again within a second.
+        expr: sum without (instance, pod) (increase(gpupoold_queue_retries_total{queue=~"lending|reclaim"}[5m])) > 20
+        labels: {severity: critical}
+        annotations:
+          summary: The operator's {{ $labels.queue }} rounds keep failing; its log has the error.
       - alert: GpupooldWatchStale
         expr: gpupoold_watch_age_seconds > 60
         for: 1m
