@@ -9,7 +9,7 @@ import uvloop
 
 from benchmarks.common import Figure, percentile, report
 from benchmarks.scale import measures, population
-from benchmarks.scale.rig import memory_mib, rig, until
+from benchmarks.scale.rig import memory_mib, rig
 from gpupoold.sandbox import objects
 
 NODES = 60
@@ -49,32 +49,29 @@ def pending_pod(job, index, spec):
     return pod | {"status": {"phase": "Pending", "conditions": [verdict]}}
 
 
-async def write(it, operations):
-    """Returns when the operator has heard of them all."""
-    expected = await measures.pod_events(it) + len(operations)
-
-    async def heard():
-        return await measures.pod_events(it) >= expected
-
-    await population.commit_all(it.cluster.plane, iter(operations))
-    await until(heard)
+async def behind(it, pods):
+    """Creates the pods as fast as etcd takes them, measures, and deletes them."""
+    plane, began = it.cluster.plane, time.monotonic()
+    writing = asyncio.create_task(population.commit_all(plane, map(population.put, pods)))
+    arriving = await measures.reclaim_while(it, lambda _: not writing.done())
+    await writing
+    found = {"seconds": time.monotonic() - began}
+    found["arriving"] = arriving + await measures.reclaim_while(it, lambda probes: not probes)
+    found["idle"], _ = await measures.idle(it, 20)
+    found["waiting"] = await measures.reclaim_while(it, lambda probes: len(probes) < PROBES)
+    found["memory"] = memory_mib(it.operator)
+    await population.commit_all(plane, map(population.removal, pods))
+    await measures.idle(it, 1)
+    return found
 
 
 async def measure(count):
     found = {}
     async with rig(NODES, idle_nodes=NODES) as it:
         for number, (name, obstacle) in enumerate(BACKLOGS.items()):
-            pods = [pending_pod(f"sweep{number}", index, obstacle(index)) for index in range(count)]
-            puts, began = list(map(population.put, pods)), time.monotonic()
-            arrival = asyncio.create_task(write(it, puts))
-            arriving = await measures.reclaim_while(it, lambda _, task=arrival: not task.done())
-            await arrival
-            seconds = time.monotonic() - began
-            idle, _ = await measures.idle(it, 20)
-            waiting = await measures.reclaim_while(it, lambda probes: len(probes) < PROBES)
-            found[name] = {"arriving": arriving, "seconds": seconds, "idle": idle}
-            found[name] |= {"waiting": waiting, "memory": memory_mib(it.operator)}
-            await write(it, list(map(population.removal, pods)))
+            print(f"behind pods with {name}", file=sys.stderr)
+            pods = [pending_pod(f"sweep{number}", i, obstacle(i)) for i in range(count)]
+            found[name] = await behind(it, pods)
     return found
 
 

@@ -64,10 +64,6 @@ def _delays(rig, probes):
     return delays
 
 
-async def pod_events(rig):
-    return await rig.operator.metric("gpupoold_watch_events_total", resource="pods")
-
-
 async def reclaim_while(rig, going):
     audit_log(rig.cluster.plane).forget()
     return _delays(rig, await _probe_while(rig, going))
@@ -76,10 +72,14 @@ async def reclaim_while(rig, going):
 async def reclaim_under_churn(rig, rate, count):
     """The delays, and the pod events a second that the operator really saw."""
     audit_log(rig.cluster.plane).forget()
+
+    async def events():
+        return await rig.operator.metric("gpupoold_watch_events_total", resource="pods")
+
     async with rig.churn(rate):
-        before, began = await pod_events(rig), time.monotonic()
+        before, began = await events(), time.monotonic()
         probes = await _probe_while(rig, lambda probes: len(probes) < count)
-        seen = (await pod_events(rig) - before) / (time.monotonic() - began)
+        seen = (await events() - before) / (time.monotonic() - began)
     return _delays(rig, probes), seen
 
 

@@ -259,7 +259,8 @@ class Informer(Generic[R]):
                     else:
                         self._mark_alive()
                         await self._follow(response)
-                if time.monotonic() - began < 1:
+                # In a burst the server ends a watch that lags, and the next must start at once.
+                if time.monotonic() - began < 1 and self._version == query["resourceVersion"]:
                     raise ApiError(0, "the watch was closed at once")
             except (ApiError, msgspec.DecodeError, UnicodeError) as cause:
                 error = cause if isinstance(cause, ApiError) else ApiError(0, str(cause))

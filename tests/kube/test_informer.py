@@ -253,6 +253,27 @@ async def test_a_broken_watch_resumes_with_nothing_lost_and_no_new_list(cluster,
     assert informer.counts["lists"] == 1
 
 
+async def test_a_watch_that_the_server_ends_in_a_burst_is_no_failure(cluster, rig):
+    async def one_change(exchange):
+        async def first(lines):
+            async for line in lines:
+                if b'"BOOKMARK"' not in line:
+                    yield line
+                    return
+
+        return await exchange.forward(first)
+
+    await cluster.create(painted("a"))
+    rule = rig.proxy.inject(one_change, is_watch, 3)
+    informer = rig.start()
+    await rig.fresh()
+    for colour in ("red", "green", "blue"):
+        await rig.paint("a", colour)
+    await rig.holds(a="blue")
+    await eventually(lambda: len(rig.watches) > rule.times)
+    assert informer.counts["failures"] == 0
+
+
 async def test_a_silent_connection_is_given_up(cluster, rig, monkeypatch):
     monkeypatch.setattr(module, "_WATCH_SECONDS", 1)
     monkeypatch.setattr(module, "_WATCH_MARGIN", 0.5)
