@@ -178,6 +178,8 @@ class ResumableStream:
         if not (segment.fast_path and (read := segment.fast_path.read(data))):
             return False
         text, count, frame = read
+        if count is not None and self._prompt_tokens is None:  # only the general path reads those
+            return False
         segment.counts[0] = segment.counts[0] + 1 if count is None else count
         if segment.withheld and count:
             segment.steps.append((len(text), count))
