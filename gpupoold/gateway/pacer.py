@@ -8,6 +8,7 @@ import heapq
 from itertools import count
 
 TURN = 16_000  # the cost that one turn takes on
+TOKEN = 200  # what costs no more than this never waits, since waiting would cost about as much
 READ = 1000  # of one read of a body, which may be compressed or come in a thousand HTTP chunks
 
 
@@ -49,7 +50,7 @@ class Pacer:
 
     async def admit(self, cost: int) -> None:
         """Await this just before the work. It waits only if earlier work has filled the turn."""
-        if self._left > 0:
+        if self._left > 0 or cost <= TOKEN:
             self._left -= cost
             return
         if not self._queue:

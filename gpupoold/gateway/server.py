@@ -67,8 +67,8 @@ class Server:
         self.monitor.abort_all()
 
     async def _close_workers(self, _: web.Application) -> None:
-        await self._context.request_worker.close()
-        await self._context.reply_worker.close()
+        await self._context.body_worker.close()
+        await self._context.event_worker.close()
 
     async def _models(self, http: web.Request) -> web.Response:
         await self._auth.identify(http.headers)
@@ -120,13 +120,13 @@ class Server:
 
     async def _parse(self, protocol: ApiProtocol, data: bytes) -> InferenceRequest:
         parse = partial(protocol.parse, allow_remote_media=self._settings.allow_remote_media)
-        return await self._context.request_worker.run(cost_of_parsing(data), parse, data)
+        return await self._context.body_worker.run(cost_of_parsing(data), parse, data)
 
     async def _read(self, http: web.Request, memory: Share) -> bytes:
         async def received(size: int) -> None:
             memory.add(size)
-            if not http.content.at_eof():
-                await self._context.pacer.admit(READ)
+            # The last read pays for counting the values.
+            await self._context.pacer.admit(size // 128 if http.content.at_eof() else READ)
 
         limit = self._settings.max_body_size
         self._uploads += 1

@@ -1,7 +1,7 @@
 import asyncio
 from collections import Counter
 
-from gpupoold.gateway.pacer import TURN, Pacer
+from gpupoold.gateway.pacer import TOKEN, TURN, Pacer
 
 
 async def turns_of(costs):
@@ -29,9 +29,9 @@ async def test_a_burst_is_spread_over_turns_in_order():
     assert set(Counter(turns).values()) == {4}
 
 
-async def test_a_token_goes_ahead_of_large_bodies():
-    *large, token = await turns_of([TURN] * 50 + [100])
-    assert token <= large[1]
+async def test_a_token_never_waits_and_a_small_body_goes_ahead_of_large_ones():
+    *large, small, token = await turns_of([TURN] * 50 + [TOKEN + 1, TOKEN])
+    assert token == 0 < small <= large[1]
 
 
 async def test_endless_small_work_does_not_keep_a_large_body_waiting():

@@ -14,7 +14,7 @@ from gpupoold.gateway.protocols.media import has_remote_media
 
 MAX_VALUES = 2_000_000  # in one body, which bounds the time and the memory of decoding it
 _MAX_MODEL = 2048
-_LONG_BODY = 1 << 18
+_LONG_BODY = 1 << 17  # whose length alone is too much for one turn
 
 # A stream with any of these fields cannot be continued from its text: a grammar would start again,
 # or the reply would describe the longer prompt.

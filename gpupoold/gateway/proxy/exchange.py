@@ -15,6 +15,7 @@ from gpupoold.gateway.metrics import Outcome
 from gpupoold.gateway.pacer import TURN, Pacer, cost_of_copying
 from gpupoold.gateway.protocols.base import InferenceRequest
 from gpupoold.gateway.protocols.chunks import Event
+from gpupoold.gateway.protocols.sse import MAX_EVENT
 from gpupoold.gateway.protocols.stream import ResumableStream
 from gpupoold.gateway.proxy.attempt import FALLBACK_HEADER, SMALL, Attempt, Move
 from gpupoold.gateway.proxy.downstream import Downstream
@@ -31,7 +32,7 @@ log = structlog.get_logger(__name__)
 # refused can go back. A tenant waits meanwhile, so the overlap lasts this long at most.
 _OVERLAP = 2.0
 _LAST_BYTES = 0.1  # seconds for the end of a body after [DONE], which lets us reuse the connection
-_COST_OF_SENDING = 400  # a request, with its new connection
+_COST_OF_SENDING = 1000  # a request, with its new connection
 # Bytes of a reply that need no room in the limit, so that large bodies cannot end ordinary streams.
 _UNCOUNTED = 32 << 10
 
@@ -48,9 +49,10 @@ class ProxyContext:
         self.waiting = Limit(settings.max_waiting, "requests waiting for a replica")
         self.buffered = Limit(settings.max_buffered_size, "bytes of requests and replies")
         self.pacer = Pacer()
-        # There are two, so that no client's body holds up a reply that is under way.
-        self.request_worker = Worker(self.pacer)
-        self.reply_worker = Worker(self.pacer)
+        # No client's body may hold up a stream, so events have a process of their own. It takes
+        # nothing larger than an event, so that only one of the two can need much memory.
+        self.body_worker = Worker(self.pacer)
+        self.event_worker = Worker(self.pacer)
 
 
 class Exchange:
@@ -293,8 +295,9 @@ class Exchange:
         self._reply = reply
 
     async def _decode(self, cost: int, read: Callable[[bytes], T], data: bytes) -> T:
-        self._decoding = True
+        context, self._decoding = self._context, True
+        worker = context.body_worker if len(data) > MAX_EVENT else context.event_worker
         try:
-            return await self._context.reply_worker.run(cost, read, data)
+            return await worker.run(cost, read, data)
         finally:
             self._decoding = False
