@@ -1,4 +1,3 @@
-import asyncio
 import difflib
 import json
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import layout, options
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
-from gpupoold.cli.observer import Observer, timeout_option
+from gpupoold.cli.observer import Observer, run_once, timeout_option
 from gpupoold.policy.report.explain import explain_node, explain_pool, explain_workload
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError
@@ -63,7 +62,7 @@ def command(
             facts = {"kind": found[0], "name": found[1], **subjects[found]()}
             return facts | {"warnings": await observer.warnings()}
 
-    facts = asyncio.run(explain())
+    facts = run_once(explain())
     if output == "json":
         click.echo(json.dumps(facts, indent=2))
     else:

@@ -1,11 +1,13 @@
 """Fills a core of its own from the cluster, for the commands that only read."""
 
 import asyncio
+import signal
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any, TypeVar
 
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.cli import options
@@ -20,12 +22,28 @@ from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.logs import configure_logs
 
+T = TypeVar("T")
+
 timeout_option = options.duration_option(
     "--timeout", "2m", "How long reading the cluster may take."
 )
 
 _CLOCK_SKEW = 60
 _NAMED = 5  # of the objects that are set aside
+
+
+def run_once(work: Coroutine[Any, Any, T]) -> T:
+    """SIGTERM, as from `timeout`, unwinds `work`, or an exec plugin that hangs would outlive us."""
+
+    async def main() -> T:
+        task = asyncio.create_task(work)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+        return await task
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        raise SystemExit(128 + signal.SIGTERM) from None
 
 
 class Observer:

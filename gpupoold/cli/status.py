@@ -7,7 +7,7 @@ import click
 
 from gpupoold.api import Json
 from gpupoold.cli import daemon, layout, options
-from gpupoold.cli.observer import Observer, timeout_option
+from gpupoold.cli.observer import Observer, run_once, timeout_option
 from gpupoold.policy.report.overview import node_facts, pool_facts
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError
@@ -53,7 +53,7 @@ def command(
                 await observer.next_change(_LONGEST_SLEEP)
 
     # Interrupting a watch is how it ends. Interrupting anything else is a failure.
-    (daemon.run_until_stopped if watch else asyncio.run)(show())
+    (daemon.run_until_stopped if watch else run_once)(show())
 
 
 async def _report(observer: Observer, only: tuple[str, ...]) -> Json:

@@ -5,6 +5,8 @@ import base64
 import json
 import os
 import re
+import subprocess
+import sys
 import tempfile
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -191,6 +193,21 @@ async def test_a_plugin_is_ended_when_we_stop_while_it_runs(kubeconfig, plugin, 
     await eventually(pids.read_text)
     connecting.cancel()
     await eventually(lambda: alive(pids), [], timeout=30)  # well before the sleep would end
+
+
+@pytest.mark.parametrize("words", [("status",), ("explain", "a")], ids=" ".join)
+async def test_a_plugin_is_ended_with_a_command_that_is_terminated(
+    kubeconfig, plugin, tmp_path, words
+):
+    (pids := tmp_path / "pids").touch()
+    config = kubeconfig(plugin("sleep 90 & echo $$ $! > $PIDS; wait"))
+    command = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "gpupoold", *words, "--kubeconfig", config, stdin=subprocess.DEVNULL
+    )
+    await eventually(pids.read_text, timeout=30)
+    command.terminate()
+    assert await command.wait() == 143
+    await eventually(lambda: alive(pids), [], timeout=30)
 
 
 RUBBISH = {
