@@ -11,15 +11,17 @@ from gpupoold.api.records import Borrower
 from gpupoold.controller.informers import Act
 from gpupoold.engines.vllm import VLLM
 from gpupoold.net.body import BodyTooLarge, read_capped
+from gpupoold.net.client import FAILURES, new_session
 from gpupoold.policy.core import Core
 
 _INTERVAL = 5.0
 _TIMEOUT = 2.0
 _AT_ONCE = 32
 _MAX_BYTES = 2 << 20
+_MAX_REQUESTS = 1e9
 # Every line but these is skipped unparsed: an engine's page has hundreds of histogram buckets.
 _GAUGE = re.compile(
-    rb"\n(?:%s)(?:\{[^\n]{0,2048}\})? ([0-9]{1,9}(?:\.[0-9]+)?(?:e\+?0?[0-9])?)(?=\s|\Z)"
+    rb"\n(?:%s)(?:\{[^\n]{0,2048}\})? (\S{1,64})(?!\S)"
     % "|".join(map(re.escape, VLLM.load_gauges)).encode()
 )
 
@@ -42,7 +44,7 @@ async def scrape(engines: list[Borrower]) -> dict[str, list[float | None]]:
             loads[engine.workload].append(await _requests(session, engine.address))
 
     timeout = aiohttp.ClientTimeout(total=_TIMEOUT)
-    async with aiohttp.ClientSession(timeout=timeout, auto_decompress=False) as session:
+    async with new_session(timeout=timeout, auto_decompress=False) as session:
         await asyncio.gather(*map(measure, engines))
     return loads
 
@@ -56,7 +58,15 @@ async def _requests(session: aiohttp.ClientSession, address: str) -> float | Non
             raise_for_status=True,
         ) as response:
             page = await read_capped(response.content, _MAX_BYTES)
-    except (aiohttp.ClientError, OSError, BodyTooLarge):
+    except (*FAILURES, BodyTooLarge):
         return None
-    values = _GAUGE.findall(b"\n" + page)
-    return sum(map(float, values)) if values else None
+    return read_load(page)
+
+
+def read_load(page: bytes) -> float | None:
+    """None unless every gauge is a count: the sum of the others would understate the load."""
+    try:
+        values = list(map(float, _GAUGE.findall(b"\n" + page)))
+    except ValueError:
+        return None
+    return sum(values) if values and all(0 <= each <= _MAX_REQUESTS for each in values) else None

@@ -18,6 +18,7 @@ from gpupoold.gateway.routing.router import Router
 from gpupoold.gateway.routing.upstream import Upstream
 from gpupoold.gateway.server import Server
 from gpupoold.gateway.settings import Fallback, Settings
+from gpupoold.net.client import new_session
 from gpupoold.net.serving import serving
 from gpupoold.settings.address import Address
 
@@ -48,7 +49,9 @@ class Gateway:
     ) -> AsyncIterator[Address]:
         """The background jobs stop last, so that requests can still move during the shutdown."""
         settings = self._settings
-        async with _session() as session, asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
+        # Engines close an idle connection after 5 s. Closing ours first avoids a failed request.
+        session = new_session(keepalive_timeout=3, timeout=aiohttp.ClientTimeout(sock_connect=3))
+        async with session, asyncio.TaskGroup() as tasks, AsyncExitStack() as stack:
             provider = Provider(settings.oidc, session) if settings.oidc else None
             context = ProxyContext(settings, self.router, session)
             server = Server(context, Authenticator(self._keys, provider), self.metrics, synced)
@@ -79,13 +82,3 @@ class Gateway:
     def _ready(self) -> Iterator[tuple[float, dict[str, str]]]:
         ready = [model for model, replica in self.router.replicas() if replica.in_service]
         return ((ready.count(model), {"model": model}) for model in self.router.models())
-
-
-def _session() -> aiohttp.ClientSession:
-    return aiohttp.ClientSession(
-        # Engines close an idle connection after 5 s. Closing ours first avoids a failed request.
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
-        timeout=aiohttp.ClientTimeout(sock_connect=3),
-        cookie_jar=aiohttp.DummyCookieJar(),
-        headers={"User-Agent": "gpupoold"},
-    )

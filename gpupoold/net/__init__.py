@@ -1,1 +1,1 @@
-"""Shared uses of aiohttp: a server (start at `serving.py`), and reading a body up to a limit."""
+"""Shared uses of aiohttp: a server (start at `serving.py`), a client, and reading a body."""

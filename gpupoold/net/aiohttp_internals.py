@@ -1,7 +1,7 @@
 """The ways in which a stream's events go behind aiohttp's back.
 
-pyproject.toml caps aiohttp's version for the sake of this module and of `server_protocol.py`. Run
-their tests before raising the cap.
+pyproject.toml caps aiohttp's version for the sake of this module, `server_protocol.py` and
+`client.py`. Run their tests before raising the cap.
 """
 
 import asyncio

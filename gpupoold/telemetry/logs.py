@@ -17,6 +17,7 @@ def configure_logs(level: str) -> None:
         wrapper_class=structlog.make_filtering_bound_logger(level),
     )
     handler = logging.StreamHandler()
+    handler.addFilter(_without_arguments)
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[*stamps, _without_quotes],
@@ -30,6 +31,16 @@ def configure_logs(level: str) -> None:
     # Libraries stay at warning whatever the level: their debug lines can hold request bodies.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("gpupoold").setLevel(level.upper())
+
+
+def _without_arguments(record: logging.LogRecord) -> bool:
+    """Keeps only the numbers that a library puts in its message. A text may be a header."""
+    if isinstance(record.args, tuple):
+        record.args = tuple(
+            each if isinstance(each, int | float) else f"<{type(each).__name__}>"
+            for each in record.args
+        )
+    return True
 
 
 def _without_quotes(

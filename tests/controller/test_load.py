@@ -50,9 +50,12 @@ async def test_the_load_is_the_running_and_waiting_requests(serve):
         (gauges(0), 500),
         ("<html>", 200),
         (gauges("NaN", "+Inf"), 200),
+        (gauges("NaN", 0), 200),
+        (gauges("1e70", 0), 200),
+        (gauges(-5, 5), 200),
         (gauges(0) + "#" * (3 << 20), 200),
     ],
-    ids=["an error", "no gauges", "no numbers", "too large"],
+    ids=["an error", "no gauges", "no numbers", "one number", "huge", "negative", "too large"],
 )
 async def test_an_unusable_answer_is_not_taken_for_no_load(serve, page, status):
     assert await scrape([await serve(page, status)]) == {"chat": [None]}

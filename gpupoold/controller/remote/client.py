@@ -5,13 +5,13 @@ import ssl
 from http import HTTPStatus
 from pathlib import Path
 
-import aiohttp
 import attrs
 import msgspec
 from yarl import URL
 
 from gpupoold.api.sync import MAX_REPLY_BYTES, SYNC_PATH, TOKEN, Report
 from gpupoold.net.body import BodyTooLarge, read_capped
+from gpupoold.net.client import FAILURES, cause_of, new_session, status_name
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import read_text
 from gpupoold.settings.proxy import proxy_for
@@ -57,19 +57,8 @@ class SyncClient:
             raise SyncFailed(f"the reply is too large (over {MAX_REPLY_BYTES >> 20} MiB)") from None
         except UserError as error:
             raise SyncFailed(str(error)) from None
-        except aiohttp.ClientConnectorCertificateError as error:
-            cause = getattr(error.certificate_error, "verify_message", "it is not valid")
-            raise SyncFailed(f"the certificate is not trusted: {cause}") from None
-        except aiohttp.ClientConnectorError as error:
-            raise SyncFailed(f"cannot connect: {error.strerror or 'no route'}") from None
-        except aiohttp.ClientPayloadError:
-            raise SyncFailed("the reply was cut short") from None
-        except aiohttp.ClientHttpProxyError as error:
-            raise SyncFailed(f"the proxy answered {_status(error.status)}") from None
-        except aiohttp.ClientResponseError:
-            raise SyncFailed("the reply is not HTTP") from None
-        except (aiohttp.ClientError, OSError):
-            raise SyncFailed("the connection broke") from None
+        except FAILURES as failure:
+            raise SyncFailed(cause_of(failure)) from None
 
     async def _post(self, report: Report) -> bytes:
         token, tls = await asyncio.to_thread(self.credentials)
@@ -77,11 +66,10 @@ class SyncClient:
             "Authorization": f"Bearer {token}",
             "Content-Type": "application/json",
             "Accept-Encoding": "identity",
-            "User-Agent": "gpupoold",
         }
         # A connection of its own: one kept for 30 s is often dead, and would fail a good sync.
         async with (
-            aiohttp.ClientSession(auto_decompress=False) as session,
+            new_session(auto_decompress=False) as session,
             session.post(
                 str(self.url).rstrip("/") + SYNC_PATH,
                 data=msgspec.json.encode(report),
@@ -92,10 +80,5 @@ class SyncClient:
             ) as response,
         ):
             if response.status != HTTPStatus.OK:
-                raise SyncFailed(_status(response.status) + _HINTS.get(response.status, ""))
+                raise SyncFailed(status_name(response.status) + _HINTS.get(response.status, ""))
             return await read_capped(response.content, MAX_REPLY_BYTES)
-
-
-def _status(code: int) -> str:
-    phrase = next((status.phrase for status in HTTPStatus if status == code), "")
-    return f"HTTP {code} {phrase}".strip()

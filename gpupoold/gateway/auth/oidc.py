@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import time
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,7 @@ import structlog
 from gpupoold.gateway.errors import RequestError
 from gpupoold.gateway.settings import Oidc, is_secure
 from gpupoold.net.body import BodyTooLarge, read_capped
+from gpupoold.net.client import FAILURES, cause_of
 from gpupoold.settings.proxy import proxy_for
 
 log = structlog.get_logger(__name__)
@@ -24,6 +26,17 @@ _REFRESH = 300.0  # bounds how long a withdrawn key is honoured
 _COOLDOWN = 5.0  # between fetches for unknown key ids, which anyone can make up
 _CLOCK_SKEW = 30
 _MAX_DOCUMENT = 1 << 20
+_SHOWN_ISSUER = re.compile(r"https?://[!-~]{1,200}")
+# PyJWT's own texts can quote parts of the token.
+_PROBLEMS: dict[type[Exception], str] = {
+    jwt.ExpiredSignatureError: "it has expired",
+    jwt.ImmatureSignatureError: "its nbf or iat is in the future",
+    jwt.InvalidAudienceError: "its aud is not this gateway's audience",
+    jwt.InvalidIssuerError: "its iss is not this gateway's issuer",
+    jwt.InvalidSignatureError: "its signature is wrong",
+    jwt.InvalidAlgorithmError: "its alg is not that of the issuer's key",
+    jwt.MissingRequiredClaimError: "it must have exp, iss and aud",
+}
 
 
 class Provider:
@@ -59,8 +72,8 @@ class Provider:
                     leeway=_CLOCK_SKEW,
                 )
                 return ""
-            except jwt.PyJWTError as error:
-                problem = str(error)
+            except Exception as error:  # PyJWT lets others through, as for an exp of Infinity
+                problem = _PROBLEMS.get(type(error), "its header or its claims are malformed")
         return problem
 
     def _matching(self, key_id: str | None) -> list[jwt.PyJWK]:
@@ -84,8 +97,9 @@ class Provider:
             async with asyncio.timeout(5):
                 document = await self._get(self._settings.jwks_url or await self._discover())
             keys = _signing_keys(document)
-        except (aiohttp.ClientError, OSError, ValueError, RecursionError) as error:
-            log.warning("cannot fetch the OIDC keys", cause=str(error) or "timed out")
+        except (*FAILURES, ValueError) as error:
+            cause = cause_of(error) if isinstance(error, FAILURES) else str(error)
+            log.warning("cannot fetch the OIDC keys", cause=cause)
             return False
         self._keys = keys
         return True
@@ -94,22 +108,26 @@ class Provider:
         issuer = self._settings.issuer
         document = await self._get(issuer.rstrip("/") + "/.well-known/openid-configuration")
         if (named := document.get("issuer")) != issuer:
-            raise ValueError(
-                f"the provider calls itself {named!r}: set gateway.oidc.issuer to that"
-            )
+            if not (isinstance(named, str) and _SHOWN_ISSUER.fullmatch(named)):
+                raise ValueError("its discovery document names no issuer")
+            raise ValueError(f"the provider calls itself {named}: set gateway.oidc.issuer to that")
         if not is_secure(url := str(document.get("jwks_uri"))):
             raise ValueError("its jwks_uri is not an https URL")
         return url
 
     async def _get(self, url: str) -> dict[str, Any]:
+        shown = f"{url.partition('?')[0]:.200}"
         async with self._session.get(url, allow_redirects=False, proxy=proxy_for(url)) as response:
             if response.status != 200:
-                raise ValueError(f"{url} answered {response.status}")
+                raise ValueError(f"{shown} answered {response.status}")
             try:
                 data = await read_capped(response.content, _MAX_DOCUMENT)
             except BodyTooLarge:
-                raise ValueError(f"{url} is larger than 1 MiB") from None
-        return msgspec.json.decode(data, type=dict[str, Any])
+                raise ValueError(f"{shown} is larger than 1 MiB") from None
+        try:
+            return msgspec.json.decode(data, type=dict[str, Any])
+        except (ValueError, RecursionError):
+            raise ValueError(f"{shown} is not a JSON object") from None
 
 
 def _signing_keys(document: dict[str, Any]) -> list[jwt.PyJWK]:

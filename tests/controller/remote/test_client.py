@@ -60,6 +60,7 @@ async def serve(tmp_path):
         (http("200 OK", b"2\r\n{}\r\n", "Transfer-Encoding: chunked"), "the reply was cut short"),
         (http("200 OK", b" " * (MAX_REPLY_BYTES + 1)), "the reply is too large (over 1 MiB)"),
         (b"SSH-2.0-OpenSSH\r\n\r\n", "the reply is not HTTP"),
+        (b"HTTP/1.1 100 Continue\r\n\r\n" * 9 + http("200 OK", b"{}"), "the connection broke"),
         (b"", "the connection broke"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -71,6 +72,13 @@ async def test_each_failure_has_its_cause_in_our_own_words(serve, answer, cause)
     assert (str(failure.value), len(far.heard)) == (cause, 1)
 
 
+async def test_interim_replies_and_cookies_are_ignored(serve, caplog):
+    reply = http("200 OK", b"{}", "Content-Length: 2", "Set-Cookie: a,secret=1")
+    far = await serve(b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\n\r\n" + reply)
+    named = attrs.evolve(far.plane, url=far.plane.url.with_host("localhost"))
+    assert (await named.exchange(REPORT, PATIENCE), caplog.text) == (b"{}", "")
+
+
 async def test_a_hang_times_out_and_a_closed_port_is_named(serve):
     far = await serve(None)
     with pytest.raises(SyncFailed, match=r"^no reply within 0\.2s$"):
@@ -78,6 +86,14 @@ async def test_a_hang_times_out_and_a_closed_port_is_named(serve):
     far.server.close()
     with pytest.raises(SyncFailed, match=r"^cannot connect: "):
         await far.plane.exchange(REPORT, PATIENCE)
+
+
+async def test_a_host_name_that_cannot_be_looked_up_fails_only_the_sync(serve, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+    far = await serve(None)
+    odd = attrs.evolve(far.plane, url=URL(f"https://{'a' * 64}.localhost"))
+    with pytest.raises(SyncFailed, match="URL is not valid"):
+        await odd.exchange(REPORT, PATIENCE)
 
 
 async def test_the_token_is_read_again_however_it_was_saved_and_is_never_quoted(serve):

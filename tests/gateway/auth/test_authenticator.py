@@ -1,5 +1,6 @@
 """API keys and single sign-on."""
 
+import asyncio
 import time
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import openai
 import pytest
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from structlog.testing import capture_logs
 
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.gateway.auth.keys import ClientKeys, FallbackKey
@@ -110,6 +112,7 @@ async def test_only_the_issuers_current_tokens_for_us_are_accepted(start, issuer
     bad = {
         "expired": issuer.token(exp=time.time() - 3600),
         "never expires": issuer.token(exp=None),
+        "expires at infinity": issuer.token(exp=float("inf")),
         "not yet valid": issuer.token(nbf=time.time() + 3600),
         "another audience": issuer.token(aud="other"),
         "another issuer": issuer.token(iss=issuer.url[:-1]),
@@ -139,6 +142,30 @@ async def test_a_new_signing_key_is_fetched_once_and_outlasts_an_outage(start, i
     issuer.up = False
     assert await status(rig, issuer.token("second")) == 200
     assert await status(await start(oidc=issuer.settings), issuer.token("second")) == 503
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (b"secret\r\n\r\n", "the reply is not HTTP"),
+        (b"HTTP/1.0 200 OK\r\nSet-Cookie: secret\0\r\n\r\n", "the reply is not HTTP"),
+        (b"HTTP/1.0 200 OK\r\n\r\nsecret", "is not a JSON object"),
+        (b'HTTP/1.0 200 OK\r\n\r\n{"issuer": ["secret"]}', "names no issuer"),
+        (b'HTTP/1.0 200 OK\r\n\r\n{"issuer": "https://a.invalid"}', "itself https://a.invalid:"),
+    ],
+)
+async def test_a_providers_odd_answer_is_logged_in_our_own_words(start, answer, cause):
+    async def handle(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(answer)
+        writer.close()
+
+    async with await asyncio.start_server(handle, "127.0.0.1", 0) as provider:
+        url = f"http://127.0.0.1:{provider.sockets[0].getsockname()[1]}"
+        with capture_logs() as lines:
+            await start(oidc={"issuer": url, "audience": "a"})
+            await eventually(lambda: any(cause in line.get("cause", "") for line in lines))
+    assert "secret" not in str(lines)
 
 
 def test_the_example_overlays_are_valid():
