@@ -32,7 +32,7 @@ paths:
         "403": {$ref: "#/components/responses/Error", description: The token is another cluster's.}
         "408": {$ref: "#/components/responses/Error", description: The report took over 10 s.}
         "413": {$ref: "#/components/responses/Error", description: The report is too large.}
-        "429": {$ref: "#/components/responses/Error", description: Over 20 syncs a second.}
+        "429": {$ref: "#/components/responses/Error", description: Too many or too costly syncs.}
 components:
   securitySchemes:
     token:

@@ -8,7 +8,6 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-import attrs
 import msgspec
 
 SYNC_PATH = "/v1/sync"
@@ -33,8 +32,11 @@ class Malformed(ValueError):
     """A message that cannot be acted on at all."""
 
 
-@attrs.frozen
-class NodeReport:
+class _Message(msgspec.Struct, frozen=True, gc=False):
+    """Not an attrs class: msgspec would take seconds to fill the largest report with those."""
+
+
+class NodeReport(_Message, frozen=True):
     name: Name
     gpus: Count
     idle: Count = 0  # held by no tenant, lent or not
@@ -42,8 +44,7 @@ class NodeReport:
     product: Name = ""
 
 
-@attrs.frozen
-class BorrowerReport:
+class BorrowerReport(_Message, frozen=True):
     name: Name
     workload: Name
     node: Name
@@ -52,8 +53,7 @@ class BorrowerReport:
     reason: Name = ""  # why it is draining
 
 
-@attrs.frozen
-class PoolReport:
+class PoolReport(_Message, frozen=True):
     name: Name
     capacity: Count  # GPUs that borrowers may hold now, those that they do hold included
     resource: Name = ""
@@ -62,8 +62,7 @@ class PoolReport:
     draining: tuple[BorrowerReport, ...] = ()
 
 
-@attrs.frozen
-class WorkloadReport:
+class WorkloadReport(_Message, frozen=True):
     """How one workload of the last reply fits in this cluster."""
 
     name: Name
@@ -76,8 +75,7 @@ class WorkloadReport:
     unneeded: Count = 0  # of the assigned, those that its autoscaler does not want now
 
 
-@attrs.frozen
-class Report:
+class Report(_Message, frozen=True):
     cluster: Name
     pools: tuple[PoolReport, ...]
     workloads: tuple[WorkloadReport, ...] = ()

@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from statistics import median_low
 
 from gpupoold.api.sync import Entry, Report
 from gpupoold.hub.balance import fill, settled, trim
@@ -21,7 +22,7 @@ class Fleet:
         self._first_sync = math.inf
         self._last_sync = -math.inf
         self._awaited: set[str] = set()
-        self._awaited_until = -math.inf
+        self._awaited_since = self._awaited_until = -math.inf
         self._visits = 0  # saved up towards the next workload's turn
         self.configure(config)
 
@@ -54,6 +55,8 @@ class Fleet:
             elif share.placed > share.assigned and (returned or share.placed > before.get(name, 0)):
                 self._adopt(name, share, now)
         self._awaited.discard(report.cluster)
+        if self.awaited(now):
+            self._awaited_until = min(self._awaited_until, self._awaited_since + self._patience())
         self._balance_some(now)
         for share in cluster.shares.values():
             share.sent = share.assigned
@@ -62,7 +65,9 @@ class Fleet:
     def _notice_outage(self, report: Report, now: float) -> None:
         """If no cluster has synced for longer than an interval, it is the hub that was away."""
         self._first_sync = min(self._first_sync, now)
-        if now - self._last_sync > LATE * report.interval:
+        gap = now - self._last_sync
+        # Another must have missed a sync too, or a tiny interval would make every gap an outage.
+        if gap > LATE * report.interval and gap > LATE * self._shortest_interval(report.cluster):
             unheard, longest = self.awaited(self._last_sync), _WAITS * self.config.silence_timeout
             self._awaited = {
                 name
@@ -71,8 +76,18 @@ class Fleet:
                 or self.live(cluster, self._last_sync)
                 or (name in unheard and cluster.live(now, longest))
             }
+            self._awaited_since = now
             self._awaited_until = now + max(self.config.silence_timeout, LATE * report.interval)
         self._last_sync = now
+
+    def _shortest_interval(self, but: str) -> float:
+        others = (cluster for name, cluster in self.clusters.items() if name != but)
+        return min((c.interval for c in others if self.live(c, self._last_sync)), default=0)
+
+    def _patience(self) -> float:
+        """The longest that all wait for one cluster, whatever interval that one claims."""
+        usual = median_low(each.interval for each in self.clusters.values() if each.interval)
+        return max(self.config.silence_timeout, LATE * usual)
 
     def _adopt(self, name: str, share: Share, now: float) -> None:
         """Assigns a cluster the replicas that it runs anyway, so that `trim` can drop cheaper ones.
@@ -98,9 +113,9 @@ class Fleet:
 
     def _answers_due(self, name: str, now: float) -> bool:
         """Without this wait, the first cluster to hear of a new workload would get all of it."""
-        wanted = self.config.workloads[name]
+        wanted, patience = self.config.workloads[name], self._patience()
         return any(
-            cluster.about_to_answer(name, now) and wanted.runs_in(cluster_name)
+            cluster.about_to_answer(name, now, patience) and wanted.runs_in(cluster_name)
             for cluster_name, cluster in self.clusters.items()
         )
 

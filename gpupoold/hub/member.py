@@ -58,10 +58,11 @@ class MemberCluster:
         silence = now - self.last_sync
         return silence <= silence_timeout or silence <= _SILENT_INTERVALS * self.interval
 
-    def about_to_answer(self, workload: str, now: float) -> bool:
+    def about_to_answer(self, workload: str, now: float, patience: float) -> bool:
         """Whether its first report on the workload is still to come, and not yet late."""
         share = self.shares.get(workload)
-        return now - (share.announced if share else self.last_sync) < LATE * self.interval
+        waited = now - (share.announced if share else self.last_sync)
+        return waited < min(LATE * self.interval, patience)
 
     def update(self, sync: Report, workloads: Iterable[str], now: float) -> None:
         """Records a report, and withdraws any assigned replicas that no longer fit."""

@@ -18,7 +18,7 @@ from gpupoold.telemetry.probes import probe_app
 
 log = structlog.get_logger(__name__)
 
-_MAX_CONNECTIONS = 1024  # an operator keeps none between its syncs
+_MAX_CONNECTIONS = 512  # an operator keeps none between syncs, and TLS can take 0.7 MiB for each
 
 
 async def run_hub(

@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-import attrs
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from benchmarks.reporting_cluster import ReportingCluster
 from gpupoold.api.names import DrainReason, QoS
@@ -144,11 +144,11 @@ def test_a_replica_that_is_being_replaced_keeps_its_place():
     world = World({"a": 2, "b": 8}, chat=5).run()
     report = world["a"].report()
     (pool,), (chat,) = report.pools, report.workloads
-    leaving = attrs.evolve(pool.running[0], reason=DrainReason.SPEC_CHANGED)
-    report = attrs.evolve(
+    leaving = replace(pool.running[0], reason=DrainReason.SPEC_CHANGED)
+    report = replace(
         report,
-        pools=(attrs.evolve(pool, running=(), draining=(leaving,)),),
-        workloads=(attrs.evolve(chat, reason="no GPU is free to lend"),),
+        pools=(replace(pool, running=(), draining=(leaving,)),),
+        workloads=(replace(chat, reason="no GPU is free to lend"),),
     )
     assert world.fleet.sync(report, world.now)[0]["replicas"] == 1
 
@@ -212,7 +212,7 @@ def test_a_cluster_that_never_calls_does_not_hold_up_a_flaky_one_for_ever():
 def test_a_restarted_operator_keeps_the_replicas_that_it_has_scaled_in(blank_reports, kept):
     world = World({"a": 8, "b": 8}, chat=8).run()
     world["a"].running["chat"] = world["a"].ready["chat"] = 1
-    blank = attrs.evolve(world["a"].report(), workloads=())
+    blank = replace(world["a"].report(), workloads=())
     for _ in range(blank_reports):
         (entry,) = world.fleet.sync(blank, world.now)
     assert entry["replicas"] == kept
@@ -221,6 +221,40 @@ def test_a_restarted_operator_keeps_the_replicas_that_it_has_scaled_in(blank_rep
 def test_claiming_to_run_replicas_that_were_never_granted_drains_no_other_cluster(lopsided):
     lopsided["a"].running["chat"] = lopsided["a"].ready["chat"] = 8
     assert lopsided.run().running() == {"a": 0, "b": 5, "c": 4}
+
+
+def claiming(world, name, **fields):
+    """That cluster goes on syncing with the others, whatever its reports say."""
+    honest = world[name].report
+    world[name].report = lambda: replace(honest(), **fields)
+    return world
+
+
+def test_a_cluster_that_claims_a_tiny_interval_does_not_stop_the_division():
+    world = claiming(World({"a": 8, "b": 8, "odd": 0}, chat=2).run(), "odd", interval=1e-9)
+    world.want(chat=16)
+    world.run(1, only=["odd"]).sync("a")
+    assert world["a"].assigned == {"chat": 8}
+
+
+def test_a_cluster_that_claims_a_huge_interval_is_not_long_awaited_for_an_answer():
+    world = claiming(World({"a": 8, "odd": 8}, chat=4), "odd", interval=3600, workloads=())
+    assert world.run(6).running() == {"a": 4, "odd": 0}
+
+
+def test_a_cluster_that_claims_a_huge_interval_does_not_prolong_the_wait_after_a_restart():
+    world = claiming(World({"odd": 0, "a": 8, "never": 8}, chat=4), "odd", interval=3600)
+    assert world.run(6, only=["odd", "a"]).running()["a"] == 4
+
+
+def test_a_fleet_that_syncs_seldom_is_awaited_for_longer_than_the_silence_timeout():
+    world = World({"a": 8, "b": 8}, chat=4)
+    for cluster in world.clusters.values():
+        cluster.interval = 400
+    for name in "aabbab":
+        world.now += 200
+        world.sync(name)
+    assert world.running() == {"a": 2, "b": 2}
 
 
 def test_a_removed_workload_leaves_the_reply_and_a_removed_cluster_its_replicas(lopsided):

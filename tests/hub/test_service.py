@@ -3,7 +3,7 @@
 import asyncio
 import json
 import ssl
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 
 import aiohttp
 import msgspec
@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from yarl import URL
 
 from benchmarks.reporting_cluster import ReportingCluster
-from gpupoold.api.sync import MAX_REPORT_BYTES, decode_reply
+from gpupoold.api.sync import MAX_REPORT_BYTES, Report, decode_reply
 from gpupoold.cli.main import main
 from gpupoold.controller.remote.client import SyncClient, SyncFailed
 from gpupoold.hub import server
@@ -91,6 +91,9 @@ async def test_the_hub_assigns_refuses_reloads_and_shows_the_fleet(hub, tmp_path
             (401, "token-of-nobody-at-all", good),
             (403, TOKEN, good.replace(b'"cluster":"a"', b'"cluster":"b"')),
             (400, TOKEN, good[:-9]),
+            (400, TOKEN, b'{"new": ' + b"[" * 100_000),
+            (400, TOKEN, good.replace(b'"interval":30', b'"interval":NaN')),
+            (400, TOKEN, good.replace(b'"interval":30', b'"interval":1e999')),
             (400, TOKEN, good.replace(b'"capacity":16', b'"capacity":-1')),
         ]:
             headers = {"Authorization": f"Bearer {token}".strip()}
@@ -114,25 +117,62 @@ async def test_the_hub_assigns_refuses_reloads_and_shows_the_fleet(hub, tmp_path
     assert (state["configError"], state["clusters"]["a"]["drains"]) == ("", {"ScaleDown": 2})
 
 
-async def test_reports_that_are_too_large_too_slow_or_too_many_are_refused(monkeypatch):
+@pytest.fixture
+async def announce(monkeypatch):
+    """Begins a sync with a hub of the clusters a and b, and gives a task for its status."""
     monkeypatch.setattr(Config, "cluster_of", lambda _, token: token)
+    app = server.SyncServer(Fleet(Config({}, ("a", "b"))), Metrics()).app
+
+    async def status(token, body, length):
+        reader, writer = await asyncio.open_connection(address.host, address.port)
+        head = f"Host: x\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}"
+        with closing(writer):
+            writer.write(f"POST /v1/sync HTTP/1.1\r\n{head}\r\n\r\n".encode() + body)
+            return int((await reader.readline()).split()[1])
+
+    def begin(token, body=b"", length=None):
+        task = asyncio.create_task(status(token, body, length or len(body)))
+        stack.callback(task.cancel)
+        return task
+
+    async with AsyncExitStack() as stack:
+        site = serving(app, Address.parse(ANY_PORT), "sync", lingering_time=0)
+        address = await stack.enter_async_context(site)
+        yield begin
+
+
+def empty_report(cluster):
+    return msgspec.json.encode(Report(cluster, ()))
+
+
+async def test_reports_that_are_too_large_too_slow_or_too_many_are_refused(announce, monkeypatch):
     monkeypatch.setattr(server, "_READ_TIMEOUT", 0.01)
     monkeypatch.setattr(server, "_RATE", 0.001)
     monkeypatch.setattr(server, "_BURST", 2.5)
-    app = server.SyncServer(Fleet(Config({}, ("a", "b"))), Metrics()).app
-    async with serving(app, Address.parse(ANY_PORT), "sync", lingering_time=0) as address:
+    assert await announce("a", length=MAX_REPORT_BYTES + 1) == 413
+    assert await announce("a", length=10) == 408
+    assert await announce("a", length=10) == 429
+    assert await announce("b", length=10) == 408
 
-        async def announce(token, length):
-            reader, writer = await asyncio.open_connection(address.host, address.port)
-            head = f"Host: x\r\nAuthorization: Bearer {token}\r\nContent-Length: {length}"
-            with closing(writer):
-                writer.write(f"POST /v1/sync HTTP/1.1\r\n{head}\r\n\r\n".encode())
-                return int((await reader.readline()).split()[1])
 
-        assert await announce("a", MAX_REPORT_BYTES + 1) == 413
-        assert await announce("a", 10) == 408
-        assert await announce("a", 10) == 429
-        assert await announce("b", 10) == 408
+async def test_one_cluster_holds_only_a_few_unfinished_reports(announce, monkeypatch):
+    monkeypatch.setattr(server, "_READ_TIMEOUT", 600)
+    uploads = [announce("a", length=MAX_REPORT_BYTES) for _ in range(10)]
+    await eventually(lambda: [each.result() for each in uploads if each.done()], [429] * 6)
+    assert await announce("b", empty_report("b")) == 200
+    for upload in uploads:
+        upload.cancel()
+    await eventually(lambda: announce("a", empty_report("a")), 200)
+
+
+@pytest.mark.parametrize(("body", "status"), [(empty_report("a"), 200), (b"{", 400)])
+async def test_a_cluster_pays_for_the_time_that_its_reports_take(
+    announce, monkeypatch, body, status
+):
+    monkeypatch.setattr(server, "_CPU_SHARE", 1e-12)
+    together = await asyncio.gather(*(announce("a", body) for _ in range(3)))
+    assert (sorted(together), await announce("a", body)) == ([status, 429, 429], 429)
+    assert await announce("b", empty_report("b")) == 200
 
 
 @pytest.mark.parametrize(

@@ -135,4 +135,4 @@ def test_a_cluster_says_that_it_lacks_the_pool_that_a_workload_names(tmp_path):
 def test_a_node_that_claims_billions_of_gpus_does_not_spoil_the_report():
     world = World(a=4, odd=2**31 - 1).pool()
     report = report_of(tell(world, [{"name": "chat", "model": "chat", "replicas": 2}]))
-    assert (len(report.pools[0].running), report.workloads[0].capacity) == (2, 10_000_000)
+    assert (len(report.pools[0].running), report.workloads[0].capacity) == (2, 4)
