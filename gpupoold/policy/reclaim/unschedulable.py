@@ -54,8 +54,10 @@ class Unschedulable:
 
     def cannot_fit(self, demand: Demand) -> bool:
         """Whether a search is sure to find nothing."""
-        if not (equals := self._classes.get(self._key(demand))) or equals.stale:
+        if not (equals := self._classes.get(self._key(demand))):
             return False
+        if equals.stale:
+            return not any(self._has_node(each.shape) for each in demand.pod_sets)
         if not any(could_use(n, s, n.live.values()) for n in equals.hints for s in equals.shapes):
             equals.hints.clear()  # another tenant has had that room
         return not equals.hints
@@ -131,7 +133,9 @@ class Unschedulable:
 
     def _is_repelled(self, demand: Demand) -> bool:
         """Whether an affinity may be all that keeps it out."""
-        shapes, nodes = [each.shape for each in demand.pod_sets], self._ledger.nodes.values()
-        return any(shape.affinity or shape.anti_affinity for shape in shapes) and all(
-            any(could_use(info, shape, info.live.values()) for info in nodes) for shape in shapes
-        )
+        shapes = [each.shape for each in demand.pod_sets]
+        affine = any(shape.affinity or shape.anti_affinity for shape in shapes)
+        return affine and all(map(self._has_node, shapes))
+
+    def _has_node(self, shape: Shape) -> bool:
+        return any(could_use(n, shape, n.live.values()) for n in self._ledger.nodes.values())
