@@ -14,13 +14,14 @@ from urllib.parse import urlencode
 import aiohttp
 import msgspec
 import structlog
+from aiohttp.http import HttpProcessingError
 
 from gpupoold.api import Json
 from gpupoold.kube.credentials import Access, Credentials
 from gpupoold.kube.wire import Status
 from gpupoold.net.body import BodyTooLarge, read_capped
+from gpupoold.net.client import cause_of
 from gpupoold.settings.errors import UserError
-from gpupoold.settings.proxy import without_passwords
 
 log = structlog.get_logger(__name__)
 
@@ -183,8 +184,8 @@ class Client:
                 if response.status >= 300:
                     raise await _refusal(response)
                 yield response
-        except (aiohttp.ClientError, OSError) as error:
-            raise ApiError(0, without_passwords(str(error)) or "timed out") from None
+        except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
+            raise ApiError(0, cause_of(error)) from None
 
     async def _keep_fresh(self) -> None:
         while True:

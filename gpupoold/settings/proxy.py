@@ -4,7 +4,6 @@ aiohttp's `trust_env` knows no address ranges, and also takes credentials from ~
 """
 
 import ipaddress
-import re
 import urllib.request
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -20,11 +19,6 @@ def proxy_for(url: str) -> str | None:
         return None
     proxy = proxies.get(parts.scheme)
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy
-
-
-def without_passwords(error: str) -> str:
-    """aiohttp's errors quote a proxy's whole URL."""
-    return re.sub(r"(?<!\S)([\w='(]*://)?\S*@", r"\1", error)
 
 
 def _covers(entry: str, host: str, with_port: str) -> bool:

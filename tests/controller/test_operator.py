@@ -48,7 +48,8 @@ async def test_what_is_missing_at_start_up_is_told_in_one_line(cluster):
         line = one_line(await cluster.cli("run", "--dry-run", "--kubeconfig", proxy.kubeconfig()))
     assert "CRD gpupools.gpu.getlilac.com is not installed; run `gpupoold manifests" in line
     async with Proxy(cluster.plane) as proxy:
-        proxy.inject(answer(b"{}"), lambda call: call.path.endswith("/inferenceprofiles"))
+        empty = answer(b'{"metadata": {}, "items": []}')
+        proxy.inject(empty, lambda call: call.path.endswith("/inferenceprofiles"))
         rights = proxy.kubeconfig(await cluster.token(OPERATOR))
         line = one_line(await cluster.cli("run", "--kubeconfig", rights, "-n", "default"))
     assert "not allowed to create pods, delete pods" in line

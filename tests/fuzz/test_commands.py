@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from gpupoold.cli import explain, layout, remote_options
 from gpupoold.settings.errors import UserError
-from gpupoold.settings.proxy import proxy_for, without_passwords
+from gpupoold.settings.proxy import proxy_for
 from tests.support.fuzz import damaged, edited_text
 
 URLS = ["https://hub.example.com:8443/a", "http://127.0.0.1:80", "https://[fd00::1]", "https://é.a"]
@@ -29,13 +29,6 @@ def test_a_hubs_url_is_refused_or_can_be_dialled(text, no_proxy):
     with mock.patch.dict(os.environ, variables, clear=True):
         proxy = proxy_for(str(url))
     assert proxy in (PROXY, None) and (url.scheme == "https" or not proxy)
-
-
-@example("://", "{}")
-@given(edited_text(["p@ss:/"]), st.sampled_from(["{}", "http://{}", "503, url='https://{}'"]))
-def test_an_error_never_keeps_a_proxys_password(text, error):
-    password = "".join(text.split())  # a URL has no spaces
-    assert "s3cret" not in without_passwords(error.format(f"me:s3cret{password}@proxy:1"))
 
 
 @given(st.lists(edited_text(["pool", "gpupools.gpu.getlilac.com/a", "ns/a"]), max_size=3))

@@ -189,7 +189,7 @@ async def test_a_server_that_another_authority_signed_gets_no_token(proxy, tmp_p
     config["clusters"][0]["cluster"]["certificate-authority"] = str(tmp_path / "ca.crt")
     (kubeconfig := tmp_path / "config").write_text(json.dumps(config))
     async with Client.connect(kubeconfig) as client:
-        assert "certificate verify failed" in str(await failure(client.get(NODES)))
+        assert "certificate is not trusted" in str(await failure(client.get(NODES)))
     assert proxy.calls == []
 
 

@@ -147,7 +147,7 @@ async def test_a_rotated_authority_is_trusted(kubeconfig, server, tmp_path, monk
     encoded = (base64.b64encode(pem.encode()).decode() for pem in certificate("inline"))
     user = dict(zip(("client-certificate-data", "client-key-data"), encoded, strict=True))
     async with Client.connect(kubeconfig(user, **{"certificate-authority": str(ca)})) as client:
-        assert "certificate verify failed" in (await users(client)).pop()
+        assert "certificate is not trusted" in (await users(client)).pop()
         put(ca, server.ca_file.read_text())
         await eventually(lambda: users(client), {"inline"})
 
@@ -277,4 +277,4 @@ async def test_an_error_does_not_quote_a_proxys_password(kubeconfig, proxy):
         address = f"127.0.0.1:{denying.sockets[0].getsockname()[1]}"
         async with Client.connect(kubeconfig({}, **{"proxy-url": proxy.format(address)})) as client:
             (error,) = await users(client)
-    assert address in error and "s3cret" not in error
+    assert "proxy" in error and "s3cret" not in error
