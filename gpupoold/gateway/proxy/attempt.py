@@ -23,6 +23,7 @@ from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.gateway.routing.upstream import Upstream
 from gpupoold.net.aiohttp_internals import EventSink, intercept_events
 from gpupoold.net.body import BodyTooLarge, read_capped
+from gpupoold.net.client import FAILURES, cause_of
 from gpupoold.settings.proxy import proxy_for
 
 # A gateway serves a request with this header from its own replicas or not at all.
@@ -34,7 +35,6 @@ _NO_ROUTE = b'{"detail":"Not Found"}'
 SMALL = 16 << 10  # bytes of a stream that are read at once, and of an event that needs no worker
 _SOCKET_READ = 256 << 10  # the most that one read or write of a socket moves
 _BYTES_PER_LOAD = 16 << 10  # a prompt of this size weighs as much as one more request
-_READ_ERRORS = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, RuntimeError)
 
 
 class Move(Exception):
@@ -124,7 +124,7 @@ class Attempt:
                 read_bufsize=SMALL,
             )
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Unreachable(f"cannot connect: {error}") from None
+            raise Unreachable(cause_of(error)) from None
         except (aiohttp.ClientError, OSError):
             raise UpstreamError("the connection broke") from None
         except ValueError:
@@ -145,7 +145,7 @@ class Attempt:
             body = await read_capped(response.content, MAX_ERROR)
         except BodyTooLarge as error:
             body = error.partial
-        except _READ_ERRORS:
+        except FAILURES:
             raise UpstreamError("the connection broke") from None
         await self._pacer.admit(len(body) // 4)  # for decoding it
         return body
@@ -155,7 +155,7 @@ class Attempt:
         assert self._response
         try:
             data = await self._response.content.read(most)
-        except _READ_ERRORS:
+        except FAILURES:
             raise UpstreamError("the connection broke") from None
         self._read += len(data)
         return data
