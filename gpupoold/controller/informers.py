@@ -99,7 +99,7 @@ class Informers:
         absent = (each.name for each in self.custom if _is_absent(each))
         missing = "; ".join(map(crd_missing, absent))
         if missing and missing != self.missing_crds:
-            log.error(f"waiting, and lending nothing: {missing}")
+            log.warning(f"waiting, and lending nothing: {missing}")
         self.missing_crds = missing
         errors = {each: each.error.status for each in self.optional if each.error}
         # A scheduler that is not installed is no cause for doubt, nor is one that we may not read.

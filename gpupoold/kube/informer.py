@@ -218,7 +218,8 @@ class Informer(Generic[R]):
             try:
                 return await self._get_page(query, timeout)
             except ApiError as error:
-                if error.status == 413 and (limit := limit // 10):
+                if error.status == 413 and limit > 1:
+                    limit = max(limit // 10, 1)
                     continue
                 # Only this page is retried, to spare a struggling server the whole list.
                 tries += error.status != 429

@@ -15,13 +15,13 @@ _VALUES = 10_000  # in one selector or affinity, such as names of nodes to avoid
 def within_bounds(shape: Shape) -> tuple[Shape, list[str]]:
     """The shape without its fields that are too long, and their names.
 
-    Such a pod seems to fit on more nodes than it does, so it is never denied a drain for it.
+    Such a pod seems to fit on more nodes than it does, which is in its favour.
     """
     if len(shape.requests) > _RESOURCES:
         raise ValueError(f"it requests over {_RESOURCES} kinds of resource")
     cut: dict[str, dict[str, Any]] = {}
     if len(shape.labels) > _LABELS:
-        cut["metadata.labels"] = {"labels": {}}
+        cut["metadata.labels"] = {"labels": {}, "affinity": ()}  # which may need its own labels
     if len(shape.host_ports) > _ENTRIES:
         cut["spec.containers.ports"] = {"host_ports": ()}
     if len(shape.tolerations) > _ENTRIES:

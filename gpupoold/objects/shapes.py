@@ -196,14 +196,14 @@ def _add(total: dict[str, int], more: Resources) -> None:
 
 
 def _host_ports(spec: PodSpec) -> tuple[records.HostPort, ...]:
-    ports: tuple[records.HostPort, ...] = ()
+    ports = []
     sidecars = [each for each in spec.init_containers if each.restart_policy == "Always"]
     for container in (*spec.containers, *sidecars):
         for port in container.ports:
             if number := port.host_port or (spec.host_network and port.container_port):
                 ip = "" if port.host_ip == "0.0.0.0" else port.host_ip
-                ports += (records.HostPort(number, port.protocol, ip),)
-    return ports
+                ports.append(records.HostPort(number, port.protocol, ip))
+    return tuple(ports)
 
 
 def equalities(labels: Labels) -> Selector:

@@ -35,7 +35,9 @@ class Observed:
         self.resources = CustomResources(namespace)
         self.watches = Watches()
         self.altered: list[Drain] = []  # that are called for; the reader empties it
-        self._disowned: set[str] = set()  # UIDs of our own pods that were admitted with no owner
+        self._disowned: set[str] = (
+            set()
+        )  # UIDs of our own pods that admission made look like tenants
         self._priority_classes = Counter[QoS]()
 
     def update(self, old: Record | None, new: Record | None, now: float) -> Drain | None:
@@ -70,8 +72,9 @@ class Observed:
         self.health.keep_only({each.workload for each in borrowers}, borrowers)
 
     def _pod_changed(self, old: _Pod, new: _Pod, now: float) -> Drain | None:
-        old = self._if_disowned(old) if old and old.uid in self._disowned else old
-        new = self._if_disowned(new)
+        if not old and isinstance(new, Tenant) and self._was_planned(new):
+            self._disowned.add(new.uid)
+        old, new = self._if_disowned(old), self._if_disowned(new)
         # Editing a pod's labels or owner can turn a tenant into a borrower, or back.
         was = old if isinstance(old, Tenant) else None
         tenant = new if isinstance(new, Tenant) else None
@@ -98,14 +101,16 @@ class Observed:
         pool = self.resources.pool(borrower.pool_uid)
         return Drain(borrower, None if pool and not pool.deleting else Why.POOL_DELETED())
 
+    def _was_planned(self, pod: Tenant) -> bool:
+        """A new pod with the random name that we have just sent is ours, whatever it looks like."""
+        known = self.ledger.borrower(pod.name)
+        return bool(known and not known.uid and known.shape.namespace == pod.shape.namespace)
+
     def _if_disowned(self, pod: _Pod) -> _Pod:
-        """A pod that we have just created is ours, even if admission has removed its owner."""
-        if not (isinstance(pod, Tenant) and (known := self.ledger.borrower(pod.name))):
+        if not (isinstance(pod, Tenant) and pod.uid in self._disowned):
             return pod
-        planned = (known.shape.namespace, known.priority, known.uid)
-        if pod.uid not in self._disowned and (pod.shape.namespace, pod.priority, "") != planned:
+        if not (known := self.ledger.borrower(pod.name)):
             return pod
-        self._disowned.add(pod.uid)
         return attrs.evolve(known, uid=pod.uid, pool_uid="", deleting=pod.terminating)
 
     def _compared_with_plan(self, seen: Borrower) -> Borrower:

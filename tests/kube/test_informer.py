@@ -208,7 +208,7 @@ async def test_nobody_sees_a_page_half_taken_in(cluster, rig, monkeypatch):
 
 
 async def test_a_page_that_is_too_long_is_asked_for_in_parts(cluster, rig, monkeypatch):
-    monkeypatch.setattr(module, "_PAGE_SIZE", 10)
+    monkeypatch.setattr(module, "_PAGE_SIZE", 50)
     monkeypatch.setattr(module, "_PAGE_BYTES", 150_000)
     await cluster.create(*(node(name, annotations={"note": "n" * 100_000}) for name in "abc"))
     informer = rig.start()

@@ -71,6 +71,22 @@ def test_an_object_that_makes_no_sense_is_refused_with_the_cause(made, cause):
         read(made)
 
 
+def test_an_index_that_another_pod_selects_on_does_not_break_up_a_gang():
+    term = {"topologyKey": "k", "labelSelector": {"matchLabels": {"index": "0"}}}
+    shy = o.pod("shy", 0, nodeName="a", affinity={"podAntiAffinity": {REQUIRED: [term]}})
+    gang = [o.coscheduling_pod("g", n, 1) for n in range(40)]
+    for index, pod in enumerate(gang):
+        pod["metadata"]["labels"]["index"] = str(index)
+    demand = Feed(shy, o.coscheduling_group("g", 40), *gang).only
+    assert [each.count for each in demand.pod_sets] == [40]
+
+
+def test_a_pod_whose_labels_are_left_out_needs_no_pod_with_those_labels():
+    near = {"podAffinity": {REQUIRED: [{"topologyKey": "k", "labelSelector": {}}]}}
+    pod = read(o.pod("a", 1, labels=dict.fromkeys(names(1001), ""), affinity=near))
+    assert pod.shape.affinity == ()
+
+
 @pytest.mark.parametrize(("pods", "demands"), [(32, 1), (33, 33)])
 def test_a_gang_of_too_many_kinds_of_pod_is_served_pod_by_pod(pods, demands):
     gang = [o.coscheduling_pod("g", n, 1, cpu=f"{n + 1}m") for n in range(pods)]

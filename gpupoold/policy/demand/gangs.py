@@ -10,10 +10,11 @@ import attrs
 from gpupoold.api.records import Labels, Tenant, Toleration
 from gpupoold.api.records.demand import MAX_POD_SETS, Demand, PodSet, TopologyRequest
 from gpupoold.api.records.schedulers import Group, Scheduler, Shared
-from gpupoold.policy.demand.reshape import devices, tolerating
+from gpupoold.policy.demand.reshape import devices, tolerating, with_labels
 
 # The job needs no more pods at once, so each that waits is a demand of its own.
 PER_POD: Final = "per pod"
+_MOST_VALUES = 4  # of a label that tells a large gang's roles apart, and not its pods
 JobDemand = Demand | Literal["per pod"] | None
 
 
@@ -75,14 +76,15 @@ def from_pod_group(job: Job, *, urgent: bool = False) -> JobDemand:
 
 def from_pods(job: Job, minimum: int, group: Group | None = None, *, urgent: bool) -> JobDemand:
     """The pending pods that bring the job to its minimum, or None if there are too few."""
-    if len(job.pending) > MAX_POD_SETS:
+    pending = job.pending if len(job.pending) <= MAX_POD_SETS else _merged(job.pending)
+    if len(pending) > MAX_POD_SETS:
         return PER_POD if job.pods >= minimum else None
-    kinds = sorted(job.pending, key=_scheduling_order)
+    kinds = sorted(pending, key=_scheduling_order)
     taken = Counter[PodSignature]()
 
     def take(count: int, among: Iterable[PodSignature]) -> bool:
         for kind in among:
-            if (more := min(count, job.pending[kind] - taken[kind])) > 0:
+            if (more := min(count, pending[kind] - taken[kind])) > 0:
                 taken[kind] += more
                 count -= more
         return count <= 0
@@ -103,6 +105,17 @@ def from_pods(job: Job, minimum: int, group: Group | None = None, *, urgent: boo
     lone = job.sample.waiting if job.sample and job.pods == 1 else None
     owner = lone.owner if lone else ""
     return _demand(job, pod_sets, kinds[0].priority if kinds else 0, urgent, owner)
+
+
+def _merged(pending: Counter[PodSignature]) -> Counter[PodSignature]:
+    """Without the labels that differ between many pods, as an index does."""
+    labels = {label for kind in pending for label in kind.pod.shape.labels.items()}
+    values = Counter(key for key, _ in labels)
+    kept = {key for key, count in values.items() if count <= _MOST_VALUES}
+    merged = Counter[PodSignature]()
+    for kind, count in pending.items():
+        merged[kind._replace(pod=with_labels(kind.pod, kept))] += count
+    return merged
 
 
 def from_templates(

@@ -1,5 +1,5 @@
 """Makes room for waiting tenants.
 
 Start with `states`, then `reclaimer`. `search` finds the room, and `victims` has the one rule
-for who is drained.
+for who is drained. `unschedulable` keeps those that fit nowhere, with `polls` and `sweep`.
 """

@@ -88,7 +88,7 @@ class Reclaimer:
         """When `step` has work next, unless something changes first."""
         if self._queue:
             return min(self._preempting.values(), default=-math.inf)
-        retry = self._unschedulable.deadlines.next
+        retry = self._unschedulable.next
         return min(self._deadlines.next, retry, self._terminating_due or math.inf)
 
     def protected(self) -> Protected:

@@ -13,12 +13,12 @@ def altered(known: Borrower, seen: Borrower, spare: Resources) -> list[str]:
     differs = {
         "labels": seen.workload != known.workload,
         "node": seen.bound and seen.node != known.node,
+        "annotations": _annotated(seen) != _annotated(known) or not seen.node,
     }
     if not known.uid:  # this is the first sight of it
         grown = ((r, n - known.shape.requests.get(r, 0)) for r, n in seen.shape.requests.items())
         differs |= {
             "owner": seen.pool_uid != known.pool_uid,
-            "annotations": _annotated(seen) != _annotated(known) or not seen.node,
             "priority": seen.priority > QoS.CRITICAL.priority,
             # A sidecar is welcome if it fits.
             "requests": seen.shape.requests.get(known.resource) != known.gpus

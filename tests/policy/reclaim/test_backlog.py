@@ -41,6 +41,17 @@ def member(world, index, *, node="", owner="backlog", namespace="team", **fields
     world.observe(None, world.tenants[name])
 
 
+def run_for(world, seconds):
+    """Reclaims on the core's own clock, and returns when it next wants to."""
+    end = world.now + seconds
+    while True:
+        step = world.core.reclaim(world.now)
+        world.act(step.actions)
+        if step.wake > end:
+            return step.wake
+        world.now = max(world.now, step.wake)
+
+
 def test_the_pods_of_an_indexed_job_that_fit_nowhere_cost_one_search_whatever_changes(searches):
     world = full()
     for index in range(500):
@@ -62,7 +73,7 @@ def test_those_that_only_an_affinity_keeps_out_are_searched_for_only_after_a_cha
         member(world, index)
     world.settle().settle(after=10)
     searches.clear()
-    assert world.core.reclaim(world.now).wake == float("inf")
+    assert (run_for(world, 1), searches) == (float("inf"), [])
     world.tenant("web", 0, node="a")
     world.settle(after=10).settle(after=10)
     assert len(searches) == 1
@@ -94,12 +105,36 @@ def test_a_tenant_does_not_queue_behind_a_backlog_of_pods_that_all_differ(search
     assert searches.index("job") <= 16
 
 
-def test_past_its_share_of_hints_a_namespaces_pods_are_still_served_in_the_end():
-    world = World().pool()
-    for index in range(600):
-        member(world, index, node_selector=(Requirement("zone", "In", (str(index),)),))
-    world.think()
-    world.node("far", 1, labels={"zone": "99"}).think()
-    assert not world.reclaim.tenants["backlog-99"].placement
-    world.think(after=600 / 20)
-    assert world.reclaim.tenants["backlog-99"].placement
+def test_a_tenant_that_waits_among_a_backlog_is_served_when_room_comes(searches):
+    world = World(a=2).pool().workload("chat", 2).tenant("first", 1, node="a").settle()
+    for index in range(1500):
+        zone = (Requirement("zone", "In", (str(index),)),)
+        member(world, index, namespace="", node_selector=zone)
+    run_for(world, 1)
+    world.tenant("job", 2)
+    assert run_for(world, 10) == float("inf")
+    searches.clear()
+    world.remove("first")
+    run_for(world, 0.1)
+    assert [drain.reason for drain in world.drains] == [DrainReason.TENANT_RECLAIM]
+    assert searches == ["job"]
+
+
+def test_pods_that_differ_and_that_an_affinity_keeps_out_are_polled_at_a_bounded_rate(searches):
+    world = full()
+    member(world, "a", node="a")
+    member(world, "b", node="b")
+    for index in range(700):
+        member(world, index, node_selector=(Requirement("zone", "NotIn", (str(index),)),))
+    run_for(world, 100)
+    searches.clear()
+    world.node("cpu", 0)  # which gives no hint
+    run_for(world, 3)
+    assert 19 <= len(searches) <= 61
+    last = searches[-1]
+    for index in range(700):
+        if f"backlog-{index}" != last:
+            world.remove(f"backlog-{index}")
+    world.remove("backlog-b")
+    run_for(world, 3)
+    assert list(world.reclaim.tenants[last].placement) == ["b"]

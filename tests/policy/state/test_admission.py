@@ -52,16 +52,17 @@ def test_a_sidecar_that_fits_and_a_longer_grace_period_are_welcome(fields):
     assert world.settle().drains == []
 
 
-def test_a_borrower_whose_labels_are_overwritten_later_is_drained():
+@pytest.mark.parametrize("field", ["workload", "revision"])
+def test_a_borrower_whose_labels_or_annotations_are_overwritten_later_is_drained(field):
     world = planned().settle()
-    world.update(world.starts[0].name, workload="")
+    world.update(world.starts[0].name, **{field: ""})
     assert [drain.reason for drain in world.drains] == [DrainReason.UNHEALTHY]
 
 
 @pytest.mark.parametrize(
-    ("differs", "ours"), [({}, True), ({"priority": 0}, False), ({"shape": Shape({}, "x")}, False)]
+    ("differs", "ours"), [({}, True), ({"priority": 0}, True), ({"shape": Shape({}, "x")}, False)]
 )
-def test_a_pod_admitted_without_its_owner_is_ours_only_if_all_else_says_so(differs, ours):
+def test_a_pod_admitted_without_its_owner_is_ours_by_its_name_and_namespace(differs, ours):
     world = planned()
     (start,) = world.ledger.live.values()
     pod = Tenant("uid", start.name, start.shape, "a", priority=start.priority)
@@ -71,6 +72,15 @@ def test_a_pod_admitted_without_its_owner_is_ours_only_if_all_else_says_so(diffe
     world.observe(leaving, None)
     assert not world.ledger.drains
     assert world.ledger.nodes["a"].spare[NVIDIA_GPU] == (4 if ours else 3)
+
+
+def test_a_tenant_that_already_had_a_planned_name_stays_a_tenant():
+    world = planned()
+    (start,) = world.ledger.live.values()
+    pod = Tenant("uid", start.name, start.shape, "a")
+    world.ledger.tenant_changed(None, pod, 0)
+    world.observe(pod, attrs.evolve(pod, growing=True))
+    assert (world.drains, list(world.ledger.nodes["a"].tenants)) == ([], ["uid"])
 
 
 def test_a_borrower_that_is_orphaned_becomes_a_tenant():
