@@ -5,7 +5,7 @@ import pickle
 from contextlib import suppress
 
 import msgspec
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpupoold.gateway.errors import RequestError, UpstreamError, engine_error
@@ -197,7 +197,16 @@ def test_whatever_engines_say_the_client_gets_whole_events_and_an_end(request, a
         msgspec.json.decode(data.decode(), type=dict[str, msgspec.Raw])
 
 
+HELLO = {"model": "m", "stream": True, "messages": [{"role": "user", "content": "Hello"}]}
+
+
+def counting(prompt_tokens):
+    return msgspec.json.encode(TEXTS[0]).replace(b'_tokens":5', b'_tokens":' + prompt_tokens)
+
+
 @settings(max_examples=300)
+@example(HELLO, False, TEXTS[0], [counting(b"9" * 70)])
+@example(HELLO, False, TEXTS[0], [counting(b"05")])
 @given(streamed, st.booleans(), st.sampled_from(TEXTS), st.lists(bodies(TEXTS), max_size=3))
 def test_the_fast_path_does_what_the_general_path_does(request, moved, first, events):
     def outcome(fast):

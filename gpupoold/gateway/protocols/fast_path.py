@@ -15,11 +15,12 @@ _MAX_SIZE = 4096
 # A field that we read could come again as null, and the later one would count.
 _NULLS = rb'(?:,"(?!(?:content|text|delta|index|(?:prompt|completion)_tokens)")\w+":null)*'
 _TEXT = rb'"([^"\\\x00-\x1f]+)"'
+_COUNT = rb"(?:0|[1-9]\d{0,8})"
 _REST = re.compile(
     rb'("choices":\[\{"index":0,(?:"delta":\{"content":%b%b\}|"text":%b)%b\}\])'
-    rb'(?:,"usage":\{"prompt_tokens":\d+,"total_tokens":\d+,"completion_tokens":(\d{1,9})%b'
-    rb'(?:,"completion_tokens_details":\{"reasoning_tokens":\d+\})?\})?\}'
-    % (_TEXT, _NULLS, _TEXT, _NULLS, _NULLS)
+    rb'(?:,"usage":\{"prompt_tokens":%b,"total_tokens":%b,"completion_tokens":(%b)%b'
+    rb'(?:,"completion_tokens_details":\{"reasoning_tokens":%b\})?\})?\}'
+    % (_TEXT, _NULLS, _TEXT, _NULLS, _COUNT, _COUNT, _COUNT, _NULLS, _COUNT)
 )
 
 
