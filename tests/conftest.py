@@ -7,6 +7,7 @@ import asyncio
 
 import hypothesis
 import pytest
+from hypothesis.internal.conjecture import providers
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -16,6 +17,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+# Hypothesis also draws the constants of every module imported so far, which makes its examples
+# depend on the tests that ran before. It has no setting for that.
+pytest.MonkeyPatch().setattr(providers, "_get_local_constants", providers.Constants)
 
 
 def _run(coroutine):

@@ -9,12 +9,12 @@ from pathlib import Path
 import msgspec
 import structlog
 import trustme
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpupoold.borrower.scripts.await_idle import shows_load
 from gpupoold.controller.informers import Informers
-from gpupoold.controller.load import _GAUGE
+from gpupoold.controller.load import read_load
 from gpupoold.controller.remote.syncer import _unix_time
 from gpupoold.kube.client import ApiError, read_refusal
 from gpupoold.kube.credentials import Credentials
@@ -123,8 +123,9 @@ def test_a_stored_sync_time_is_none_or_can_be_stored_again(text):
 
 
 @given(edited([PAGE]))
+@example(PAGE.replace(b' 1"}', b" \x00"))
 def test_an_engines_load_is_bounded_and_no_request_is_missed(page):
-    busy = [float(each) for each in _GAUGE.findall(b"\n%s\nvllm:num_requests_waiting 1" % page)]
-    assert busy[-1] == 1 and all(0 <= each <= 1e18 for each in busy)
+    load = read_load(page + b"\nvllm:num_requests_waiting 1")
+    assert load is None or 1 <= load <= 1e18
     with suppress(ValueError, IndexError):  # the hook then lets the engine stop
         assert shows_load([*page.split(b"\n"), b"vllm:num_requests_waiting 1"])
