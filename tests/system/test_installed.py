@@ -121,7 +121,7 @@ def engine_url(borrower):
     return f"http://{borrower['status']['podIP']}:8000"
 
 
-async def ask(url, tokens, key=KEY):
+async def ask(url, tokens, key=KEY, **more):
     """Starts a stream, and returns a task for its whole text and its last finish reason."""
     client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=90)
     stream = await client.chat.completions.create(
@@ -129,7 +129,7 @@ async def ask(url, tokens, key=KEY):
         messages=[{"role": "user", "content": "Tell me about idle GPUs."}],
         max_tokens=tokens,
         stream=True,
-        extra_body={"ignore_eos": True},
+        extra_body={"ignore_eos": True, **more},
     )
 
     async def read():
@@ -173,6 +173,9 @@ async def test_a_busy_borrower_leaves_and_its_stream_goes_on(cluster, record_pro
     gateway = f"http://{await behind(cluster, 'gpupoold-gateway')}"
     with pytest.raises(openai.AuthenticationError):
         await ask(gateway, 1, key="not-the-key")
+    # A body of this size is decoded by a child process, which must start in the locked-down pod.
+    _, finish_reason = await (await ask(gateway, 1, user="a" * 200_000))
+    assert finish_reason == "length"
     streams = []
     engines = [engine_url(pod) for pod in await cluster.borrowers()]
 

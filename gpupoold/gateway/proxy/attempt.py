@@ -18,6 +18,7 @@ from gpupoold.gateway.errors import (
     invalid,
 )
 from gpupoold.gateway.pacer import READ, Pacer, cost_of_copying
+from gpupoold.gateway.protocols.base import cost_of_parsing
 from gpupoold.gateway.protocols.encoded import Pieces
 from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.gateway.routing.upstream import Upstream
@@ -33,6 +34,8 @@ _BAD_REQUEST = (400, 413, 422)  # every upstream would say the same
 # vLLM has only the routes that its model can serve. Its 404 for an unknown model is different.
 _NO_ROUTE = b'{"detail":"Not Found"}'
 SMALL = 16 << 10  # bytes of a stream that are read at once, and of an event that needs no worker
+_COST_OF_A_LINE = 4
+_FEW_TOKENS = 2 << 10  # bytes
 _SOCKET_READ = 256 << 10  # the most that one read or write of a socket moves
 _BYTES_PER_LOAD = 16 << 10  # a prompt of this size weighs as much as one more request
 
@@ -176,9 +179,14 @@ class Attempt:
                 self._unparsed = await self.read()
         if not self._unparsed:
             raise UpstreamError("the stream ended early")
-        # This covers decoding the small events too. The slowest is a list of empty choices.
-        cost = min(len(self._unparsed) + self._parser.size, 2 * SMALL) // 2
+        # This covers decoding the small events too, and the start of one that the parser holds.
+        cost = cost_of_parsing(self._unparsed) + _COST_OF_A_LINE * self._unparsed.count(b"\n")
+        cost += min(self._parser.size, SMALL) // 2
         await self._pacer.admit(cost + (READ if self._read_ahead else 0))
+        # Tokens that came meanwhile go along. If they waited in their turn, more would come, and
+        # the stream would never get back to the sink.
+        if 0 < self._read_ahead <= _FEW_TOKENS:
+            self._unparsed += await self.read()
         chunk, self._unparsed = self._unparsed, b""
         if events := self._parser.feed(chunk):
             self.idle, self.worked = 0, True
