@@ -58,7 +58,9 @@ class Downstream:
             await self.response.prepare(self._request)
             self._chunking = self.response.headers.get("Transfer-Encoding") == "chunked"
         await self.response.write(data)
-        if first:  # uvloop sends at the end of a turn, and the first token should wait for nothing
+        # uvloop sends at the end of a turn, and the first token should wait for nothing. A long
+        # reply must not take a whole turn either, however fast its client reads.
+        if first or len(data) == _SLICE:
             await asyncio.sleep(0)
         if self.transport.get_write_buffer_size() > _MAX_UNSENT:
             await self._wait_for_reader(_MAX_UNSENT)
