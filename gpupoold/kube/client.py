@@ -20,7 +20,7 @@ from gpupoold.api import Json
 from gpupoold.kube.credentials import Access, Credentials
 from gpupoold.kube.wire import Status
 from gpupoold.net.body import BodyTooLarge, read_capped
-from gpupoold.net.client import cause_of
+from gpupoold.net.client import cause_of, new_session
 from gpupoold.settings.errors import UserError
 
 log = structlog.get_logger(__name__)
@@ -32,11 +32,7 @@ _LOGIN_TIMEOUT = 300.0  # an exec plugin may wait for someone to sign in
 _REFRESH, _REFRESH_TIMEOUT = 60.0, 10.0
 _MAX_REFUSAL = 4 << 20  # it can quote a whole object
 _MAX_MESSAGE = 4096  # it goes into logs, Events and status
-_HEADERS = {
-    "User-Agent": "gpupoold",
-    "Accept-Encoding": "identity",
-    "Content-Type": "application/json",
-}
+_HEADERS = {"Accept-Encoding": "identity", "Content-Type": "application/json"}
 
 
 class ApiError(Exception):
@@ -88,10 +84,7 @@ class Client:
         # Connections are unlimited, so an urgent write never waits for one. Writes have a pool of
         # their own, which lease renewals keep open and no list or watch takes from.
         self._reads, self._writes = (
-            aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0), read_bufsize=2 << 20, trace_configs=each
-            )
-            for each in ([], [hooks])
+            new_session(read_bufsize=2 << 20, trace_configs=each) for each in ([], [hooks])
         )
 
     @classmethod

@@ -27,6 +27,13 @@ class _ClientProtocol(ResponseHandler):
         elif self.transport and not self.transport.is_closing():
             self.transport.abort()
 
+    def set_exception(self, exc: BaseException, *cause: BaseException) -> None:
+        """After a damaged chunk, aiohttp would leave the reader waiting, with no read time-out."""
+        body = self._payload
+        if isinstance(exc, HttpProcessingError) and body is not None and not body.is_eof():
+            body.set_exception(exc)
+        super().set_exception(exc, *cause)
+
 
 def new_session(keepalive_timeout: float = 15, **options: Any) -> aiohttp.ClientSession:
     connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=keepalive_timeout)

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 
+import aiohttp
 import pytest
 import trustme
 
@@ -83,6 +84,27 @@ async def test_a_reply_that_never_comes_or_never_ends_times_out(client, proxy):
         proxy.inject(fault, times=math.inf)  # a request that was given up on may arrive late
         error = await failure(client.call("GET", NODES, timeout=0.2))
         assert (error.status, str(error)) == (0, "timed out")
+
+
+async def test_a_damaged_chunk_ends_a_reply_that_is_being_read(client, proxy):
+    reading = asyncio.Event()
+
+    async def damage(exchange):
+        async def chunks(_):
+            yield b"{"
+            await reading.wait()
+            exchange.request.transport.write(b"no size\r\n")
+
+        return await exchange.forward(chunks)
+
+    async def read():
+        async with client.open("GET", NODES, {}, aiohttp.ClientTimeout()) as response:
+            async for _ in response.content.iter_any():
+                reading.set()
+
+    proxy.inject(damage)
+    error = await failure(asyncio.wait_for(read(), 30))
+    assert (error.status, str(error)) == (0, "the reply is not HTTP")
 
 
 async def test_a_create_whose_reply_is_lost_is_unknown_and_is_not_sent_twice(
