@@ -31,7 +31,8 @@ class _ClientProtocol(ResponseHandler):
         """After a damaged chunk, aiohttp would leave the reader waiting, with no read time-out."""
         body = self._payload
         if isinstance(exc, HttpProcessingError) and body is not None and not body.is_eof():
-            body.set_exception(exc)
+            # A reader that was just woken by a chunk's end would miss it, and wait again.
+            self._loop.call_soon(body.set_exception, exc)
         super().set_exception(exc, *cause)
 
 

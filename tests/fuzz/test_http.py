@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import jwt
 import uvloop
 from cryptography.hazmat.primitives.asymmetric import ed25519
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from structlog.testing import capture_logs
 from yarl import URL
@@ -128,6 +128,7 @@ def test_no_bytes_get_a_500_or_a_quote_from_a_server_or_stop_it(request, cuts):
     run(main())
 
 
+@example(REPLIES[1].replace(b"\r\n0\r\n", b"\r\nno size"), [REPLIES[1].index(b"\r\n0\r\n")])
 @given(edited(REPLIES), cuts)
 def test_no_bytes_from_a_hub_or_an_engine_fail_the_operator_or_are_quoted(reply, cuts):
     async def handle(reader, writer):

@@ -181,7 +181,7 @@ class ResumableStream:
         if count is not None and self._prompt_tokens is None:  # only the general path reads those
             return False
         segment.counts[0] = segment.counts[0] + 1 if count is None else count
-        if segment.withheld and count is not None:
+        if segment.withheld and self._plain and count is not None:
             segment.steps.append((len(text), count))
         segment.held.append(frame)
         segment.held_text += text
