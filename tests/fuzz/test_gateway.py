@@ -207,6 +207,7 @@ def counting(prompt_tokens):
 @settings(max_examples=300)
 @example(HELLO, False, TEXTS[0], [counting(b"9" * 70)])
 @example(HELLO, False, TEXTS[0], [counting(b"05")])
+@example(HELLO, False, TEXTS[0], [msgspec.json.encode(event({}, "stop")), counting(b"6")])
 @example(REQUESTS[0], False, TEXTS[0], [msgspec.json.encode(TEXTS[1]).replace(b":2}", b":0}")])
 @given(streamed, st.booleans(), st.sampled_from(TEXTS), st.lists(bodies(TEXTS), max_size=3))
 def test_the_fast_path_does_what_the_general_path_does(request, moved, first, events):

@@ -175,7 +175,7 @@ class ResumableStream:
 
     def _feed_text(self, data: bytes) -> bool:
         segment = self._segment
-        if not (segment.fast_path and (read := segment.fast_path.read(data))):
+        if self._finished or not (segment.fast_path and (read := segment.fast_path.read(data))):
             return False
         text, count, frame = read
         if count is not None and self._prompt_tokens is None:  # only the general path reads those
