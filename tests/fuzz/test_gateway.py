@@ -52,11 +52,12 @@ TEXTS = [
     event({"content": " 日E", "reasoning": None}),
     HEAD | {"choices": [{"index": 0, "text": "b ", "stop_reason": None}]},
 ]
+CALL = event({"tool_calls": [{"index": 0}]})
 EVENTS = [
     event({"role": "assistant", "content": ""}),
     event({"reasoning": "Hm"}),
     *TEXTS,
-    event({"tool_calls": [{"index": 0}]}),
+    CALL,
     event({}, "stop"),
     HEAD | {"choices": [], "usage": USAGE | {"completion_tokens_details": {"reasoning_tokens": 1}}},
 ]
@@ -209,6 +210,7 @@ def counting(prompt_tokens):
 @example(HELLO, False, TEXTS[0], [counting(b"05")])
 @example(HELLO, False, TEXTS[0], [msgspec.json.encode(event({}, "stop")), counting(b"6")])
 @example(REQUESTS[0], False, TEXTS[0], [msgspec.json.encode(TEXTS[1]).replace(b":2}", b":0}")])
+@example(REQUESTS[0], False, TEXTS[0], [msgspec.json.encode(CALL), counting(b"5"), counting(b"5")])
 @given(streamed, st.booleans(), st.sampled_from(TEXTS), st.lists(bodies(TEXTS), max_size=3))
 def test_the_fast_path_does_what_the_general_path_does(request, moved, first, events):
     def outcome(fast):
