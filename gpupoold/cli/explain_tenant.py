@@ -15,7 +15,7 @@ from gpupoold.policy.fit.filters import why_unschedulable
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
 from gpupoold.policy.reclaim.states import State
-from gpupoold.policy.report.pool_status import describe_wait
+from gpupoold.policy.report.tenants import describe_wait
 
 _ROUNDS = 3
 

@@ -6,6 +6,7 @@ A lane is two full nodes of two GPUs, which only one scheduler's tenants select.
 from collections import Counter
 
 from tests.support import eventually, node, pool, tenant, workload
+from tests.support import kueue_objects as k
 from tests.support import scheduler_objects as o
 from tests.support.chart import OPERATOR
 from tests.support.schedulers import (
@@ -88,10 +89,10 @@ NOTHING = [
     o.kai_group("huge-share", 1),
     o.kai_pod("huge-share", 0, notes={"gpu-memory": "200000"}, **on("fraction")),
     *gang(o.yunikorn_pod, "skipped", 2, 1, 2, verdict="SchedulingSkipped", **on("yunikorn")),
-    o.kueue_workload("no-quota", 2, o.pod_spec(1, **on("kueue")), "WaitingForQuota", o.NO_QUOTA),
-    o.kueue_workload("no-rack", 3, o.pod_spec(1, **on("kueue")), required="kubernetes.io/hostname"),
-    o.kueue_workload("held", 2, o.pod_spec(1, **on("podgroup")), "Pending", o.NO_QUOTA),
-    *gang(o.kueue_group_pod, "held", 2, 1, 2, gated=True, **on("podgroup")),
+    k.kueue_workload("no-quota", 2, o.pod_spec(1, **on("kueue")), "WaitingForQuota", k.NO_QUOTA),
+    k.kueue_workload("no-rack", 3, o.pod_spec(1, **on("kueue")), required="kubernetes.io/hostname"),
+    k.kueue_workload("held", 2, o.pod_spec(1, **on("podgroup")), "Pending", k.NO_QUOTA),
+    *gang(k.kueue_group_pod, "held", 2, 1, 2, gated=True, **on("podgroup")),
     o.fusion_pod("other-card", notes={"gpu-model": "NVIDIA L4"}, **on("fusion")),
     # Malformed, and so skipped.
     o.kai_group("bad-share", 1),
@@ -107,7 +108,7 @@ PODS = {
         *gang(o.yunikorn_pod, "yunikorn", 3, 1, 3, **on("yunikorn")),
         *gang(o.yunikorn_pod, "yunikorn", 3, 1, 3, placeholder=False, verdict="", **on("yunikorn")),
     ],
-    "podgroup": gang(o.kueue_group_pod, "podgroup", 3, 1, 3, **NEVER, **on("podgroup")),
+    "podgroup": gang(k.kueue_group_pod, "podgroup", 3, 1, 3, **NEVER, **on("podgroup")),
     "fusion": [o.fusion_pod("fusion", **on("fusion"))],
 }
 GROUPS = [
@@ -115,7 +116,7 @@ GROUPS = [
     o.coscheduling_group("coscheduling", 3),
     o.kai_group("kai", 1),
     o.kai_group("fraction", 2),
-    o.kueue_flavor("lane", {"lane": "kueue"}),
+    k.kueue_flavor("lane", {"lane": "kueue"}),
 ]
 ENOUGH = {
     "volcano": [1, 2],
@@ -146,7 +147,7 @@ async def test_each_scheduler_gets_nothing_in_vain_and_exactly_enough_in_need(cl
     await submit(
         cluster,
         o.volcano_group(queued, 3, 3, phase="Pending"),
-        o.kueue_workload("kueue", 2, o.pod_spec(1), required="kubernetes.io/hostname"),
+        k.kueue_workload("kueue", 2, o.pod_spec(1), required="kubernetes.io/hostname"),
         *(pod for pods in PODS.values() for pod in pods),
     )
     await eventually(lambda: reclaims(cluster), ENOUGH)
@@ -173,12 +174,12 @@ async def test_kueue_can_be_installed_late_keeps_its_room_throughout_and_can_be_
     lent = starts(cluster)
     await cluster.create(KUEUE)  # in two versions, which must not count a job twice
     spec = o.pod_spec(1, **on("kueue"))
-    await submit(cluster, o.kueue_workload("job", 2, spec, required="kubernetes.io/hostname"))
+    await submit(cluster, k.kueue_workload("job", 2, spec, required="kubernetes.io/hostname"))
     await eventually(lambda: reclaims(cluster), {"kueue": [2]})
     [name, _] = await vacated(cluster, "kueue")
 
-    await restate(cluster, o.kueue_workload("job", 2, spec, "QuotaReserved", ""))
-    pods = gang(o.kueue_pod, "job", 2, 1, gated=True, **on("kueue"))
+    await restate(cluster, k.kueue_workload("job", 2, spec, "QuotaReserved", ""))
+    pods = gang(k.kueue_pod, "job", 2, 1, gated=True, **on("kueue"))
     await submit(cluster, *pods)
     await settle(cluster, "first")
     for pod in pods:
@@ -203,7 +204,7 @@ async def test_missing_permission_is_a_condition_only_where_there_is_something_t
     own = [rule for rule in role["rules"] if schedulers.isdisjoint(rule["apiGroups"])]
     await cluster.patch(role, rules=own)
     await cluster.create(crd("kueue.x-k8s.io", "Workload", "v1beta1"))
-    old = o.kueue_workload("job", 1, o.pod_spec(1), "Pending")
+    old = k.kueue_workload("job", 1, o.pod_spec(1), "Pending")
     await submit(cluster, old | {"apiVersion": "kueue.x-k8s.io/v1beta1"})
     await fill(cluster, "kueue")
 

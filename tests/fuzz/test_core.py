@@ -15,6 +15,7 @@ from gpupoold.policy.reclaim.states import MOST_LOSSES
 from gpupoold.policy.report.explain import explain_node, explain_pool, explain_workload
 from gpupoold.policy.report.overview import node_facts
 from gpupoold.policy.state.watches import Watches
+from tests.support import kueue_objects as k
 from tests.support import node, pool, workload
 from tests.support import scheduler_objects as o
 from tests.support.fuzz import damaged
@@ -82,10 +83,10 @@ OBJECTS = [
     o.volcano_job("v", worker=(2, o.pod_spec(1))),
     o.volcano_queue("default", cap=8),
     o.volcano_pod("v", 0, 1),
-    o.kueue_workload("k", 2, o.pod_spec(1, affinity=APART), required="kubernetes.io/hostname"),
-    o.kueue_flavor("flavor", {"kubernetes.io/os": "linux"}),
-    o.kueue_pod("k", 0, 1),
-    o.kueue_group_pod("g", 0, 1, 1),
+    k.kueue_workload("k", 2, o.pod_spec(1, affinity=APART), required="kubernetes.io/hostname"),
+    k.kueue_flavor("flavor", {"kubernetes.io/os": "linux"}),
+    k.kueue_pod("k", 0, 1),
+    k.kueue_group_pod("g", 0, 1, 1),
     o.yunikorn_pod("y", 0, 1, 1),
     o.coscheduling_group("c", 1),
     o.coscheduling_pod("c", 0, 1),

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support import kueue_objects as k
 from tests.support import scheduler_objects as o
 from tests.support.feed import Feed, read
 
@@ -61,7 +62,7 @@ def test_a_long_annotation_is_not_kept():
     [
         (o.fusion_pod("a", notes={"vram-request": "1e70"}), "vram-request is over 1Pi"),
         (o.pod("a", overhead=dict.fromkeys(names(64), "1")), "over 64 kinds of resource"),
-        (o.kueue_workload("a", 1, o.pod_spec(1, **avoiding(10_001))), "nodeAffinity is too long"),
+        (k.kueue_workload("a", 1, o.pod_spec(1, **avoiding(10_001))), "nodeAffinity is too long"),
         (o.volcano_job("a", **dict.fromkeys(names(33), (1, {}))), r"<= 32 - at `\$.spec.tasks`"),
         (o.kai_group("a", 1, subGroups=[{}] * 1001), "<= 1000"),
     ],

@@ -4,14 +4,6 @@ import json
 
 GPU = "nvidia.com/gpu"
 NAMESPACE = "default"
-NO_QUOTA = (
-    "couldn't assign flavors to pod set main: insufficient unused quota for nvidia.com/gpu "
-    "in flavor h100, 8 more needed"
-)
-NO_ROOM = (
-    "couldn't assign flavors to pod set main: "
-    'topology "racks" allows to fit only 1 out of 2 pod(s)'
-)
 
 
 def pod_spec(gpus=0, *, resource=GPU, cpu="100m", **spec):
@@ -36,12 +28,12 @@ def pod(name, gpus=0, *, verdict="Unschedulable", nominated="", labels=(), notes
         status["conditions"] = [condition("PodScheduled", "False", reason)]
     if nominated:
         status["nominatedNodeName"] = nominated
-    made = _object("v1", "Pod", name, pod_spec(gpus, **spec), status)
+    made = manifest("v1", "Pod", name, pod_spec(gpus, **spec), status)
     made["metadata"] |= {"labels": dict(labels), "annotations": dict(notes)}
     return made
 
 
-def _object(api_version, kind, name, spec, status=None, namespace=NAMESPACE):
+def manifest(api_version, kind, name, spec, status=None, namespace=NAMESPACE):
     meta = {"name": name, "namespace": namespace}
     made = {"apiVersion": api_version, "kind": kind, "metadata": meta, "spec": spec}
     return made | ({"status": status} if status else {})
@@ -55,7 +47,7 @@ def volcano_group(name, members, gpus, *, phase="Inqueue", refused=True, queue="
     why = f"{members}/0 tasks in gang unschedulable: pod group is not ready"
     refusal = condition("Unschedulable", "True", "NotEnoughResources", why)
     status = {"phase": phase, **({"conditions": [refusal]} if refused else {})}
-    return _object("scheduling.volcano.sh/v1beta1", "PodGroup", name, spec, status)
+    return manifest("scheduling.volcano.sh/v1beta1", "PodGroup", name, spec, status)
 
 
 def volcano_job(name, minimum=0, **tasks):
@@ -65,13 +57,13 @@ def volcano_job(name, minimum=0, **tasks):
         for task, (replicas, spec) in tasks.items()
     ]
     spec = {"minAvailable": minimum or sum(task["replicas"] for task in tasks), "tasks": tasks}
-    return _object("batch.volcano.sh/v1alpha1", "Job", name, spec, {"state": {"phase": "Pending"}})
+    return manifest("batch.volcano.sh/v1alpha1", "Job", name, spec, {"state": {"phase": "Pending"}})
 
 
 def volcano_queue(name, cap=None, allocated=0, state="Open", parent="root"):
     spec = {"weight": 1, "parent": parent, **({"capability": {GPU: str(cap)}} if cap else {})}
     status = {"state": state, "allocated": {"cpu": "0", GPU: str(allocated)}}
-    return _object("scheduling.volcano.sh/v1beta1", "Queue", name, spec, status, namespace="")
+    return manifest("scheduling.volcano.sh/v1beta1", "Queue", name, spec, status, namespace="")
 
 
 def volcano_pod(group, index, gpus, *, task="worker", **more):
@@ -83,7 +75,7 @@ def volcano_pod(group, index, gpus, *, task="worker", **more):
 
 def coscheduling_group(name, members):
     spec = {"minMember": members, "scheduleTimeoutSeconds": 60}
-    return _object("scheduling.x-k8s.io/v1alpha1", "PodGroup", name, spec, {"phase": "Pending"})
+    return manifest("scheduling.x-k8s.io/v1alpha1", "PodGroup", name, spec, {"phase": "Pending"})
 
 
 def coscheduling_pod(group, index, gpus, labels=(), **more):
@@ -97,7 +89,7 @@ def kai_group(name, members, why="PodSchedulingErrors", **spec):
     refusal |= {"nodePool": "default", "reasons": [{"reason": why, "message": ""}]}
     status = {"schedulingConditions": [refusal]} if why else None
     spec = {"minMember": members, "queue": "team", **spec}
-    return _object("scheduling.run.ai/v2alpha2", "PodGroup", name, spec, status)
+    return manifest("scheduling.run.ai/v2alpha2", "PodGroup", name, spec, status)
 
 
 def kai_pod(group, index, gpus=0, notes=(), labels=(), **more):
@@ -119,43 +111,6 @@ def yunikorn_pod(app, index, gpus, size, *, placeholder=True, **more):
     return pod(name, gpus, notes=notes, labels=labels, schedulerName="yunikorn", **more)
 
 
-def kueue_workload(
-    name, count, spec, reason="TopologyPlacementFailed", message=NO_ROOM, *, required="", **more
-):
-    topology = {"required": required} if required else {"unconstrained": True}
-    pod_set = {"name": "main", "count": count, "topologyRequest": topology}
-    pod_set["template"] = {"metadata": {}, "spec": spec}
-    reserved = str(reason == "QuotaReserved")
-    status = {"conditions": [condition("QuotaReserved", reserved, reason, message)]}
-    spec = {"active": True, "queueName": "team", "priority": 0, "podSets": [pod_set], **more}
-    return _object("kueue.x-k8s.io/v1beta2", "Workload", name, spec, status)
-
-
-def kueue_flavor(name, labels, topology="racks", tolerations=()):
-    spec = {"nodeLabels": labels, "topologyName": topology, "tolerations": list(tolerations)}
-    return _object("kueue.x-k8s.io/v1beta2", "ResourceFlavor", name, spec, namespace="")
-
-
-def kueue_pod(workload, index, gpus, *, gated=False, topology=True, **more):
-    notes = {"kueue.x-k8s.io/workload": workload}
-    if topology:
-        notes["kueue.x-k8s.io/podset-unconstrained-topology"] = "true"
-    labels = {
-        "kueue.x-k8s.io/podset": "main",
-        "batch.kubernetes.io/job-completion-index": str(index),
-    }
-    gates = [{"name": "kueue.x-k8s.io/topology"}] if gated else []
-    name = f"{workload}-{index}"
-    return pod(name, gpus, notes=notes, labels=labels, schedulingGates=gates, **more)
-
-
-def kueue_group_pod(group, index, gpus, size, *, gated=False, **more):
-    notes = {"kueue.x-k8s.io/pod-group-total-count": str(size)}
-    labels = {"kueue.x-k8s.io/pod-group-name": group, "kueue.x-k8s.io/managed": "true"}
-    gates = [{"name": "kueue.x-k8s.io/admission"}] if gated else []
-    return pod(f"{group}-{index}", gpus, notes=notes, labels=labels, schedulingGates=gates, **more)
-
-
 def fusion_pod(name, cards=1, notes=(), **more):
     asked = {"gpu-count": str(cards), "tflops-request": "10", "vram-request": "4Gi", **dict(notes)}
     notes = {f"tensor-fusion.ai/{key}": text for key, text in asked.items()}
@@ -172,7 +127,7 @@ def native_group(name, members, topology=""):
     spec = {"schedulingPolicy": {"gang": {"minCount": members}} if members else {"basic": {}}}
     if topology:
         spec["schedulingConstraints"] = {"topology": [{"key": topology}]}
-    return _object("scheduling.k8s.io/v1alpha2", "PodGroup", name, spec)
+    return manifest("scheduling.k8s.io/v1alpha2", "PodGroup", name, spec)
 
 
 def native_pod(group, index, gpus, **more):
@@ -181,4 +136,4 @@ def native_pod(group, index, gpus, **more):
 
 def native_workload(name, **minimums):
     groups = [{"name": key, "policy": {"gang": {"minCount": n}}} for key, n in minimums.items()]
-    return _object("scheduling.k8s.io/v1alpha1", "Workload", name, {"podGroups": groups})
+    return manifest("scheduling.k8s.io/v1alpha1", "Workload", name, {"podGroups": groups})

@@ -28,6 +28,15 @@ class PodSet:
 
 
 @attrs.frozen
+class Quota:
+    """What a demand asks of a limit that other waiting demands draw on too."""
+
+    name: str  # for people, and the same for all of them, such as "nvidia.com/gpu in Queue team"
+    asked: int
+    left: int  # for all of them together
+
+
+@attrs.frozen
 class Demand:
     """Pods that must all fit at once, or not at all."""
 
@@ -40,6 +49,7 @@ class Demand:
     priority: int = 0
     linger: float = 0  # seconds that its room stays unlent if it goes without binding
     refused: bool = False  # its scheduler has turned it down, whether or not it will preempt
+    quotas: tuple[Quota, ...] = ()
 
     @property
     def namespace(self) -> str:

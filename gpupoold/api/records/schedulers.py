@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from enum import StrEnum
+from typing import ClassVar
 
 import attrs
 
-from gpupoold.api.records import Resources, Selector, Toleration
+from gpupoold.api.records import Resources
 from gpupoold.api.records.demand import PodSet
 
 VOLCANO_GROUP = "scheduling.k8s.io/group-name"
@@ -14,12 +15,6 @@ KAI_GROUP = "pod-group-name"
 KAI_FRACTION = "gpu-fraction"
 KAI_MEMORY = "gpu-memory"
 KAI_DEVICES = "gpu-fraction-num-devices"
-KUEUE_WORKLOAD = "kueue.x-k8s.io/workload"
-KUEUE_GROUP = "kueue.x-k8s.io/pod-group-name"
-KUEUE_GROUP_SIZE = "kueue.x-k8s.io/pod-group-total-count"
-KUEUE_TOPOLOGY = frozenset(
-    f"kueue.x-k8s.io/podset-{mode}-topology" for mode in ("required", "preferred", "unconstrained")
-)
 YUNIKORN_APP = "yunikorn.apache.org/app-id"
 YUNIKORN_PLACEHOLDER = "yunikorn.apache.org/placeholder"
 YUNIKORN_TASK_GROUP = "yunikorn.apache.org/task-group-name"
@@ -60,35 +55,29 @@ class Group:
 
 
 @attrs.frozen
-class Queue:
+class Shared:
+    """An object that applies to many jobs. No two of one class have the same name."""
+
+    scheduler: ClassVar[Scheduler]
+    name: str
+
+
+@attrs.frozen
+class Queue(Shared):
     """A Volcano queue."""
 
     scheduler = Scheduler.VOLCANO
-    name: str
     open: bool = True
     room: Resources = attrs.Factory(dict)  # left under its cap, for each capped resource
     parent: str = ""
 
 
 @attrs.frozen
-class Flavor:
-    """A Kueue ResourceFlavor: what admission adds to a job's pods."""
-
-    scheduler = Scheduler.KUEUE
-    name: str
-    topology: str
-    node_selector: Selector = ()
-    tolerations: tuple[Toleration, ...] = ()
-
-
-@attrs.frozen
-class GangSizes:
-    """A Workload of Kubernetes 1.35, which sets the minimum of several gangs."""
+class GangSizes(Shared):
+    """A Workload of 1.35, which sets the minimum of several gangs. Named NAMESPACE/NAME."""
 
     scheduler = Scheduler.KUBERNETES
-    name: str  # NAMESPACE/NAME
     minimums: Mapping[str, int]
 
 
-Shared = Queue | Flavor | GangSizes  # these apply to many jobs
 SchedulerObject = Group | Shared

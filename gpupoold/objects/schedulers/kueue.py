@@ -5,9 +5,10 @@ from typing import Annotated
 from msgspec import field
 
 from gpupoold.api.records import Toleration
-from gpupoold.api.records import schedulers as keys
+from gpupoold.api.records import kueue as keys
 from gpupoold.api.records.demand import PodSet, TopologyRequest
-from gpupoold.api.records.schedulers import Flavor, Group, Scheduler
+from gpupoold.api.records.kueue import Flavor
+from gpupoold.api.records.schedulers import Group, Scheduler
 from gpupoold.kube.wire import Condition, Meta, Wire
 from gpupoold.objects.schedulers.wire import Count, Integration, PodSets, Template, count
 from gpupoold.objects.shapes import equalities

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Final, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 import attrs
 
@@ -16,6 +16,7 @@ from gpupoold.policy.demand.reshape import devices, tolerating, with_labels
 PER_POD: Final = "per pod"
 _MOST_VALUES = 4  # of a label that tells a large gang's roles apart, and not its pods
 JobDemand = Demand | Literal["per pod"] | None
+S = TypeVar("S", bound=Shared)
 
 
 class PodSignature(NamedTuple):
@@ -27,6 +28,16 @@ class PodSignature(NamedTuple):
     per_card: int  # how many of them share a card
 
 
+class SharedObjects:
+    """The schedulers' queues and the like: `shared[Queue]` has each Queue by name."""
+
+    def __init__(self) -> None:
+        self._by_class: dict[type, dict[str, Any]] = {}
+
+    def __getitem__(self, kind: type[S]) -> dict[str, S]:
+        return self._by_class.setdefault(kind, {})
+
+
 @attrs.define
 class Job:
     """Counts pods by signature, so that a large gang costs no more to judge than a small one."""
@@ -35,7 +46,7 @@ class Job:
     scheduler: Scheduler
     namespace: str
     name: str
-    shared: Mapping[str, Shared]  # its scheduler's queues and the like, by name
+    shared: SharedObjects
     objects: dict[str, Group] = attrs.Factory(dict)  # by kind
     unbound: dict[str, Tenant] = attrs.Factory(dict)  # by UID
     pending: Counter[PodSignature] = attrs.Factory(Counter)  # pods that wait only for room

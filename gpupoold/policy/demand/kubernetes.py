@@ -11,6 +11,6 @@ def job_of(pod: Tenant) -> tuple[str | None, str]:
 
 def demand(job: Job) -> JobDemand:
     workload, _, rest = job.name.partition("/")
-    if rest and isinstance(sizes := job.shared.get(f"{job.namespace}/{workload}"), GangSizes):
+    if rest and (sizes := job.shared[GangSizes].get(f"{job.namespace}/{workload}")):
         return from_pods(job, sizes.minimums.get(rest.partition("/")[0], 0), urgent=job.refused > 0)
     return from_pod_group(job)

@@ -4,9 +4,11 @@ import re
 
 import attrs
 
-from gpupoold.api.records import Tenant, schedulers
+from gpupoold.api.records import Tenant
+from gpupoold.api.records import kueue as keys
 from gpupoold.api.records.demand import Demand, PodSet
-from gpupoold.api.records.schedulers import Flavor, Group
+from gpupoold.api.records.kueue import Flavor
+from gpupoold.api.records.schedulers import Group
 from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, from_pods, from_templates
 from gpupoold.policy.demand.reshape import on_any, tolerating
 
@@ -17,12 +19,12 @@ _NO_QUOTA = re.compile(r"quota for \S+ in flavor ([\w.-]*\w)")
 
 def job_of(pod: Tenant) -> tuple[str | None, str]:
     labels, notes = pod.shape.labels, pod.annotations
-    name = notes.get(schedulers.KUEUE_WORKLOAD) or notes.get(schedulers.KUEUE_GROUP)
-    return name or labels.get(schedulers.KUEUE_GROUP), labels.get("kueue.x-k8s.io/podset", "")
+    name = notes.get(keys.KUEUE_WORKLOAD) or notes.get(keys.KUEUE_GROUP)
+    return name or labels.get(keys.KUEUE_GROUP), labels.get("kueue.x-k8s.io/podset", "")
 
 
 def places(pod: Tenant) -> bool:
-    return not schedulers.KUEUE_TOPOLOGY.isdisjoint(pod.annotations)
+    return not keys.KUEUE_TOPOLOGY.isdisjoint(pod.annotations)
 
 
 def demand(job: Job) -> JobDemand:
@@ -30,9 +32,9 @@ def demand(job: Job) -> JobDemand:
     queued = workload is not None and _lacks_room(workload) and not job.pods
     if workload and (queued or (job.has_demand and _starting(job, workload))):
         outcome = from_templates(job, _templates(job, workload), workload.priority, urgent=queued)
-    elif job.held and job.pods < int(job.annotations.get(schedulers.KUEUE_GROUP_SIZE, 0)):
+    elif job.held and job.pods < int(job.annotations.get(keys.KUEUE_GROUP_SIZE, 0)):
         return None
-    elif job.has_demand or schedulers.KUEUE_GROUP_SIZE in job.annotations:
+    elif job.has_demand or keys.KUEUE_GROUP_SIZE in job.annotations:
         outcome = from_pods(job, job.pods, urgent=job.urgent > 0)
     else:
         return PER_POD if job.pods else None
@@ -59,10 +61,8 @@ def _templates(job: Job, workload: Group) -> dict[str, PodSet]:
     exhausted = _NO_QUOTA.findall(workload.message)
     flavors = [
         flavor
-        for name, flavor in sorted(job.shared.items())
-        if isinstance(flavor, Flavor)
-        and name not in exhausted
-        and (flavor.topology in topologies or not topologies)
+        for name, flavor in sorted(job.shared[Flavor].items())
+        if name not in exhausted and (flavor.topology in topologies or not topologies)
     ]
     tolerations = [each for flavor in flavors for each in flavor.tolerations]
     selectors = [flavor.node_selector for flavor in flavors]

@@ -1,15 +1,15 @@
 """Follows tenants and their schedulers' objects, and keeps the demands that they amount to."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from typing import Any
 
 import attrs
 
 from gpupoold.api.records import Shape, Tenant, Waiting
 from gpupoold.api.records.demand import Demand
-from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject, Shared
+from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject
 from gpupoold.policy.demand import kai, schedulers
-from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, PodSignature
+from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, PodSignature, SharedObjects
 from gpupoold.policy.demand.reshape import with_labels
 from gpupoold.policy.demand.schedulers import SCHEDULERS, Membership, membership
 from gpupoold.policy.selectors import selected_keys
@@ -34,7 +34,7 @@ class Demands:
         self._signatures: dict[str, PodSignature] = {}  # by UID, as each was counted
         self._unbound: dict[str, tuple[Tenant, Job | None]] = {}  # by UID
         self._jobs: dict[str, Job] = {}
-        self._shared = defaultdict[Scheduler, dict[str, Shared]](dict)
+        self._shared = SharedObjects()
         self._stale_pods: set[str] = set()
         self._stale_jobs: set[str] = set()
         self._stale_schedulers: set[Scheduler] = set()
@@ -124,13 +124,13 @@ class Demands:
             job = self._job(record.scheduler, record.namespace, record.name)
             return job.objects, record.kind
         self._stale_schedulers.add(record.scheduler)
-        return self._shared[record.scheduler], record.name
+        return self._shared[type(record)], record.name
 
     def _job(self, scheduler: Scheduler, namespace: str, name: str) -> Job:
         key = job_key(scheduler, namespace, name)
         self._stale_jobs.add(key)
         if key not in self._jobs:
-            self._jobs[key] = Job(key, scheduler, namespace, name, self._shared[scheduler])
+            self._jobs[key] = Job(key, scheduler, namespace, name, self._shared)
         return self._jobs[key]
 
     def _count(self, pod: Tenant, member: Membership, step: int) -> Job:

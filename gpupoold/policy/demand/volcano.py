@@ -35,7 +35,7 @@ def _waits_for_quota(job: Job, group: Group) -> bool:
     if job.placed or not asked:
         asked = next((kind.pod.shape.requests for kind in job.pending), {})
     name, seen = group.queue, set()
-    while isinstance(queue := job.shared.get(name), Queue) and name not in seen:
+    while (queue := job.shared[Queue].get(name)) and name not in seen:
         if not queue.open or any(0 < asked.get(r, 0) > left for r, left in queue.room.items()):
             return True
         seen.add(name)

@@ -9,8 +9,9 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.status import Condition, NodeNote, ObjectNote, PoolStatus, TenantNote
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
-from gpupoold.policy.reclaim.states import State, WaitingTenant
+from gpupoold.policy.reclaim.states import WaitingTenant
 from gpupoold.policy.report.conditions import condition, wrong_namespace
+from gpupoold.policy.report.tenants import PUT_OFF, describe_wait
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.settings.units import format_time
 
@@ -18,14 +19,13 @@ _NODES, _TENANTS, _OBJECTS = 50, 20, 20  # the most that a status lists
 _SAMPLED_ABOVE = 100  # nodes, past which kube-scheduler looks at only some when it preempts
 # These leave a pool Ready: its owner asked for them, or a watch will be back in moments.
 _EXPECTED = (Why.PAUSED, Why.DISABLED, Why.CLOSED, Why.CLOSED_UNTIL, Why.CLOSING, Why.STALE_CACHE)
-_PUT_OFF = (State.BACKING_OFF, State.UNHEARD)
 
 
 def pool_statuses(snapshot: Snapshot) -> dict[str, PoolStatus]:
     """By UID."""
     namespace = snapshot.resources.namespace
     borrowers = Counter(each.pool_uid for each in snapshot.ledger.live.values() if each.uid)
-    waiting = [t for t in snapshot.waiting if t.placement or t.state in _PUT_OFF]
+    waiting = [t for t in snapshot.waiting if t.placement or t.state in PUT_OFF]
     return {
         uid: PoolStatus(each.generation, "Inactive", conditions=(wrong_namespace(namespace),))
         for uid, each in snapshot.resources.by_uid.items()
@@ -49,7 +49,7 @@ def _status(
     tenants = (
         each
         for each in waiting
-        if each.state in _PUT_OFF or not pool.nodes.keys().isdisjoint(each.placement)
+        if each.state in PUT_OFF or not pool.nodes.keys().isdisjoint(each.placement)
     )
     # Those with room come first, so that a backlog does not hide them.
     first = heapq.nsmallest(_TENANTS, tenants, lambda t: (not t.placement, t.demand.name))
@@ -183,24 +183,3 @@ def _node_notes(pool: PoolInventory) -> Iterator[NodeNote]:
         yield from _notes_on(node)
     for name in heapq.nsmallest(_NODES - len(first), pool.elsewhere):
         yield NodeNote(name, "OtherPool", f"it belongs to the older pool {pool.elsewhere[name]}", 0)
-
-
-def describe_wait(tenant: WaitingTenant) -> str:
-    nodes = sorted(tenant.placement)
-    where = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if nodes[3:] else "")
-    match tenant.state:
-        case State.UNDECIDED:
-            return "its scheduler has the first word"
-        case State.UNSCHEDULABLE:
-            return "it would not fit with every borrower gone, so nothing is drained"
-        case State.BACKING_OFF:
-            return "it or a sibling did not bind after a drain, so nothing more is drained for now"
-        case State.UNHEARD:
-            return "its scheduler says nothing of it, so nothing is kept or drained until it does"
-        case State.SET_ASIDE:
-            return "gpupoold failed to judge it, and will try again"
-        case State.GONE:
-            return f"it has stopped asking; its room on {where} is kept in case it is back"
-    if tenant.free_since is None:
-        return f"room is being cleared for it on {where}"
-    return f"room is free for it on {where}; it waits for its scheduler"

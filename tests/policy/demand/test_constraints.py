@@ -3,6 +3,7 @@
 import pytest
 
 from gpupoold.api.records import Node, Taint
+from tests.support import kueue_objects as k
 from tests.support import scheduler_objects as o
 from tests.support.feed import Feed
 from tests.support.ledgers import admits
@@ -11,7 +12,7 @@ from tests.support.ledgers import admits
 @pytest.mark.parametrize(
     "objects",
     [
-        [o.kueue_workload("job", 2, o.pod_spec(8), required="rack")],
+        [k.kueue_workload("job", 2, o.pod_spec(8), required="rack")],
         [o.native_group("job", 2, "rack"), o.native_pod("job", 0, 8), o.native_pod("job", 1, 8)],
         [
             o.kai_group("job", 2, topologyConstraint={"requiredTopologyLevel": "rack"}),
@@ -34,7 +35,7 @@ def test_a_member_that_is_bound_has_chosen_the_domain():
 
 
 def test_kueue_pod_sets_share_a_domain_only_if_they_are_grouped():
-    workload = o.kueue_workload("job", 1, o.pod_spec(8), required="rack")
+    workload = k.kueue_workload("job", 1, o.pod_spec(8), required="rack")
     [main] = workload["spec"]["podSets"]
     grouped = {"topologyRequest": {"required": "rack", "podSetGroupName": "pair"}}
     workload["spec"]["podSets"] += [
@@ -55,12 +56,12 @@ def lets_on(feed, labels, *taints):
 def test_a_queued_kueue_job_goes_where_a_flavor_with_quota_would_send_it():
     reserved = [{"key": "reserved", "operator": "Exists"}]
     feed = Feed(
-        o.kueue_workload(
-            "job", 2, o.pod_spec(8, tolerations=[]), message=f"{o.NO_QUOTA}, {o.NO_ROOM}"
+        k.kueue_workload(
+            "job", 2, o.pod_spec(8, tolerations=[]), message=f"{k.NO_QUOTA}, {k.NO_ROOM}"
         ),
-        o.kueue_flavor("h100", {"card": "h100"}),
-        o.kueue_flavor("a100", {"card": "a100"}, tolerations=reserved),
-        o.kueue_flavor("l4", {"card": "l4"}, topology="zones"),
+        k.kueue_flavor("h100", {"card": "h100"}),
+        k.kueue_flavor("a100", {"card": "a100"}, tolerations=reserved),
+        k.kueue_flavor("l4", {"card": "l4"}, topology="zones"),
     )
     assert lets_on(feed, {"card": "a100"}, "reserved", o.GPU)
     assert not lets_on(feed, {"card": "a100"}, "broken")

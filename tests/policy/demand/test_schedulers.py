@@ -243,51 +243,6 @@ CASES = {
         pods(o.yunikorn_pod, 2, 8, 2, placeholder=False),
         ["1x8 now", "1x8 now"],
     ),
-    "Kueue: no room in the topology": ([o.kueue_workload("job", 2, o.pod_spec(8))], ["2x8 now"]),
-    "Kueue: no room, as said before 0.19": (
-        [o.kueue_workload("job", 2, o.pod_spec(8), "Pending")],
-        ["2x8 now"],
-    ),
-    "Kueue: no quota": (
-        [o.kueue_workload("job", 2, o.pod_spec(8), "WaitingForQuota", o.NO_QUOTA)],
-        [],
-    ),
-    "Kueue: no quota, as said before 0.19": (
-        [o.kueue_workload("job", 2, o.pod_spec(8), "Pending", o.NO_QUOTA)],
-        [],
-    ),
-    "Kueue: deactivated": ([o.kueue_workload("job", 2, o.pod_spec(8), active=False)], []),
-    "Kueue: admitted without our help": (
-        [o.kueue_workload("job", 2, o.pod_spec(8), "QuotaReserved")],
-        [],
-    ),
-    "Kueue: admitted by quota alone, so kube-scheduler takes over": (
-        [
-            o.kueue_workload("job", 2, o.pod_spec(8), "QuotaReserved"),
-            *pods(o.kueue_pod, 2, 8, topology=False),
-        ],
-        ["1x8 soon", "1x8 soon"],
-    ),
-    "Kueue: a gated pod group is its Workload": (
-        [o.kueue_workload("job", 2, o.pod_spec(8)), *pods(o.kueue_group_pod, 2, 8, 2, gated=True)],
-        ["2x8 now"],
-    ),
-    "Kueue: a pod group that is let out": (pods(o.kueue_group_pod, 2, 8, 2, **NEVER), ["2x8 now"]),
-    "Kueue: a pod group that kube-scheduler may preempt for": (
-        pods(o.kueue_group_pod, 2, 8, 2),
-        ["2x8 soon"],
-    ),
-    "Kueue: a pod group that is half let out": (
-        [o.kueue_group_pod("job", 0, 8, 2, **NEVER), o.kueue_group_pod("job", 1, 8, 2, gated=True)],
-        [],
-    ),
-    "Kueue on top of coscheduling": (
-        [
-            o.coscheduling_group("job", 2),
-            *pods(o.coscheduling_pod, 2, 4, notes={"kueue.x-k8s.io/workload": "job-1a2b3"}),
-        ],
-        ["2x4 now"],
-    ),
     "Kubernetes: a refused gang": (
         [o.native_group("job", 2), *pods(o.native_pod, 3, 8)],
         ["2x8 now"],

@@ -3,6 +3,7 @@
 import attrs
 
 from gpupoold.policy.demand import schedulers
+from tests.support import kueue_objects as k
 from tests.support import scheduler_objects as o
 from tests.support.feed import Feed, read
 
@@ -41,43 +42,43 @@ def test_a_change_that_does_not_matter_changes_no_demand():
 
 
 def test_a_kueue_job_is_one_demand_from_its_queue_to_its_last_binding():
-    feed = Feed(o.kueue_workload("job", 2, o.pod_spec(8)))
+    feed = Feed(k.kueue_workload("job", 2, o.pod_spec(8)))
     key = feed.only.key
     steps = [
-        (o.kueue_workload("job", 2, o.pod_spec(8), "QuotaReserved", ""), "2x8 soon"),
-        (o.kueue_pod("job", 0, 8, gated=True), "2x8 soon"),
-        (o.kueue_pod("job", 0, 8, verdict=""), "2x8 soon"),
-        (o.kueue_pod("job", 0, 8, nodeName="a"), "1x8 soon"),
-        (o.kueue_pod("job", 1, 8, gated=True), "1x8 soon"),
-        (o.kueue_pod("job", 1, 8, verdict=""), "1x8 soon"),
+        (k.kueue_workload("job", 2, o.pod_spec(8), "QuotaReserved", ""), "2x8 soon"),
+        (k.kueue_pod("job", 0, 8, gated=True), "2x8 soon"),
+        (k.kueue_pod("job", 0, 8, verdict=""), "2x8 soon"),
+        (k.kueue_pod("job", 0, 8, nodeName="a"), "1x8 soon"),
+        (k.kueue_pod("job", 1, 8, gated=True), "1x8 soon"),
+        (k.kueue_pod("job", 1, 8, verdict=""), "1x8 soon"),
     ]
     for made, expected in steps:
         feed.put(made)
         assert (feed.only.key, feed.summary) == (key, [expected])
         assert feed.only.linger > 10
-    assert feed.put(o.kueue_pod("job", 1, 8, nodeName="b")) == {key}
+    assert feed.put(k.kueue_pod("job", 1, 8, nodeName="b")) == {key}
     assert key in feed.demands.served
 
 
 def test_kueue_pods_seen_before_their_admission_are_not_counted_twice():
-    feed = Feed(o.kueue_workload("job", 2, o.pod_spec(8)))
-    feed.put(o.kueue_pod("job", 0, 8, nodeName="a"))
+    feed = Feed(k.kueue_workload("job", 2, o.pod_spec(8)))
+    feed.put(k.kueue_pod("job", 0, 8, nodeName="a"))
     assert feed.summary == ["1x8 soon"]
-    feed.put(o.kueue_pod("job", 1, 8, nodeName="b"))
+    feed.put(k.kueue_pod("job", 1, 8, nodeName="b"))
     assert feed.summary == []
 
 
 def test_a_kueue_job_that_loses_its_quota_stops_asking():
-    feed = Feed(o.kueue_workload("job", 2, o.pod_spec(8)))
-    [key] = feed.put(o.kueue_workload("job", 2, o.pod_spec(8), "WaitingForQuota", o.NO_QUOTA))
+    feed = Feed(k.kueue_workload("job", 2, o.pod_spec(8)))
+    [key] = feed.put(k.kueue_workload("job", 2, o.pod_spec(8), "WaitingForQuota", k.NO_QUOTA))
     assert key not in feed.demands.current
     assert key not in feed.demands.served
 
 
 def test_pods_that_finish_do_not_bring_a_kueue_job_back():
-    feed = Feed(o.kueue_workload("job", 2, o.pod_spec(8)))
-    bound = [o.kueue_pod("job", index, 8, nodeName="a") for index in range(2)]
-    feed.put(o.kueue_workload("job", 2, o.pod_spec(8), "QuotaReserved"), *bound)
+    feed = Feed(k.kueue_workload("job", 2, o.pod_spec(8)))
+    bound = [k.kueue_pod("job", index, 8, nodeName="a") for index in range(2)]
+    feed.put(k.kueue_workload("job", 2, o.pod_spec(8), "QuotaReserved"), *bound)
     assert not feed.delete(*bound)
 
 
@@ -131,7 +132,7 @@ def test_members_keep_a_label_only_if_something_selects_on_it():
 
 
 def test_a_group_survives_the_removal_of_its_deleted_namesake():
-    old = read(o.kueue_workload("job", 1, o.pod_spec(8)))
+    old = read(k.kueue_workload("job", 1, o.pod_spec(8)))
     new = attrs.evolve(old)
     demands = Feed().demands
     for change in ((None, old), (None, new), (old, None)):

@@ -1,0 +1,26 @@
+"""What is said of a waiting tenant."""
+
+from gpupoold.policy.reclaim.states import State, WaitingTenant
+
+PUT_OFF = (State.BACKING_OFF, State.UNHEARD)  # listed although they have no room
+
+
+def describe_wait(tenant: WaitingTenant) -> str:
+    nodes = sorted(tenant.placement)
+    where = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more" if nodes[3:] else "")
+    match tenant.state:
+        case State.UNDECIDED:
+            return "its scheduler has the first word"
+        case State.UNSCHEDULABLE:
+            return "it would not fit with every borrower gone, so nothing is drained"
+        case State.BACKING_OFF:
+            return "it or a sibling did not bind after a drain, so nothing more is drained for now"
+        case State.UNHEARD:
+            return "its scheduler says nothing of it, so nothing is kept or drained until it does"
+        case State.SET_ASIDE:
+            return "gpupoold failed to judge it, and will try again"
+        case State.GONE:
+            return f"it has stopped asking; its room on {where} is kept in case it is back"
+    if tenant.free_since is None:
+        return f"room is being cleared for it on {where}"
+    return f"room is free for it on {where}; it waits for its scheduler"
