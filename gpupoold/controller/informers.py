@@ -12,6 +12,9 @@ import structlog
 from gpupoold.api import names
 from gpupoold.kube.client import Client, path_of
 from gpupoold.kube.informer import Informer
+from gpupoold.kube.wire import Object
+from gpupoold.objects import storage
+from gpupoold.objects.namespaces import read_namespace
 from gpupoold.objects.nodes import NodeObject, read_node
 from gpupoold.objects.pods import Pod, read_pod
 from gpupoold.objects.priority_classes import PriorityClass, read_priority_class
@@ -26,6 +29,21 @@ from gpupoold.policy.state.watches import Watches
 log = structlog.get_logger(__name__)
 
 _OPTIONAL_WAIT = 5.0
+_STORAGE = (
+    (
+        "persistentvolumeclaim",
+        "/api/v1/persistentvolumeclaims",
+        storage.ClaimObject,
+        storage.read_claim,
+    ),
+    ("persistentvolume", "/api/v1/persistentvolumes", storage.VolumeObject, storage.read_volume),
+    (
+        "storageclass",
+        "/apis/storage.k8s.io/v1/storageclasses",
+        storage.StorageClassObject,
+        storage.read_storage_class,
+    ),
+)
 
 Act = Callable[[list[Action]], None]
 
@@ -51,11 +69,18 @@ class Informers:
         namespace = core.observed.resources.namespace
         core.observed.set_aside.on_error = _log_error
 
-        def watch(kind: str, path: str, wire: Any, read: Callable[[Any], Any]) -> Informer[Any]:
-            unreadable = partial(read_unreadable, kind)
-            health = self._health_changed
+        def watch(
+            kind: str, path: str, wire: Any, read: Callable[[Any], Any], *, optional: bool = False
+        ) -> Informer[Any]:
             return Informer(
-                client, path, wire, read, self.observe, on_health=health, unreadable=unreadable
+                client,
+                path,
+                wire,
+                read,
+                self.observe,
+                optional=optional,
+                on_health=self._health_changed,
+                unreadable=partial(read_unreadable, kind),
             )
 
         self.pods = watch("pod", "/api/v1/pods", Pod, partial(read_pod, namespace=namespace))
@@ -70,7 +95,12 @@ class Informers:
         self.custom = [watch(k, p, CustomObject, r) for k, p, r in readers if custom_resources]
         self.missing_crds = ""  # what to tell the user, while any is not installed
         self.required = [self.pods, nodes, priority_classes, *self.custom]
-        self.optional = scheduler_informers(client, self.observe, self._health_changed)
+        self._storage = [watch(*each, optional=True) for each in _STORAGE]
+        self.optional = [
+            *self._storage,
+            watch("namespace", "/api/v1/namespaces", Object, read_namespace, optional=True),
+            *scheduler_informers(client, self.observe, self._health_changed),
+        ]
         self.all = [*self.required, *self.optional]
         self._health_changed()
 
@@ -107,6 +137,7 @@ class Informers:
         watches = Watches(
             stale=next((each.path for each in (*self.required, *failing) if not each.fresh), ""),
             forbidden=tuple(each.name for each, status in errors.items() if status == 403),
+            storage_fresh=all(each.fresh for each in self._storage),
             pods_since=self.pods.watching_since,
             pods_fresh=self.pods.fresh,
             relisted=self.pods.partial_list,

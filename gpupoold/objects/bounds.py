@@ -9,6 +9,8 @@ from gpupoold.api.records import Selector, Shape, Toleration
 _RESOURCES = 64
 _LABELS = 1000
 _ENTRIES = 256  # of a list; an affinity's are its terms and their expressions
+_CONSTRAINTS = 8  # of topology spread, each of which is counted on every node
+MAX_CLAIMS = 64
 _VALUES = 10_000  # in one selector or affinity, such as names of nodes to avoid
 
 
@@ -28,19 +30,23 @@ def within_bounds(shape: Shape) -> tuple[Shape, list[str]]:
         cut["spec.tolerations"] = {"tolerations": (Toleration(operator="Exists"),)}
     if len(shape.node_selector) > _ENTRIES:
         cut["spec.nodeSelector"] = {"node_selector": ()}
-    if shape.node_affinity and _too_long(shape.node_affinity):
+    if shape.node_affinity and too_long(shape.node_affinity):
         cut["spec.affinity.nodeAffinity"] = {"node_affinity": ()}
     for field, name in (("podAffinity", "affinity"), ("podAntiAffinity", "anti_affinity")):
         if terms := getattr(shape, name):
-            namespaces = sum(len(term.namespaces or ()) + len(term.excluded) for term in terms)
-            if _too_long(tuple(term.selector or () for term in terms), namespaces):
+            selectors = ((t.selector or ()) + (t.namespace_selector or ()) for t in terms)
+            if too_long(tuple(selectors), sum(len(term.namespaces or ()) for term in terms)):
                 cut[f"spec.affinity.{field}"] = {name: ()}
+    if (spread := shape.spread) and (
+        len(spread) > _CONSTRAINTS or too_long(tuple(each.selector for each in spread))
+    ):
+        cut["spec.topologySpreadConstraints"] = {"spread": ()}
     for change in cut.values():
         shape = attrs.evolve(shape, **change)
     return shape, list(cut)
 
 
-def _too_long(selectors: tuple[Selector, ...], more_values: int = 0) -> bool:
+def too_long(selectors: tuple[Selector, ...], more_values: int = 0) -> bool:
     entries = len(selectors) + sum(map(len, selectors))
     values = sum(len(each.values) for selector in selectors for each in selector)
     return entries > _ENTRIES or values + more_values > _VALUES

@@ -9,11 +9,17 @@ import structlog
 
 from gpupoold.api import names
 from gpupoold.api.names import QoS
-from gpupoold.api.records import Borrower, Tenant, Waiting
+from gpupoold.api.records import Borrower, Refused, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
-from gpupoold.objects.bounds import within_bounds
+from gpupoold.objects.bounds import MAX_CLAIMS, within_bounds
 from gpupoold.objects.schedulers.integrations import read_annotations
-from gpupoold.objects.shapes import ContainerResourceStatus, PodSpec, apply_resize, read_shape
+from gpupoold.objects.shapes import (
+    ContainerResourceStatus,
+    PodSpec,
+    apply_resize,
+    read_claims,
+    read_shape,
+)
 from gpupoold.settings.address import Address
 
 log = structlog.get_logger(__name__)
@@ -21,6 +27,8 @@ log = structlog.get_logger(__name__)
 _PRIORITY_CLASSES = {each.priority_class for each in QoS}
 _STILL_STARTING = ("", "ContainerCreating", "PodInitializing")
 _FATAL_REASONS = ("CrashLoopBackOff", "InvalidImageName", "ErrImageNeverPull")
+# The kubelet asks its device manager first, then the topology manager, then counts resources.
+_NO_ROOM = ("UnexpectedAdmissionError", "TopologyAffinityError", "OutOf")
 _MAX_ERROR = 300
 
 
@@ -64,7 +72,7 @@ _containers = msgspec.json.Decoder(list[_ContainerStatus] | None)
 _resource_statuses = msgspec.json.Decoder(list[ContainerResourceStatus] | None)
 
 
-def read_pod(pod: Pod, namespace: str) -> Borrower | Tenant | None:
+def read_pod(pod: Pod, namespace: str) -> Borrower | Tenant | Refused | None:
     return read_borrower(pod, namespace) or _read_tenant(pod)
 
 
@@ -151,14 +159,19 @@ def _failure(status: _Status) -> tuple[bool, str]:
     return failed, error
 
 
-def _read_tenant(pod: Pod) -> Tenant | None:
+def _read_tenant(pod: Pod) -> Tenant | Refused | None:
     meta, spec = pod.metadata, pod.spec
+    if pod.status.phase == "Failed" and pod.status.reason.startswith(_NO_ROOM):
+        return Refused(meta.uid, meta.controller.uid if meta.controller else "")
     terminating = meta.deletion_timestamp is not None
     if pod.status.phase in ("Failed", "Succeeded") or (terminating and not spec.node_name):
         return None
     resize = _count_resize(pod) if b'"PodResize' in bytes(pod.status.conditions) else ""
     shape, cut = within_bounds(read_shape(spec, sys.intern(meta.namespace), meta.labels))
     annotations, malformed = read_annotations(meta, bound=bool(spec.node_name))
+    claims = () if spec.node_name else read_claims(spec, meta.namespace, meta.name)
+    if len(claims) > MAX_CLAIMS:
+        claims, cut = (), [*cut, "spec.volumes"]
     ignored = [f"{field} is too long" for field in cut]
     for cause in ignored:
         _warn_once("skipping a field", f"{meta.namespace}/{meta.name}", cause=cause)
@@ -179,6 +192,7 @@ def _read_tenant(pod: Pod) -> Tenant | None:
         _gang(spec),
         resize == "Deferred",
         "; ".join(ignored),
+        claims,
     )
 
 

@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 import msgspec
 
 from gpupoold.api import records
-from gpupoold.api.records import Labels, PodTerm, Resources, Selector, Shape
+from gpupoold.api.records import Labels, NodeTerms, PodTerm, Resources, Selector, Shape, Spread
 from gpupoold.kube.wire import Wire
 from gpupoold.settings.units import parse_quantity
 
@@ -40,9 +40,13 @@ class ContainerResourceStatus(Wire):
     allocated_resources: Quantities = {}
 
 
-class _LabelSelector(Wire):
+class LabelSelector(Wire):
     match_labels: dict[str, str] = {}
     match_expressions: tuple[records.Requirement, ...] = ()
+
+    @property
+    def requirements(self) -> Selector:
+        return equalities(self.match_labels) + self.match_expressions
 
 
 class _NodeTerm(Wire):
@@ -50,13 +54,13 @@ class _NodeTerm(Wire):
     match_fields: tuple[records.Requirement, ...] = ()
 
 
-class _NodeSelector(Wire):
+class NodeSelector(Wire):
     node_selector_terms: tuple[_NodeTerm, ...] = ()
 
 
 class _PodTerm(Wire):
-    label_selector: _LabelSelector | None = None
-    namespace_selector: _LabelSelector | None = None
+    label_selector: LabelSelector | None = None
+    namespace_selector: LabelSelector | None = None
     namespaces: tuple[str, ...] = ()
     topology_key: str = ""
 
@@ -65,7 +69,7 @@ _REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
 
 class _NodeAffinity(Wire):
-    required: _NodeSelector | None = msgspec.field(default=None, name=_REQUIRED)
+    required: NodeSelector | None = msgspec.field(default=None, name=_REQUIRED)
 
 
 class _PodAffinity(Wire):
@@ -76,6 +80,27 @@ class _Affinity(Wire):
     node_affinity: _NodeAffinity | None = None
     pod_affinity: _PodAffinity | None = None
     pod_anti_affinity: _PodAffinity | None = None
+
+
+class _Spread(Wire):
+    max_skew: int = 1
+    min_domains: int = 1
+    topology_key: str = ""
+    when_unsatisfiable: str = ""
+    label_selector: LabelSelector | None = None
+    match_label_keys: tuple[str, ...] = ()
+    node_affinity_policy: str = "Honor"
+    node_taints_policy: str = "Ignore"
+
+
+class _ClaimSource(Wire):
+    claim_name: str = ""
+
+
+class _Volume(Wire):
+    name: str = ""
+    persistent_volume_claim: _ClaimSource | None = None
+    ephemeral: Wire | None = None
 
 
 class _SchedulingGroup(Wire):
@@ -107,6 +132,13 @@ class PodSpec(Wire):
     preemption_policy: str = ""
     resource_claims: tuple[Any, ...] = ()
     termination_grace_period_seconds: int = 30
+    # Left undecoded for bound pods, which are nearly all pods.
+    topology_spread_constraints: msgspec.Raw = msgspec.Raw(b"[]")
+    volumes: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+_constraints = msgspec.json.Decoder(list[_Spread] | None)
+_volumes = msgspec.json.Decoder(list[_Volume] | None)
 
 
 def read_resources(quantities: Quantities) -> dict[str, int]:
@@ -123,6 +155,7 @@ def read_shape(spec: PodSpec, namespace: str, labels: Labels) -> Shape:
     ports = _host_ports(spec)
     anti_affinity = _pod_terms(affinity.pod_anti_affinity, namespace)
     if not spec.node_name:
+        spread = _constraints.decode(spec.topology_spread_constraints) or ()
         return Shape(
             requests,
             namespace,
@@ -133,6 +166,7 @@ def read_shape(spec: PodSpec, namespace: str, labels: Labels) -> Shape:
             equalities(spec.node_selector),
             _node_terms(affinity.node_affinity),
             spec.tolerations,
+            tuple(_spread(s, labels) for s in spread if s.when_unsatisfiable == "DoNotSchedule"),
         )
     # Replicas share one record, which is most of what keeps a large cluster small in memory.
     key = (namespace, ports, anti_affinity, *requests.items(), *labels.items())
@@ -210,15 +244,10 @@ def equalities(labels: Labels) -> Selector:
     return tuple(records.Requirement(key, "In", (value,)) for key, value in sorted(labels.items()))
 
 
-def _selector(selector: _LabelSelector) -> Selector:
-    return equalities(selector.match_labels) + selector.match_expressions
-
-
-_NAMESPACE_NAME = "kubernetes.io/metadata.name"
 _NO_NODE = (records.Requirement("metadata.name", "In"),)
 
 
-def _node_terms(affinity: _NodeAffinity | None) -> tuple[Selector, ...]:
+def _node_terms(affinity: _NodeAffinity | None) -> NodeTerms:
     if not affinity or not affinity.required:
         return ()
     terms = affinity.required.node_selector_terms
@@ -230,21 +259,33 @@ def _pod_terms(affinity: _PodAffinity | None, own: str) -> tuple[PodTerm, ...]:
         return ()
     return tuple(
         PodTerm(
-            _selector(term.label_selector) if term.label_selector else None,
+            term.label_selector.requirements if term.label_selector else None,
             term.topology_key,
-            *_namespaces(term, own),
+            term.namespaces or (() if term.namespace_selector else (own,)),
+            term.namespace_selector.requirements if term.namespace_selector else None,
         )
         for term in affinity.required
     )
 
 
-def _namespaces(term: _PodTerm, own: str) -> tuple[tuple[str, ...] | None, tuple[str, ...]]:
-    """Returns the namespaces that a term covers (None for all), and those that it excludes."""
-    if term.namespace_selector is None:
-        return term.namespaces or (own,), ()
-    # Namespaces are not watched, so only the selector's conditions on their names can be applied.
-    named = [each for each in _selector(term.namespace_selector) if each.key == _NAMESPACE_NAME]
-    among = [set(each.values) for each in named if each.operator == "In"]
-    excluded = {name for each in named if each.operator == "NotIn" for name in each.values}
-    looked_in = term.namespaces + tuple(sorted(set.intersection(*among))) if among else None
-    return looked_in, tuple(sorted(excluded.difference(term.namespaces)))
+def _spread(wire: _Spread, labels: Labels) -> Spread:
+    own = equalities({key: labels[key] for key in wire.match_label_keys if key in labels})
+    return Spread(
+        wire.label_selector.requirements + own if wire.label_selector else (),
+        wire.topology_key,
+        max(wire.max_skew, 1),
+        max(wire.min_domains, 1),
+        honors_affinity=wire.node_affinity_policy == "Honor",
+        honors_taints=wire.node_taints_policy == "Honor",
+    )
+
+
+def read_claims(spec: PodSpec, namespace: str, pod: str) -> tuple[str, ...]:
+    names = (
+        each.persistent_volume_claim.claim_name
+        if each.persistent_volume_claim
+        else f"{pod}-{each.name}"
+        for each in _volumes.decode(spec.volumes) or ()
+        if each.persistent_volume_claim or each.ephemeral
+    )
+    return tuple(dict.fromkeys(f"{namespace}/{name}" for name in names))

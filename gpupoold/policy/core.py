@@ -110,7 +110,7 @@ class Core:
         return self.leadership.drains.pod_changed(drain, now, gone=gone)
 
     def observe_watches(self, watches: Watches) -> None:
-        self.observed.watches = watches
+        self.observed.watches_changed(watches)
         self._replan()
 
     def observe_sync(self, sync: SyncState) -> None:

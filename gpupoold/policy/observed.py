@@ -5,9 +5,11 @@ from collections import Counter
 import attrs
 
 from gpupoold.api.names import QoS
-from gpupoold.api.records import Borrower, Node, Tenant, Unreadable
+from gpupoold.api.records import Borrower, Namespace, Node, Refused, Tenant, Unreadable
 from gpupoold.api.records.schedulers import SchedulerObject
+from gpupoold.api.records.storage import StorageObject
 from gpupoold.api.resources.crds import CustomResource
+from gpupoold.policy.demand.refusals import Refusals
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.admission import altered
@@ -20,7 +22,18 @@ from gpupoold.policy.state.set_aside import Note, SetAside
 from gpupoold.policy.state.watches import Watches
 
 # A QoS level stands for its PriorityClass.
-Record = Tenant | Borrower | Node | SchedulerObject | CustomResource | QoS | Unreadable
+Record = (
+    Tenant
+    | Refused
+    | Borrower
+    | Node
+    | Namespace
+    | StorageObject
+    | SchedulerObject
+    | CustomResource
+    | QoS
+    | Unreadable
+)
 _Pod = Tenant | Borrower | None
 _PLACE = "workload", "node", "pool_uid"
 
@@ -31,13 +44,12 @@ class Observed:
         self.set_aside = SetAside()
         self.inventory = Inventory(self.ledger, self.set_aside)
         self.demands = Demands(self.set_aside)
+        self.refusals = Refusals(self.demands)
         self.health = Health()
         self.resources = CustomResources(namespace)
         self.watches = Watches()
         self.altered: list[Drain] = []  # that are called for; the reader empties it
-        self._disowned: set[str] = (
-            set()
-        )  # UIDs of our own pods that admission made look like tenants
+        self._disowned = set[str]()  # UIDs of our own pods that admission made look like tenants
         self._priority_classes = Counter[QoS]()
 
     def update(self, old: Record | None, new: Record | None, now: float) -> Drain | None:
@@ -45,6 +57,8 @@ class Observed:
         for each in (old, new):
             if isinstance(each, Unreadable) or (isinstance(each, Tenant) and each.ignored):
                 self.set_aside.put("read", each.uid, _note(new))
+        if isinstance(old, Tenant) and isinstance(new, Refused):
+            self.refusals.add(old, new.owner, now)
         old, new = _stand_in(old), _stand_in(new)
         if isinstance(old, _Pod) and isinstance(new, _Pod):
             return self._pod_changed(old, new, now)
@@ -56,16 +70,27 @@ class Observed:
             self.resources.update(old, new)
         elif isinstance(old, SchedulerObject | None) and isinstance(new, SchedulerObject | None):
             self.demands.group_changed(old, new)
+        elif isinstance(old, StorageObject | None) and isinstance(new, StorageObject | None):
+            self._volumes_changed(self.ledger.storage.changed(old, new))
+            self.ledger.off_node_changes += 1
+        elif isinstance(old, Namespace | None) and isinstance(new, Namespace | None):
+            self.ledger.namespace_changed(old, new)
         elif isinstance(old, QoS | None) and isinstance(new, QoS | None):
             self._priority_classes += Counter([new] if new else [])
             self._priority_classes -= Counter([old] if old else [])
         return None
+
+    def watches_changed(self, watches: Watches) -> None:
+        forbidden, self.watches = watches.forbidden != self.watches.forbidden, watches
+        storage, fresh = self.ledger.storage, watches.storage_fresh
+        self._volumes_changed(storage.watches_changed(complete=fresh, forbidden=forbidden))
 
     def missing_priority_classes(self) -> str:
         return ", ".join(qos.priority_class for qos in QoS if qos not in self._priority_classes)
 
     def tidy(self, now: float) -> None:
         """A standby makes no plan, so it calls this to keep its to-do lists from growing."""
+        self.refusals.expire(now)
         self.demands.refresh()
         self.inventory.refresh(now)
         borrowers = self.ledger.live.values()
@@ -79,8 +104,7 @@ class Observed:
         was = old if isinstance(old, Tenant) else None
         tenant = new if isinstance(new, Tenant) else None
         if was or tenant:
-            self.ledger.tenant_changed(was, tenant, now)
-            self.demands.tenant_changed(was, tenant)
+            self._tenant_changed(was, tenant, now)
         if isinstance(new, Borrower):
             new = self._compared_with_plan(new)
             self.health.observe(old if isinstance(old, Borrower) else None, new, now)
@@ -94,6 +118,19 @@ class Observed:
             self.health.forget_borrower(old.name)
             return self.ledger.drop_borrower(old.name)
         return None
+
+    def _tenant_changed(self, old: Tenant | None, new: Tenant | None, now: float) -> None:
+        self.ledger.tenant_changed(old, new, now)
+        if (old and old.claims) or (new and new.claims):
+            self._volumes_changed(self.ledger.storage.pod_changed(old, new))
+            new = new and self.ledger.storage.resolved(new)
+        self.demands.tenant_changed(old, new)
+        if new and not old and self.refusals:
+            self.refusals.tried_again(new, self.ledger)
+
+    def _volumes_changed(self, pods: list[Tenant]) -> None:
+        for pod in pods:
+            self.demands.tenant_changed(pod, pod)
 
     def _begun_by_others(self, borrower: Borrower) -> Drain:
         if borrower.preempted:
@@ -141,5 +178,5 @@ def _note(record: Record | None) -> Note | None:
 def _stand_in(record: Record | None) -> Record | None:
     """What cannot be read counts as absent, but a pod as holding all of its node."""
     if not isinstance(record, Unreadable):
-        return record
+        return None if isinstance(record, Refused) else record
     return Tenant(record.uid, record.name, WHOLE_NODE, record.node) if record.node else None

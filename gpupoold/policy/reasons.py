@@ -139,6 +139,10 @@ class Why(Enum):
     UNTOLERATED_TAINT = "it does not tolerate the taint {}"
     POD_AFFINITY = "ruled out by {}"
     PORT_TAKEN = "a host port that it needs is taken"
+    TOPOLOGY_SPREAD = "ruled out by its topology spread constraints"
+    CLAIM_UNBOUND = "one of its PersistentVolumeClaims is missing, or waits for a volume"
+    VOLUME_ELSEWHERE = "one of its volumes cannot be reached from there"
+    NO_VOLUME = "no volume is available there for one of its claims, and none can be provisioned"
 
     def __init__(self, sentence: str, drain: Reason | None = None, reason: str = "") -> None:
         self.sentence, self.drain, self.reason = sentence, drain, reason

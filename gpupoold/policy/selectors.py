@@ -3,11 +3,23 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from gpupoold.api.records import Node, PodTerm, Requirement, Selector, Shape, Taint, Toleration
+from gpupoold.api.records import (
+    Labels,
+    Node,
+    NodeTerms,
+    PodTerm,
+    Requirement,
+    Selector,
+    Shape,
+    Spread,
+    Taint,
+    Toleration,
+)
 from gpupoold.policy.cards import is_model
 
 IS_MODEL = "IsModel"  # an operator of our own, for a card that is named in other words
 
+_NAMESPACE_NAME = "kubernetes.io/metadata.name"
 _CORDONED = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 _NOT_READY = Taint("node.kubernetes.io/not-ready", "NoSchedule")
 
@@ -21,18 +33,23 @@ def untolerated(node: Node, tolerations: Iterable[Toleration]) -> Taint | None:
     return None
 
 
-def picks(term: PodTerm, pod: Shape) -> bool:
-    return (
-        term.selector is not None
-        and (term.namespaces is None or pod.namespace in term.namespaces)
-        and pod.namespace not in term.excluded
-        and matches(term.selector, pod.labels)
-    )
+def picks(term: PodTerm, pod: Shape, namespaces: Mapping[str, Labels]) -> bool:
+    """A namespace whose labels are not known is taken to have all that the term asks for."""
+    if term.selector is None or not matches(term.selector, pod.labels):
+        return False
+    if term.namespaces is None or pod.namespace in term.namespaces:
+        return True
+    if (selector := term.namespace_selector) is None:
+        return False
+    if (labels := namespaces.get(pod.namespace)) is not None:
+        return matches(selector, labels)
+    return all(_meets(each, pod.namespace) for each in selector if each.key == _NAMESPACE_NAME)
 
 
 def selected_keys(pod: Shape) -> set[str]:
     """The keys of the labels by which it picks other pods."""
-    return {each.key for term in pod.affinity + pod.anti_affinity for each in term.selector or ()}
+    terms: tuple[PodTerm | Spread, ...] = *pod.affinity, *pod.anti_affinity, *pod.spread
+    return {each.key for term in terms for each in term.selector or ()}
 
 
 def _covers(toleration: Toleration, taint: Taint) -> bool:
@@ -49,6 +66,10 @@ def matches(selector: Selector, labels: Mapping[str, str], name: str | None = No
         if not _meets(each, value):
             return False
     return True
+
+
+def matches_any(terms: NodeTerms, node: Node) -> bool:
+    return not terms or any(matches(term, node.labels, node.name) for term in terms)
 
 
 def _meets(requirement: Requirement, value: str | None) -> bool:

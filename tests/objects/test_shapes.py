@@ -125,7 +125,19 @@ def by_name(**operators):
 )
 def test_a_pod_term_looks_in_the_right_namespaces(term, picked):
     [read] = shape(affinity={"podAntiAffinity": {REQUIRED: [term]}}).anti_affinity
-    assert {name for name in ("team", "other") if picks(read, Shape({}, name))} == picked
+    known = {name: {"kubernetes.io/metadata.name": name} for name in ("team", "other")}
+    for namespaces in (known, {}):
+        assert {name for name in known if picks(read, Shape({}, name), namespaces)} == picked
+
+
+@pytest.mark.parametrize(
+    ("namespaces", "picked"),
+    [({"other": {"tier": "gold"}}, True), ({"other": {"tier": "free"}}, False), ({}, True)],
+)
+def test_a_namespace_is_selected_by_its_labels_if_they_are_known(namespaces, picked):
+    term = {"labelSelector": {}, "namespaceSelector": {"matchLabels": {"tier": "gold"}}}
+    [read] = shape(affinity={"podAntiAffinity": {REQUIRED: [term]}}).anti_affinity
+    assert picks(read, Shape({}, "other"), namespaces) is picked
 
 
 def test_bound_replicas_share_one_record_and_others_do_not():

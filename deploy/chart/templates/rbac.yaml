@@ -14,6 +14,9 @@ rules:
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
   - {apiGroups: [gpu.getlilac.com], resources: [gpupools], verbs: [list, watch]}
   - {apiGroups: [gpupoold.dev], resources: [inferenceworkloads], verbs: [list, watch]}
+  # Where a waiting tenant can run.
+  - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
   # Tenants that wait in another scheduler's queue.
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads, resourceflavors], verbs: [list, watch]}
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups, queues], verbs: [list, watch]}

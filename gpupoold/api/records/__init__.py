@@ -36,6 +36,7 @@ class Requirement:
 
 
 Selector = tuple[Requirement, ...]  # all must hold
+NodeTerms = tuple[Selector, ...]  # any one must hold, if there are any
 
 
 @attrs.frozen
@@ -45,7 +46,40 @@ class PodTerm:
     selector: Selector | None  # None matches no pod
     topology_key: str
     namespaces: tuple[str, ...] | None  # None: any
-    excluded: tuple[str, ...] = ()  # namespaces that it does not look in
+    namespace_selector: Selector | None = None  # those that it looks in besides
+
+
+@attrs.frozen
+class Spread:
+    """A topology spread constraint with `whenUnsatisfiable: DoNotSchedule`."""
+
+    selector: Selector  # an empty one counts no pod
+    topology_key: str
+    max_skew: int = 1
+    min_domains: int = 1
+    honors_affinity: bool = True  # only nodes that the pod selects count
+    honors_taints: bool = False
+
+
+@attrs.frozen
+class VolumeRequest:
+    """What a claim asks for, while the scheduler has yet to choose its volume."""
+
+    storage_class: str
+    size: int
+    access_modes: frozenset[str] = frozenset()
+    mode: str = "Filesystem"
+    selector: Selector = ()
+    shared: bool = False  # other waiting pods have the same claim, and one volume serves them all
+
+
+@attrs.frozen
+class Volumes:
+    """What a pod's claims ask of its node."""
+
+    affinity: tuple[NodeTerms, ...] = ()  # of the volumes that it has; all must hold
+    requests: tuple[VolumeRequest, ...] = ()  # the smallest first
+    unbound: bool = False  # a claim is missing, or must be bound before any node is chosen
 
 
 @attrs.frozen
@@ -71,8 +105,16 @@ class Shape:
     # The rest matters only until the pod is bound, and is left empty from then on.
     affinity: tuple[PodTerm, ...] = ()
     node_selector: Selector = ()
-    node_affinity: tuple[Selector, ...] = ()  # any one must hold
+    node_affinity: NodeTerms = ()
     tolerations: tuple[Toleration, ...] = ()
+    spread: tuple[Spread, ...] = ()
+    volumes: Volumes | None = None  # the core fills this in from a tenant's `claims`
+
+
+@attrs.frozen
+class Namespace:
+    name: str
+    labels: Labels
 
 
 @attrs.frozen
@@ -116,6 +158,15 @@ class Tenant:
     group: str = ""  # the gang that its spec names: NAME, or WORKLOAD/GROUP/REPLICA in 1.35
     growing: bool = False  # the kubelet has put off a resize for lack of room
     ignored: str = ""  # the fields and annotations that could not be read, and why
+    claims: tuple[str, ...] = ()  # NAMESPACE/NAME of its PersistentVolumeClaims, until it is bound
+
+
+@attrs.frozen
+class Refused:
+    """A tenant that its node's kubelet has failed for lack of room."""
+
+    uid: str
+    owner: str = ""  # UID of its controller
 
 
 @attrs.frozen

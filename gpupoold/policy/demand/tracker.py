@@ -43,7 +43,7 @@ class Demands:
     def tenant_changed(self, old: Tenant | None, new: Tenant | None) -> None:
         if old:
             old = self._unbound[old.uid][0] if old.waiting else old
-            if old.shape.anti_affinity or old.shape.affinity:
+            if old.shape.anti_affinity or old.shape.affinity or old.shape.spread:
                 self.selected.subtract(selected_keys(old.shape))
             if member := membership(old):
                 self._count(old, member, -1)
@@ -56,7 +56,7 @@ class Demands:
                     self._just_bound.add(old.uid)
         if new:
             new = self._judgeable(new, new.waiting) if new.waiting else new
-            if new.shape.anti_affinity or new.shape.affinity:
+            if new.shape.anti_affinity or new.shape.affinity or new.shape.spread:
                 self._note_selectors(new.shape)
             job = self._count(new, member, 1) if (member := membership(new)) else None
             if new.waiting:

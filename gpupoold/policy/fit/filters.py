@@ -4,19 +4,29 @@ from collections import Counter
 
 import attrs
 
-from gpupoold.api.records import Borrower, Shape
+from gpupoold.api.records import Borrower, Shape, Spread
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Gone
 from gpupoold.policy.fit.inter_pod_affinity import InterPodAffinity, meets_own_affinity
 from gpupoold.policy.fit.node_affinity import NodeAffinity
 from gpupoold.policy.fit.node_ports import NodePorts
 from gpupoold.policy.fit.node_resources_fit import NodeResourcesFit
+from gpupoold.policy.fit.pod_topology_spread import Domains, PodTopologySpread
 from gpupoold.policy.fit.taint_toleration import TaintToleration
+from gpupoold.policy.fit.volume_binding import VolumeBinding
 from gpupoold.policy.reasons import Cause
 from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement
 
 # The first rules out the most nodes. A wider exclusive domain must come before a narrower one.
-FILTERS = (NodeResourcesFit, NodeAffinity, TaintToleration, InterPodAffinity, NodePorts)
+FILTERS = (
+    NodeResourcesFit,
+    NodeAffinity,
+    TaintToleration,
+    VolumeBinding,
+    PodTopologySpread,
+    InterPodAffinity,
+    NodePorts,
+)
 
 
 class Fit:
@@ -40,7 +50,7 @@ class Fit:
                     self._unresolvable.add(info)
                 return 0
         for each in self.filters:
-            for borrower in each.blockers(info, self.pod_set):
+            for borrower in each.blockers(each.cycle, info, self.pod_set):
                 if all(borrower.name != other.name for other in gone):
                     return 0
         return count
@@ -51,13 +61,18 @@ class Fit:
                 return domain
         return None
 
+    def spread(self) -> list[Domains]:
+        """The topology spread constraints that `count` leaves to the caller."""
+        found = (each for each in self.filters if isinstance(each, PodTopologySpread))
+        return [domains for each in found for domains in each.among_themselves()]
+
     def why(self, info: NodeInfo) -> Cause | None:
         gone = info.live.values()
         return next((each.why(info) for each in self.filters if not each.count(info, gone)), None)
 
 
-def blockers(info: NodeInfo, pod_set: PodSet) -> list[Borrower]:
-    return [borrower for each in FILTERS for borrower in each.blockers(info, pod_set)]
+def blockers(cycle: CycleState, info: NodeInfo, pod_set: PodSet) -> list[Borrower]:
+    return [borrower for each in FILTERS for borrower in each.blockers(cycle, info, pod_set)]
 
 
 def could_use(info: NodeInfo, shape: Shape, gone: Gone = ()) -> bool:
@@ -70,7 +85,14 @@ def could_use(info: NodeInfo, shape: Shape, gone: Gone = ()) -> bool:
 
 def for_quick_test(shape: Shape) -> Shape:
     """Without what `could_use` does not read, so that more shapes are equal."""
-    return attrs.evolve(shape, namespace="", labels={}, affinity=(), anti_affinity=())
+    keys = tuple(Spread((), each.topology_key) for each in shape.spread)
+    return attrs.evolve(shape, namespace="", labels={}, affinity=(), anti_affinity=(), spread=keys)
+
+
+def depends_on_other_nodes(shape: Shape) -> bool:
+    """Whether it can come to fit on a node, or cease to, with no change to that node."""
+    late_binding = shape.volumes and shape.volumes.requests
+    return bool(shape.affinity or shape.anti_affinity or shape.spread or late_binding)
 
 
 def still_fits(ledger: Ledger, demand: Demand, info: NodeInfo) -> bool:
@@ -78,7 +100,7 @@ def still_fits(ledger: Ledger, demand: Demand, info: NodeInfo) -> bool:
     cycle = CycleState(ledger, demand)
     for pod_set in info.reservations[demand.key].pod_sets:
         fit = Fit(cycle, pod_set, {}, meets_own_affinity(cycle, pod_set.shape))
-        if not all(each.still_fits(info) for each in fit.filters) or blockers(info, pod_set):
+        if not all(each.still_fits(info) for each in fit.filters) or blockers(cycle, info, pod_set):
             return False
     return True
 

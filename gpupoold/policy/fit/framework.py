@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 import attrs
 
-from gpupoold.api.records import Borrower, Shape
+from gpupoold.api.records import Borrower, PodTerm, Shape
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.reasons import Cause
+from gpupoold.policy.selectors import picks
 from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement
 
 HOSTNAME = "kubernetes.io/hostname"
@@ -47,9 +48,16 @@ class CycleState:
     def tenants(self, info: NodeInfo) -> Iterator[Shape]:
         """The tenants on the node, and the others that have room reserved there."""
         yield from (each.shape for each in info.tenants.values() if not each.terminating)
+        yield from (each.shape for each in self.reserved(info))
+
+    def reserved(self, info: NodeInfo) -> Iterator[PodSet]:
+        """The pods of other tenants that have room reserved on the node."""
         for key, reservation in info.reservations.items():
             if reservation.hard and key != self.demand.key:
-                yield from (each.shape for each in reservation.pod_sets)
+                yield from reservation.pod_sets
+
+    def picks(self, term: PodTerm, pod: Shape) -> bool:
+        return picks(term, pod, self.ledger.namespaces)
 
 
 @attrs.define
@@ -86,7 +94,7 @@ class Filter:
         return self.count(info, ()) > 0
 
     @staticmethod
-    def blockers(info: NodeInfo, pod_set: PodSet) -> Gone:
+    def blockers(cycle: CycleState, info: NodeInfo, pod_set: PodSet) -> Gone:
         """The borrowers that must go, however much room there is."""
         return ()
 

@@ -8,7 +8,6 @@ from gpupoold.api.records import PodTerm, Shape
 from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.fit.framework import HOSTNAME, UNLIMITED, CycleState, Filter, Gone, label
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.selectors import picks
 from gpupoold.policy.state.ledger import NodeInfo
 
 
@@ -26,11 +25,11 @@ class InterPodAffinity(Filter):
         return Why.POD_AFFINITY(self._broken_rule(info))
 
     @staticmethod
-    def blockers(info: NodeInfo, pod_set: PodSet) -> Gone:
+    def blockers(cycle: CycleState, info: NodeInfo, pod_set: PodSet) -> Gone:
         if not (terms := pod_set.shape.anti_affinity):
             return ()
         here = [term for term in terms if label(info, term.topology_key) is not None]
-        return [b for b in info.live.values() if any(picks(term, b.shape) for term in here)]
+        return [b for b in info.live.values() if any(cycle.picks(term, b.shape) for term in here)]
 
     def exclusive_domain(self, info: NodeInfo) -> str | None:
         for key in self._exclusive_keys:
@@ -58,9 +57,15 @@ class InterPodAffinity(Filter):
 
         def nodes_with_borrowers() -> set[str | None]:
             nodes = self.cycle.domain(info, term.topology_key).values()
-            if any(picks(term, pod) for each in nodes for pod in self.cycle.tenants(each)):
+            if any(
+                self.cycle.picks(term, pod) for each in nodes for pod in self.cycle.tenants(each)
+            ):
                 return {None}  # a tenant is in the way, whichever node is asked about
-            return {n.name for n in nodes if any(picks(term, b.shape) for b in n.live.values())}
+            return {
+                n.name
+                for n in nodes
+                if any(self.cycle.picks(term, b.shape) for b in n.live.values())
+            }
 
         if (value := label(info, term.topology_key)) is None:
             return False
@@ -70,7 +75,7 @@ class InterPodAffinity(Filter):
     def _exclusive_keys(self) -> list[str]:
         """The topology keys by which the pods keep apart from one another, the widest first."""
         shape = self.pod_set.shape
-        keys = {term.topology_key for term in shape.anti_affinity if picks(term, shape)}
+        keys = {term.topology_key for term in shape.anti_affinity if self.cycle.picks(term, shape)}
         wide = sorted(keys - {HOSTNAME}, key=lambda key: (len(self.cycle.domains(key)), key))
         return wide + [HOSTNAME] * (HOSTNAME in keys)
 
@@ -87,14 +92,14 @@ class InterPodAffinity(Filter):
             for term in other.shape.anti_affinity
         )
         tenants = chain(ledger.anti_affinity.items(), reserved)
-        by_tenants = ((term, nodes) for term, nodes in tenants if picks(term, shape))
+        by_tenants = ((term, nodes) for term, nodes in tenants if self.cycle.picks(term, shape))
         by_placed = (
             (term, [node])
             for node, pod_sets in self.placed.items()
             for other in pod_sets
             for one, pod in ((other.shape, shape), (shape, other.shape))
             for term in one.anti_affinity
-            if picks(term, pod)
+            if self.cycle.picks(term, pod)
         )
         return self.cycle.cached(shape, lambda: self._values(by_tenants)) + self._values(by_placed)
 
@@ -106,9 +111,9 @@ class InterPodAffinity(Filter):
         return list(found.items())
 
 
-def attracts(pod: Shape, seeker: Shape) -> bool:
+def attracts(cycle: CycleState, pod: Shape, seeker: Shape) -> bool:
     """To kube-scheduler a pod counts for an affinity only if it meets every term of it."""
-    return all(picks(term, pod) for term in seeker.affinity)
+    return all(cycle.picks(term, pod) for term in seeker.affinity)
 
 
 def has_match(cycle: CycleState, shape: Shape, info: NodeInfo | None = None, key: str = "") -> bool:
@@ -120,7 +125,7 @@ def has_match(cycle: CycleState, shape: Shape, info: NodeInfo | None = None, key
         pods = {
             id(t.shape): t.shape for n in nodes for t in n.tenants.values() if not t.terminating
         }
-        return any(attracts(pod, shape) for pod in pods.values())
+        return any(attracts(cycle, pod, shape) for pod in pods.values())
 
     return cycle.cached((shape, key, info and label(info, key)), look)
 
@@ -130,6 +135,6 @@ def meets_own_affinity(cycle: CycleState, shape: Shape) -> bool:
     pod_sets = cycle.demand.pod_sets
     return (
         bool(shape.affinity)
-        and any(attracts(each.shape, shape) for each in pod_sets)
+        and any(attracts(cycle, each.shape, shape) for each in pod_sets)
         and (sum(each.count for each in pod_sets) > 1 or not has_match(cycle, shape))
     )

@@ -3,7 +3,7 @@
 from gpupoold.api.records import Shape
 from gpupoold.policy.fit.framework import UNLIMITED, Filter, Gone
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.selectors import matches
+from gpupoold.policy.selectors import matches, matches_any
 from gpupoold.policy.state.ledger import NodeInfo
 
 
@@ -13,8 +13,7 @@ class NodeAffinity(Filter):
         if not (node := info.node) or not matches(shape.node_selector, node.labels, node.name):
             return 0
         terms = shape.node_affinity
-        refused = terms and not any(matches(term, node.labels, node.name) for term in terms)
-        return 0 if refused else UNLIMITED
+        return 0 if terms and not matches_any(terms, node) else UNLIMITED
 
     def why(self, info: NodeInfo) -> Cause:
         return Why.NODE_AFFINITY()

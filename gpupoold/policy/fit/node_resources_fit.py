@@ -6,7 +6,7 @@ from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Resources, Shape
 from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.demand.kai import unused_reservations
-from gpupoold.policy.fit.framework import UNLIMITED, Filter, Gone
+from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Filter, Gone
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.ledger import NodeInfo
 
@@ -34,7 +34,7 @@ class NodeResourcesFit(Filter):
         return all(spare.get(r, 0) >= n * pods for r, n in self.pod_set.shape.requests.items())
 
     @staticmethod
-    def blockers(info: NodeInfo, pod_set: PodSet) -> Gone:
+    def blockers(cycle: CycleState, info: NodeInfo, pod_set: PodSet) -> Gone:
         return info.live.values() if pod_set.whole_node else ()
 
 

@@ -33,7 +33,7 @@ class Protected:
 def is_shut_out(info: NodeInfo, borrower: Shape) -> bool:
     """Whether such a borrower would block a tenant that has room reserved on the node."""
     return any(
-        pod_set.whole_node or any(picks(term, borrower) for term in pod_set.shape.anti_affinity)
+        pod_set.whole_node or any(picks(term, borrower, {}) for term in pod_set.shape.anti_affinity)
         for reservation in info.reservations.values()
         for pod_set in reservation.pod_sets
     )

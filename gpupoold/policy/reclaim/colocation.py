@@ -34,7 +34,9 @@ def pod_set_groups(cycle: CycleState) -> list[PodSetGroup]:
         if topology:
             one.topology_keys.add(topology.key)
             ties.setdefault(topology, []).append(one)
-        sought = [each for each in sets if shape.affinity and attracts(each.pod_set.shape, shape)]
+        sought = [
+            each for each in sets if shape.affinity and attracts(cycle, each.pod_set.shape, shape)
+        ]
         if sought and not has_match(cycle, shape):
             one.colocated = True
             # An affinity needs only one pod that matches, and one of its own set will do.

@@ -57,10 +57,12 @@ class Reclaimer:
         self.version = 0  # grows whenever what may be lent has changed
         self._ledger = observed.ledger
         self._demands = observed.demands
+        self._refusals = observed.refusals
         self._set_aside = observed.set_aside
         self._settings = settings
         self._unused_after = min(_SCHEDULER_RETRY, settings.bind_timeout)
         self._changed_nodes: set[str] = set()
+        self._off_node_changes = 0
         self._unschedulable = Unschedulable(observed.ledger, observed.demands.selected)
         self._backoff = Backoff(settings.retry_after)
         self._queue = TenantQueue()
@@ -89,7 +91,9 @@ class Reclaimer:
         if self._queue:
             return min(self._preempting.values(), default=-math.inf)
         retry = self._unschedulable.next
-        return min(self._deadlines.next, retry, self._terminating_due or math.inf)
+        return min(
+            self._deadlines.next, retry, self._refusals.next, self._terminating_due or math.inf
+        )
 
     def protected(self) -> Protected:
         protected = Protected(hinted=self._unschedulable.hinted_nodes())
@@ -110,10 +114,14 @@ class Reclaimer:
 
     def notice(self, now: float) -> None:
         """Takes in what has changed, without searching for room."""
+        self._refusals.expire(now)
         self._demands_changed(self._demands.refresh(), now)
         self._terminating_due = self._ledger.expire_terminating(now)
         nodes = [info for name in self._changed_nodes if (info := self._ledger.nodes.get(name))]
         self._changed_nodes.clear()
+        if self._off_node_changes != self._ledger.off_node_changes:
+            self._off_node_changes = self._ledger.off_node_changes
+            self._unschedulable.changed_off_node()
         for info in nodes:
             self._unschedulable.node_changed(info)
             for reserved in [self.tenants[key] for key in info.reservations]:

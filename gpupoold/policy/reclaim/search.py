@@ -88,7 +88,8 @@ class _Search:
         if not (plan := _in_turn(self._groups, _Plan({}, {}), self._place_group)):
             return None
         nodes = (self._nodes[name] for name in plan.placed if name in plan.gone)
-        return Room(plan.placed, tuple(each for info in nodes for each in _needed(info, plan)))
+        victims = (each for info in nodes for each in _needed(info, plan, self._cycle))
+        return Room(plan.placed, tuple(victims))
 
     def _place_group(self, group: PodSetGroup, plan: _Plan) -> _Plan | None:
         """Chooses the domain that has room earliest in the order of victims."""
@@ -147,13 +148,13 @@ def _in_turn(
     return None
 
 
-def _needed(info: NodeInfo, plan: _Plan) -> list[Borrower]:
+def _needed(info: NodeInfo, plan: _Plan, cycle: CycleState) -> list[Borrower]:
     """The node's victims, now that it is known which pods go there."""
     placed = plan.placed[info.name]
     asked: dict[str, int] = {}
     for pod_set in placed:
         add(asked, pod_set.shape.requests, pod_set.count)
-    certain = [each for pod_set in placed for each in blockers(info, pod_set)]
+    certain = [each for pod_set in placed for each in blockers(cycle, info, pod_set)]
     spare = spare_for(info, max(placed, key=lambda each: each.shares_cards))
     shortage = Shortage({name: amount - spare.get(name, 0) for name, amount in asked.items()})
     if not certain and shortage.is_met():

@@ -8,6 +8,7 @@ from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.fit.filters import Fit
 from gpupoold.policy.fit.framework import Nodes
 from gpupoold.policy.fit.node_resources_fit import spare_for
+from gpupoold.policy.reclaim.skew import Skew, spread_out
 from gpupoold.policy.reclaim.victims import select_victims
 from gpupoold.policy.state.ledger import NodeInfo
 
@@ -39,6 +40,7 @@ class Slots:
         self._missing = fit.pod_set.count
         self._slots: dict[str, int] = {}
         self._domains = Counter[str]()  # nodes with a slot, in each exclusive domain
+        self._skews = [Skew(each) for each in fit.spread()]
         _, self._amount, self._resource = scarcest(fit.pod_set)
         # A node's room in the scarcest resource bounds its slots, which saves most recounts.
         self._room: dict[str, int] = {}
@@ -67,7 +69,9 @@ class Slots:
         return victims
 
     def is_met(self) -> bool:
-        return self._missing <= 0
+        if self._missing > 0:
+            return False
+        return not self._skews or all(s.capacity() >= self._fit.pod_set.count for s in self._skews)
 
     def take(self, borrower: Borrower) -> None:
         node, resource = borrower.node, self._resource
@@ -99,27 +103,25 @@ class Slots:
 
     def assign(self) -> dict[str, int]:
         """How many pods go on each node: room that is free now first, then the tightest fit."""
-        counts: dict[str, int] = {}
+        usable: dict[NodeInfo, int] = {}
         used: set[str | None] = set()
-        left = self._fit.pod_set.count
         nodes = (self._nodes[name] for name, slots in self._slots.items() if slots)
         for info in sorted(nodes, key=lambda n: (bool(n.draining), n.spare.get(self._resource, 0))):
-            if not left:
-                break
             if not (domain := self._fit.exclusive_domain(info)) or domain not in used:
-                counts[info.name] = 1 if domain else min(left, self._slots[info.name])
-                left -= counts[info.name]
+                usable[info] = 1 if domain else self._slots[info.name]
                 used.add(domain)
-        return counts
+        counts = spread_out(self._fit.pod_set.count, usable, self._skews)
+        return {info.name: count for info, count in counts.items()}
 
     def _recount(self, info: NodeInfo) -> None:
         self._set(info, self._fit.count(info, self.gone.get(info.name, ())))
 
     def _set(self, info: NodeInfo, slots: int) -> None:
         before, self._slots[info.name] = self._slots.get(info.name, 0), slots
-        if slots != before and (domain := self._fit.exclusive_domain(info)):
-            self._missing += self._domains[domain] > 0
+        if (more := slots - before) and (domain := self._fit.exclusive_domain(info)):
+            had_one = self._domains[domain] > 0
             self._domains[domain] += bool(slots) - bool(before)
-            self._missing -= self._domains[domain] > 0
-        else:
-            self._missing -= slots - before
+            more = (self._domains[domain] > 0) - had_one
+        self._missing -= more
+        for skew in self._skews:
+            skew.add_slots(info, more)

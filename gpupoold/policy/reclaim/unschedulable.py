@@ -4,9 +4,9 @@ A busy cluster has thousands, and a search visits every node. So demands with eq
 a class and share one result. It stands until a changed node passes the quick test for one of
 their pods, which kube-scheduler would call a queueing hint.
 
-An affinity depends on pods all over a domain, so a class that only an affinity keeps out is
-polled as well. A namespace's first 500 classes are tested at each change. Its others are left to
-the sweep, or are only polled if a node passes the quick test already.
+An affinity, a topology spread and a claim that binds late depend on more than one node, so a class
+that only these keep out is polled as well. A namespace's first 500 classes are tested at each
+change. Its others are left to the sweep, or are only polled if a node passes it already.
 """
 
 import math
@@ -19,7 +19,7 @@ from gpupoold.api.records import Shape
 from gpupoold.api.records.demand import Demand
 from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.demand.reshape import with_labels
-from gpupoold.policy.fit.filters import could_use, for_quick_test
+from gpupoold.policy.fit.filters import could_use, depends_on_other_nodes, for_quick_test
 from gpupoold.policy.reclaim.polls import Polls
 from gpupoold.policy.reclaim.sweep import Sweep
 from gpupoold.policy.selectors import selected_keys
@@ -103,6 +103,9 @@ class Unschedulable:
                 if not self._by_shape[shape]:
                     del self._by_shape[shape]
 
+    def changed_off_node(self) -> None:
+        self._polls.something_changed()
+
     def node_changed(self, info: NodeInfo) -> None:
         self._polls.something_changed()
         has_free_gpu = any(info.spare.get(each, 0) > 0 for each in self._ledger.gpu_resources)
@@ -157,4 +160,4 @@ class Unschedulable:
         if not equals.indexed:
             return any(passed)
         shapes = (each.shape for each in demand.pod_sets)
-        return any(shape.affinity or shape.anti_affinity for shape in shapes) and all(passed)
+        return any(map(depends_on_other_nodes, shapes)) and all(passed)

@@ -7,9 +7,19 @@ from typing import TypeVar
 import attrs
 
 from gpupoold.api.names import NVIDIA_GPU, DrainReason
-from gpupoold.api.records import RESIZABLE, Borrower, Node, PodTerm, Resources, Tenant
+from gpupoold.api.records import (
+    RESIZABLE,
+    Borrower,
+    Labels,
+    Namespace,
+    Node,
+    PodTerm,
+    Resources,
+    Tenant,
+)
 from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.reasons import Cause
+from gpupoold.policy.state.storage import Storage
 
 # A terminating tenant's room counts as being released for this long. After that (a long grace
 # period, a finalizer, a dead node) nobody is made to wait for it.
@@ -102,6 +112,9 @@ class Ledger:
         self.reserved_apart: dict[str, Placement] = {}  # hard reservations with an anti-affinity
         self.gpu_resources = {NVIDIA_GPU}
         self.priorities = Counter[int]()  # of the tenants that hold a device
+        self.storage = Storage()
+        self.namespaces: dict[str, Labels] = {}
+        self.off_node_changes = 0  # to those two, which no reader of nodes is told of
         self._leaving: dict[str, tuple[float, Tenant]] = {}  # oldest first
         self._reservations: dict[str, Placement] = {}
         self._readers: list[set[str]] = []
@@ -139,6 +152,13 @@ class Ledger:
             add(info.spare, new.allocatable)
         info.node = new
         self._drop_if_empty(info)
+
+    def namespace_changed(self, old: Namespace | None, new: Namespace | None) -> None:
+        self.off_node_changes += 1
+        if new:
+            self.namespaces[new.name] = new.labels
+        elif old and self.namespaces.get(old.name) is old.labels:  # and not a namesake's
+            del self.namespaces[old.name]
 
     def tenant_changed(self, old: Tenant | None, new: Tenant | None, now: float) -> None:
         if old and old.node:

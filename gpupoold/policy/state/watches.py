@@ -9,7 +9,8 @@ import attrs
 @attrs.frozen
 class Watches:
     stale: str = ""  # the path of a collection whose records may be out of date
-    forbidden: tuple[str, ...] = ()  # other schedulers' resources that we may not read
+    forbidden: tuple[str, ...] = ()  # optional resources that we may not read
+    storage_fresh: bool = True  # claims, volumes and storage classes are all listed and watched
     pods_since: float = -math.inf  # when the pod watch was last restored; infinity while it is down
     pods_fresh: bool = True  # it is up, and no list of pods is under way
     # During a relist, the UIDs that it has shown. Any other pod may be gone, and yet be counted
