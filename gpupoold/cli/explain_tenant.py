@@ -13,7 +13,7 @@ from gpupoold.policy.demand.schedulers import membership
 from gpupoold.policy.demand.tracker import job_key
 from gpupoold.policy.fit.filters import why_unschedulable
 from gpupoold.policy.reasons import Why
-from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
+from gpupoold.policy.reclaim.settings import ReclaimSettings
 from gpupoold.policy.reclaim.states import State
 from gpupoold.policy.report.tenants import describe_wait
 

@@ -142,7 +142,7 @@ class Core:
     def reclaim(self, now: float) -> Step:
         """Decides for at most one waiting tenant, so that no call takes long."""
         reclaimer = self.leadership.reclaimer
-        reclaimer.watched_since = self.observed.watches.pods_since
+        reclaimer.unused.watched_since = self.observed.watches.pods_since
         if actions := self.leadership.drains.begin(reclaimer.step(now), now):
             self._replan()
         while reclaimer.waits:

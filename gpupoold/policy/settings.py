@@ -4,7 +4,7 @@ import attrs
 
 from gpupoold.policy.cards import Card
 from gpupoold.policy.lending.allowlist import RemoteSettings
-from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
+from gpupoold.policy.reclaim.settings import ReclaimSettings
 
 
 @attrs.frozen

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
 from gpupoold.cli.layout import describe
 from gpupoold.cli.main import main
-from gpupoold.policy.reclaim.reclaimer import ReclaimSettings
+from gpupoold.policy.reclaim.settings import ReclaimSettings
 from tests.support import NAMESPACE, eventually, node, pool, tenant, workload
 from tests.support.chart import GATEWAY
 from tests.support.feed import read

@@ -7,37 +7,24 @@ import math
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-import attrs
-
 from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
 from gpupoold.api.records.demand import Demand
-from gpupoold.api.schema.fields import Duration
-from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.fit.filters import still_fits
 from gpupoold.policy.fit.protected import Protected
 from gpupoold.policy.observed import Observed
 from gpupoold.policy.reasons import Why
-from gpupoold.policy.reclaim.backoff import Backoff
-from gpupoold.policy.reclaim.queue import TenantQueue
 from gpupoold.policy.reclaim.reservations import is_free, repack, unbound_borrowers
 from gpupoold.policy.reclaim.search import Room, find_room
+from gpupoold.policy.reclaim.settings import ReclaimSettings
 from gpupoold.policy.reclaim.states import State, WaitingTenant
-from gpupoold.policy.reclaim.unschedulable import Unschedulable
+from gpupoold.policy.reclaim.tenants import Tenants
+from gpupoold.policy.reclaim.unused import UnusedRoom
 from gpupoold.policy.state.ledger import Drain, NodeInfo, Placement
 
 # kube-scheduler names its node and deletes its victims in separate writes, milliseconds apart.
 _PREEMPTION_LAG = 0.5
-# Longer than a scheduler's back-off or Kueue's requeue, each at most 10 s.
-_SCHEDULER_RETRY = 15.0
 _AFTER_AN_ERROR = 10.0
-
-
-@attrs.frozen
-class ReclaimSettings:
-    patience: Duration = 3  # for a scheduler to bind, nominate or refuse
-    bind_timeout: Duration = 60  # that freed room waits for its tenant
-    retry_after: Duration = 900  # until a tenant that left its room unused may have another drain
 
 
 def _by_priority(demand: Demand) -> tuple[int, str]:
@@ -48,30 +35,29 @@ class Reclaimer:
     """Reserves room in the ledger for waiting tenants, and says which borrowers must leave."""
 
     def __init__(self, observed: Observed, settings: ReclaimSettings) -> None:
-        self.tenants: dict[str, WaitingTenant] = {}
+        self._tenants = Tenants(observed)
+        self.tenants = self._tenants.by_key
+        self.unused = UnusedRoom(observed.ledger, self._tenants, settings)
         self.waits: list[float] = []  # of tenants bound after a drain; the reader empties it
-        self.awaited: set[str] = set()  # draining borrowers that a tenant counts on; likewise
-        # Since when pods have been seen without a break. An outage stops the scheduler too, so
-        # it is not held against a tenant.
-        self.watched_since = -math.inf
-        self.version = 0  # grows whenever what may be lent has changed
+        self.awaited = self._tenants.awaited  # likewise
         self._ledger = observed.ledger
         self._demands = observed.demands
         self._refusals = observed.refusals
         self._set_aside = observed.set_aside
         self._settings = settings
-        self._unused_after = min(_SCHEDULER_RETRY, settings.bind_timeout)
         self._changed_nodes: set[str] = set()
         self._off_node_changes = 0
-        self._unschedulable = Unschedulable(observed.ledger, observed.demands.selected)
-        self._backoff = Backoff(settings.retry_after)
-        self._queue = TenantQueue()
-        self._deadlines = Deadlines[str]()  # when to queue each tenant again
-        self._active: dict[str, WaitingTenant] = {}  # UNDECIDED or RESERVED
-        self._by_owner: dict[str, dict[str, WaitingTenant]] = {}
+        self._unschedulable = self._tenants.unschedulable
+        self._backoff = self.unused.backoff
+        self._queue = self._tenants.queue
+        self._deadlines = self._tenants.deadlines
         # Nothing is decided while a scheduler has nominated a node and its victims are unknown.
         self._preempting: dict[str, float] = {}
         self._terminating_due: float | None = None
+
+    @property
+    def version(self) -> int:
+        return self._tenants.version
 
     def resume(self, now: float) -> None:
         """Takes on the tenants that are already waiting."""
@@ -98,18 +84,21 @@ class Reclaimer:
     def protected(self) -> Protected:
         protected = Protected(hinted=self._unschedulable.hinted_nodes())
         queued = (self.tenants[key] for key in self._queue if key in self.tenants)
-        for tenant in filter(self._wants_gpus, {*self._active.values(), *queued}):
+        for tenant in filter(self._tenants.wants_gpus, {*self._tenants.active.values(), *queued}):
             for each in tenant.demand.pod_sets:
                 protected.add(each.shape, placed=bool(tenant.placement))
         return protected
 
     def is_deciding(self) -> bool:
         """Whether a tenant may need a drain at any moment."""
-        undecided = (each for each in self._active.values() if each.state is State.UNDECIDED)
-        return bool(self._queue) or any(map(self._wants_gpus, undecided))
+        undecided = (
+            each for each in self._tenants.active.values() if each.state is State.UNDECIDED
+        )
+        return bool(self._queue) or any(map(self._tenants.wants_gpus, undecided))
 
     def longest_wait(self, now: float) -> float:
-        behind = (t for t in self._active.values() if t.drained_for and t.free_since is None)
+        active = self._tenants.active.values()
+        behind = (each for each in active if each.drained_for and each.free_since is None)
         return max((now - each.since for each in behind), default=0)
 
     def notice(self, now: float) -> None:
@@ -143,19 +132,21 @@ class Reclaimer:
 
     def _demand_changed(self, demand: Demand, now: float) -> None:
         patient_until = now + self._settings.patience
-        tenant = self.tenants.setdefault(demand.key, WaitingTenant(demand, now, patient_until))
+        tenant = self.tenants.get(demand.key) or WaitingTenant(demand, now, patient_until)
         self._unindex(tenant.demand, leaves_owner=demand.owner != tenant.demand.owner)
         if demand.nominated != tenant.demand.nominated or tenant.state is State.GONE:
             tenant.patient_until, tenant.free_since = patient_until, None
-        self._by_owner.setdefault(demand.owner, {})[demand.key] = tenant
-        if demand.heard and (tenant.demand is demand or not tenant.demand.heard):
-            self._first_heard(tenant, demand.owner, now)
-        tenant.demand = demand
+        first_heard = demand.heard and (tenant.demand is demand or not tenant.demand.heard)
+        self._tenants.set_demand(tenant, demand)
+        if first_heard:
+            self.unused.first_heard(tenant, now)
         if demand.nominated:
             with self._guard(tenant, now):
                 self._nominated(tenant, now)
         else:
-            self._move(tenant, State.UNDECIDED)  # any reservation stands until the next decision
+            self._tenants.move(
+                tenant, State.UNDECIDED
+            )  # any reservation stands until the next decision
         if demand.urgent or demand.nominated or now >= tenant.patient_until:
             self._queue.add(tenant)
         else:
@@ -163,47 +154,33 @@ class Reclaimer:
 
     def _nominated(self, tenant: WaitingTenant, now: float) -> None:
         demand = tenant.demand
-        self._reserve(tenant, {demand.nominated: demand.pod_sets}, now)
+        self._tenants.reserve(tenant, {demand.nominated: demand.pod_sets}, now)
         if not still_fits(self._ledger, demand, self._ledger.nodes[demand.nominated]):
             # Preemptions that overlap share a deadline, so they cannot block reclaim for ever.
             ends = self._preempting.values()
             self._preempting[demand.key] = min(ends, default=now + _PREEMPTION_LAG)
 
-    def _first_heard(self, tenant: WaitingTenant, owner: str, now: float) -> None:
-        """Its scheduler may only have been down, so that time is not held against anyone."""
-        tenant.free_since = tenant.ignored_since = None
-        if self._backoff.awaits_scheduler(owner) and self._backoff.reset(owner):
-            for each in self._by_owner[owner].values():
-                each.backoff_until, each.tried = 0, set()
-                if each.state in (State.BACKING_OFF, State.UNHEARD):
-                    each.since, each.patient_until = now, now + self._settings.patience
-                    self._queue.add(each)
-
     def _demand_ended(self, tenant: WaitingTenant, now: float) -> None:
         demand = tenant.demand
         self._unindex(demand, leaves_owner=True)
         self._set_aside.put("reclaim", demand.key, None)
-        self._move(tenant, State.GONE)
+        self._tenants.move(tenant, State.GONE)
         if demand.key in self._demands.served:
-            if tenant.drained_for:
+            if tenant.drained_for or tenant.other_room:
                 self.waits.append(now - tenant.since)
-            # Whatever kept its owner's other tenants from binding may have passed.
-            if self._backoff.reset(demand.owner) or tenant.drained_for:
-                for other in self._by_owner.get(demand.owner, {}).values():
-                    if other.state in (State.BACKING_OFF, State.UNHEARD):
-                        self._queue.add(other)
+            self.unused.bound(tenant)
             self._ledger.release(demand.key)
         elif demand.linger and tenant.placement:
-            self._ledger.reserve(demand.key, tenant.placement, hard=False)
+            self._tenants.hold(tenant, hard=False)
             tenant.patient_until = now + demand.linger
             self._deadlines.set(demand.key, tenant.patient_until)
             return
         else:
-            self._release_unused(tenant, now)
+            self._tenants.release_unused(tenant, now)
         del self.tenants[demand.key]
 
     def _reserved_node_changed(self, tenant: WaitingTenant, info: NodeInfo, now: float) -> None:
-        if tenant.state not in (State.RESERVED, State.UNUSED):
+        if tenant.state not in (State.RESERVED, State.UNUSED) or info.name not in tenant.placement:
             return
         key, clearing = tenant.demand.key, tenant.free_since is None
         if clearing and not tenant.drained_for and not is_free(info, key):
@@ -212,8 +189,7 @@ class Reclaimer:
         if still_fits(self._ledger, tenant.demand, info):
             self._preempting.pop(key, None)
             if clearing and all(is_free(self._ledger.nodes[n], key) for n in tenant.placement):
-                tenant.free_since = now
-                self._deadlines.set(key, now + self._unused_after)
+                self.unused.became_free(tenant, now)
         elif tenant.demand.nominated:
             # A decision changes the node, so queueing the tenant at once would be a loop.
             self._deadlines.set(key, max(tenant.patient_until, now + self._settings.patience / 2))
@@ -238,7 +214,7 @@ class Reclaimer:
             try:
                 yield
             except Exception:
-                self._put_off(tenant, State.SET_ASIDE, now, until=now + _AFTER_AN_ERROR)
+                self._tenants.put_off(tenant, State.SET_ASIDE, now, until=now + _AFTER_AN_ERROR)
                 raise
 
     def _decide(self, tenant: WaitingTenant, now: float) -> tuple[Borrower, ...]:
@@ -248,30 +224,20 @@ class Reclaimer:
             if tenant.state is State.RESERVED and demand.nominated:
                 return unbound_borrowers(nodes[demand.nominated])
         elif tenant.state is State.GONE:
-            self._release_unused(tenant, now)
+            self._tenants.release_unused(tenant, now)
             del self.tenants[demand.key]
-            self.version += 1
-        elif self._is_ignored(tenant, now):
+        elif self.unused.is_ignored(tenant, now):
             self._backoff.unheard.add(demand.owner)
-            for each in self._by_owner[demand.owner].values():
+            for each in self._tenants.of_owner(demand.owner):
                 if each is tenant or not (each.demand.heard or each.drained_for):
-                    self._put_off(each, State.UNHEARD, now)
+                    self._tenants.put_off(each, State.UNHEARD, now)
         elif tenant.state in (State.RESERVED, State.UNUSED) and all(
             still_fits(self._ledger, demand, nodes[node]) for node in tenant.placement
         ):
-            self._await_binding(tenant, now)
+            return self.unused.await_binding(tenant, now)
         else:
             return self._place(tenant, now)
         return ()
-
-    def _is_ignored(self, tenant: WaitingTenant, now: float) -> bool:
-        """Whether `bindTimeout` has passed since it fitted, even if others have had its room."""
-        if tenant.ignored_since is None or tenant.drained_for:
-            return False
-        end = max(tenant.ignored_since, min(self.watched_since, now)) + self._settings.bind_timeout
-        if now < end:
-            self._deadlines.set(tenant.demand.key, end)
-        return now >= end
 
     def _place(self, tenant: WaitingTenant, now: float) -> tuple[Borrower, ...]:
         demand, before = tenant.demand, tenant.placement
@@ -279,24 +245,32 @@ class Reclaimer:
         tenant.placement = {}
         until = max(tenant.backoff_until, self._backoff.until(demand.owner))
         backing_off = now < until and not demand.nominated
+        over_quota = self._tenants.quotas.is_used_up(demand)
         if demand.owner in self._backoff.unheard and not demand.heard:
-            self._put_off(tenant, State.UNHEARD, now)
+            self._tenants.put_off(tenant, State.UNHEARD, now)
         elif backing_off and not before:
-            self._put_off(tenant, State.BACKING_OFF, now, until)
+            self._tenants.put_off(tenant, State.BACKING_OFF, now, until)
+        elif over_quota and not before:
+            self._tenants.put_off(tenant, State.OVER_QUOTA, now)
         elif not (room := self._search(tenant, before, now)):
             if demand.nominated:  # the scheduler counts on that node, so we do too
-                self._reserve(tenant, {demand.nominated: demand.pod_sets}, now)
+                self._tenants.reserve(tenant, {demand.nominated: demand.pod_sets}, now)
             else:
+                self._tenants.release_unused(tenant, now)
                 self._unschedulable.add(demand, now)
-                self._move(tenant, State.UNSCHEDULABLE)
-        elif room.victims and (backing_off or self._owner_is_late(tenant, now)):
-            self._put_off(tenant, State.BACKING_OFF, now, max(until, now + self._settings.patience))
+                self._tenants.move(tenant, State.UNSCHEDULABLE)
+        elif room.victims and (backing_off or self.unused.owner_is_late(tenant, now)):
+            self._tenants.put_off(
+                tenant, State.BACKING_OFF, now, max(until, now + self._settings.patience)
+            )
+        elif room.victims and over_quota:
+            self._tenants.put_off(tenant, State.OVER_QUOTA, now)
         else:
             self._unschedulable.discard(demand)
             if room.victims or room.placement.keys() - before.keys():
                 tenant.free_since = None
             tenant.drained_for |= bool(room.victims)
-            self._reserve(tenant, room.placement, now)
+            self._tenants.reserve(tenant, room.placement, now)
             return room.victims
         return ()
 
@@ -307,108 +281,28 @@ class Reclaimer:
             return room
         if self._unschedulable.cannot_fit(demand):
             return None
-        room = find_room(ledger, demand, prefer=before, avoid=tenant.tried)
+        prefer = [*before, *tenant.other_room]
+        room = find_room(ledger, demand, prefer=prefer, avoid=tenant.tried)
         if not room and tenant.tried:
             tenant.tried = set()
-            room = find_room(ledger, demand, prefer=before)
+            room = find_room(ledger, demand, prefer=prefer)
         if not room or not room.victims:
             return room
         movable = {
             other.demand: other.placement
-            for other in self._active.values()
-            if other.state is State.RESERVED and other.placement and not other.demand.nominated
+            for other in self._tenants.active.values()
+            if other.state is State.RESERVED and other.placement
+            if not (other.demand.nominated or other.other_room)
         }
         if not (places := repack(ledger, demand, movable)):
             return room
         for other in movable:
             self.tenants[other.key].free_since = None
-            self._reserve(self.tenants[other.key], places[other.key], now)
+            self._tenants.reserve(self.tenants[other.key], places[other.key], now)
         return Room(places[demand.key], ())
-
-    def _owner_is_late(self, tenant: WaitingTenant, now: float) -> bool:
-        """Whether another tenant of its owner has not yet taken the room of a drain."""
-        return any(
-            other.drained_for
-            and other.free_since is not None
-            and now - other.free_since > self._settings.patience
-            and other.demand.owner == tenant.demand.owner
-            for other in self._active.values()
-            if other is not tenant
-        )
-
-    def _await_binding(self, tenant: WaitingTenant, now: float) -> None:
-        """Room that stands free is opened to other tenants, and in the end to borrowers."""
-        demand = tenant.demand
-        if tenant.free_since is None or demand.nominated:
-            return
-        since = max(tenant.free_since, min(self.watched_since, now))
-        if now < since + self._unused_after:
-            self._deadlines.set(demand.key, since + self._unused_after)
-            return
-        if tenant.state is State.RESERVED:
-            self._ledger.reserve(demand.key, tenant.placement, hard=False)
-            self._move(tenant, State.UNUSED)
-            if tenant.drained_for:
-                tenant.backoff_until = self._backoff.start(demand, now)
-            elif not demand.heard and tenant.ignored_since is None:
-                tenant.ignored_since = since
-                self._queue.add(tenant)
-        if not tenant.drained_for:
-            return  # after a verdict it keeps this room: nothing would show when to take it back
-        if now < since + self._settings.bind_timeout:
-            self._deadlines.set(demand.key, since + self._settings.bind_timeout)
-            return
-        tenant.tried.update(tenant.placement)
-        self._put_off(tenant, State.BACKING_OFF, now, tenant.backoff_until)
-
-    def _reserve(self, tenant: WaitingTenant, placement: Placement, now: float) -> None:
-        tenant.placement = placement
-        self._ledger.reserve(tenant.demand.key, placement, hard=True)
-        self._move(tenant, State.RESERVED)
-        for node in placement:
-            self.awaited.update(self._ledger.nodes[node].draining)
-        if tenant.free_since is not None:
-            self._deadlines.set(tenant.demand.key, now)
-
-    def _release_unused(self, tenant: WaitingTenant, now: float) -> None:
-        for node, pod_sets in tenant.placement.items():
-            for each in pod_sets:
-                asked = {name: n * each.count for name, n in each.shape.requests.items()}
-                self._ledger.start_cooldown(self._ledger.nodes[node], asked, now)
-        self._ledger.release(tenant.demand.key)
-        tenant.placement = {}
-
-    def _put_off(
-        self, tenant: WaitingTenant, state: State, now: float, until: float = math.inf
-    ) -> None:
-        """Gives up any room that it has."""
-        if tenant.placement:
-            self.version += 1
-            self._release_unused(tenant, now)
-            tenant.drained_for, tenant.free_since = False, None
-        tenant.ignored_since = None
-        self._unschedulable.discard(tenant.demand)
-        self._deadlines.set(tenant.demand.key, until)
-        self._move(tenant, state)
-
-    def _move(self, tenant: WaitingTenant, state: State) -> None:
-        tenant.move_to(state)
-        self.version += self._wants_gpus(tenant) or tenant.drained_for
-        if state in (State.UNDECIDED, State.RESERVED):
-            self._active[tenant.demand.key] = tenant
-        else:
-            self._active.pop(tenant.demand.key, None)
 
     def _unindex(self, demand: Demand, *, leaves_owner: bool) -> None:
         self._unschedulable.discard(demand)
         self._preempting.pop(demand.key, None)
-        others = self._by_owner.get(demand.owner, {})
-        if leaves_owner and others.pop(demand.key, None) is not None and not others:
-            del self._by_owner[demand.owner]
+        if leaves_owner and self._tenants.leave_owner(demand):
             self._backoff.unheard.discard(demand.owner)
-
-    def _wants_gpus(self, tenant: WaitingTenant) -> bool:
-        return any(
-            each.whole_node or not self._ledger.gpu_resources.isdisjoint(each.shape.requests)
-            for each in tenant.demand.pod_sets
-        )

@@ -1,5 +1,6 @@
 """A waiting tenant, and the states that it goes through."""
 
+import math
 from enum import Enum, auto
 
 import attrs
@@ -15,6 +16,7 @@ class State(Enum):
     RESERVED = auto()  # a search found it room, or its scheduler nominated a node
     UNUSED = auto()  # that room has stood free so long that other tenants may count on it
     UNSCHEDULABLE = auto()  # it would not fit with every borrower gone
+    OVER_QUOTA = auto()  # jobs ahead of it have room reserved, and will use up its quota
     BACKING_OFF = auto()  # it or another tenant of its owner did not use a drain
     UNHEARD = auto()  # it or another of its owner fitted, and their scheduler never said a word
     SET_ASIDE = auto()  # a decision for it raised an exception
@@ -22,12 +24,19 @@ class State(Enum):
 
 
 _CHANGED = {State.UNDECIDED, State.RESERVED, State.SET_ASIDE}  # after a change of its demand
-_SEARCHED = {State.RESERVED, State.UNSCHEDULABLE, State.BACKING_OFF, State.UNHEARD}
+_SEARCHED = {
+    State.RESERVED,
+    State.UNSCHEDULABLE,
+    State.OVER_QUOTA,
+    State.BACKING_OFF,
+    State.UNHEARD,
+}
 TRANSITIONS = {
     State.UNDECIDED: _CHANGED | _SEARCHED | {State.GONE},
     State.RESERVED: _CHANGED | _SEARCHED | {State.GONE, State.UNUSED},
     State.UNUSED: _CHANGED | _SEARCHED | {State.GONE},
     State.UNSCHEDULABLE: _CHANGED | _SEARCHED | {State.GONE},
+    State.OVER_QUOTA: _CHANGED | _SEARCHED | {State.GONE},
     State.BACKING_OFF: _CHANGED | _SEARCHED | {State.GONE},
     State.UNHEARD: _CHANGED | _SEARCHED | {State.GONE},
     State.SET_ASIDE: _CHANGED | _SEARCHED | {State.GONE},
@@ -48,7 +57,11 @@ class WaitingTenant:
     backoff_until: float = 0
     losses: int = 0  # of its room, in quick succession
     lost_at: float = 0
-    tried: set[str] = attrs.Factory(set)  # nodes that were cleared for it in vain
+    tried: set[str] = attrs.Factory(set)  # nodes that had room for it in vain
+    other_room: Placement = attrs.Factory(dict)  # cleared too, since it left its own room unused
+    tries: int | None = None  # of other room; None until it has begun its owner's back-off
+    tried_at: float = -math.inf
+    cleared_by: float = -math.inf  # the first look that may find the other room free
 
     def retry_after_loss(self, now: float) -> float:
         """When to search again. Tenants that keep taking each other's room must not stop others."""

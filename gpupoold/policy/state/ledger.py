@@ -234,14 +234,17 @@ class Ledger:
         self.drains[name] = attrs.evolve(drain, stuck=True)
         self._count_borrower(drain.borrower, 1)
 
-    def reserve(self, key: str, placement: Placement, *, hard: bool) -> None:
+    def reserve(
+        self, key: str, placement: Placement, *, hard: bool, soft: Placement | None = None
+    ) -> None:
+        """`soft` is room on further nodes, which other tenants may count on in any case."""
         self.release(key)
-        self._reservations[key] = placement
+        self._reservations[key] = {**soft, **placement} if soft else placement
         if hard and any(each.shape.anti_affinity for sets in placement.values() for each in sets):
             self.reserved_apart[key] = placement
-        for node, pod_sets in placement.items():
+        for node, pod_sets in self._reservations[key].items():
             info = self._touch(node)
-            info.reservations[key] = Reservation(pod_sets, hard)
+            info.reservations[key] = Reservation(pod_sets, hard and node in placement)
             self._count_reservation(info, info.reservations[key], 1)
 
     def release(self, key: str) -> None:

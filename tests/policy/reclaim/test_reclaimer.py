@@ -206,14 +206,6 @@ def test_nobody_waits_for_a_drain_that_was_given_up_on():
     assert world.ledger.nodes["a"].spare["nvidia.com/gpu"] == 1
 
 
-def test_each_retry_clears_another_node_until_all_have_been_tried():
-    world = full(a=1, b=1)
-    world.tenant("job", 1)
-    for _ in range(3):
-        world.settle().settle(after=15).settle(after=45).settle(after=7200)
-    assert [drain.borrower.node for drain in world.drains] == ["b", "a", "a", "b"]
-
-
 def test_a_run_of_nominations_does_not_hold_up_another_tenant():
     world = full(a=2, b=8)
     world.tenant("nominee", 1, waiting=Waiting(nominated="a"))

@@ -1,0 +1,85 @@
+"""Pods with `spec.nodeName` that the kubelet has failed."""
+
+import attrs
+import pytest
+
+from gpupoold.api.names import DrainReason
+from gpupoold.api.records import Refused
+from tests.support import scheduler_objects as o
+from tests.support.feed import read
+from tests.support.world import NEVER, World
+
+RECLAIM = DrainReason.TENANT_RECLAIM
+
+
+def full():
+    return World(a=4, b=4).pool().workload("chat", 8).settle()
+
+
+def refuse(world, name, gpus, node="a"):
+    world.tenant(name, gpus, node=node)
+    world.observe(world.tenants.pop(name), Refused(name, "job"))
+    return world
+
+
+@pytest.mark.parametrize(
+    ("reason", "refused"),
+    [
+        ("UnexpectedAdmissionError", True),
+        ("OutOfnvidia.com/gpu", True),
+        ("OutOfcpu", True),
+        ("TopologyAffinityError", True),
+        ("NodeAffinity", False),
+        ("Evicted", False),
+        ("", False),
+    ],
+)
+def test_only_a_failure_for_lack_of_room_is_a_refusal(reason, refused):
+    pod = o.pod("a", 1, nodeName="n") | {"status": {"phase": "Failed", "reason": reason}}
+    assert read(pod) == (Refused("uid-a") if refused else None)
+
+
+def test_its_room_is_cleared_and_kept_for_the_next_try():
+    world = refuse(full(), "first", 2)
+    assert world.think() == [RECLAIM] * 2
+    world.observe(Refused("first", "job"), None)  # as a DaemonSet deletes it
+    assert world.settle().settle(after=15).settle(after=40).lent("a") == 2
+    world.tenant("second", 2, node="a").think()
+    assert (world.reclaim.tenants, world.waits, len(world.drains)) == ({}, [55], 2)
+
+
+def test_tries_that_come_too_early_cost_nothing_more_and_each_replica_has_room():
+    world = refuse(full(), "first", 1)
+    world.tenant("x", 1, node="a").tenant("y", 1, node="a")
+    for name in "xy":
+        world.observe(world.tenants.pop(name), Refused(name, "job"))
+    assert world.think() == [RECLAIM] * 2
+    for index in range(50):
+        assert refuse(world, f"try-{index}", 1).think(after=0.1) == []
+    assert (len(world.reclaim.tenants), world.settle().lent("a")) == (2, 2)
+
+
+def test_room_is_lent_again_if_no_try_comes_and_a_late_one_is_served():
+    world = refuse(full(), "first", 2)
+    assert world.settle().settle(after=15).settle(after=45).lent() == 8
+    assert world.settle(after=60).reclaim.tenants == {}
+    assert refuse(world, "late", 2).think() == [RECLAIM] * 2
+
+
+def test_nothing_is_drained_if_tenants_hold_the_room():
+    world = World(a=4, b=4).tenant("other", 3, node="a").pool().workload("chat", 8).settle()
+    assert refuse(world, "first", 2).think() == []
+    assert world.settle(after=100).drains == []
+
+
+def test_a_refusal_that_was_not_seen_to_happen_may_be_old():
+    world = full()
+    world.observe(None, Refused("old", "job"))
+    assert world.think() == []
+
+
+def test_a_next_try_that_goes_through_a_scheduler_is_not_counted_twice():
+    world = refuse(full(), "first", 2)
+    world.think()
+    assert world.tenant("second", 2, waiting=attrs.evolve(NEVER, owner="job")).think() == []
+    assert list(world.reclaim.tenants) == ["second"]
