@@ -25,6 +25,7 @@ _CLUSTER_WIDE = (
     "ClusterRole",
     "ClusterRoleBinding",
     "PersistentVolume",
+    "StorageClass",
     "MutatingWebhookConfiguration",
     "ValidatingWebhookConfiguration",
     "ValidatingAdmissionPolicy",

@@ -5,6 +5,7 @@ import ipaddress
 import itertools
 import random
 import socket
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -32,7 +33,9 @@ class Kubelets:
         self.processes = processes
         self.speed = speed
         self.engines: Callable[[BoundPod], SimulatedEngine] | None = None
-        self.writing = asyncio.Semaphore(32)
+        self.calling = asyncio.Semaphore(32)
+        self.admitting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by node
+        self.admitted: dict[str, dict[str, Counter[str]]] = defaultdict(dict)  # by node and UID
         self.pods: dict[str, SimulatedPod] = {}  # by UID, until both process and object are gone
         self._label_selector = label_selector
 

@@ -4,16 +4,18 @@ import asyncio
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import msgspec
 
 from gpupoold.api import Json, names
 from gpupoold.kube.client import ApiError, path_of
 from gpupoold.kube.wire import Meta, Wire
+from gpupoold.sandbox.admission import rejection, requests_of
 from gpupoold.sandbox.container import Behaviour, Container
 from gpupoold.sandbox.engine import SimulatedEngine
 from gpupoold.sandbox.objects import BEHAVIOUR
@@ -23,6 +25,8 @@ from gpupoold.settings.units import format_time
 if TYPE_CHECKING:
     from gpupoold.sandbox.kubelets import Kubelets
 
+T = TypeVar("T")
+
 _START = 1.0  # from binding until the process runs
 _BACK_OFF = 10.0  # before a container that has exited is started again
 _OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory"
@@ -30,6 +34,7 @@ _OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory"
 
 class _Spec(Wire):
     containers: list[Json]
+    node_name: str
     restart_policy: str = "Always"
     termination_grace_period_seconds: int = 30
     active_deadline_seconds: int | None = None
@@ -59,11 +64,14 @@ class SimulatedPod:
         self._path = path_of("v1", "pods", pod.metadata.namespace, self.name)
         asked = _environment(self._spec, ip).get(BEHAVIOUR)
         self.behaviour = next((each for each in Behaviour if each == asked), Behaviour.NORMAL)
+        self._requests = requests_of(pod.spec.containers)
+        self._admitted = kubelets.admitted[pod.spec.node_name]
         self._started = time.time()
         self._restarts = 0
         self._last_state: Json = {}
         self._grace: int | None = None  # the first grace period is final
         self._expired = False
+        self._gone = False
         self._deleted = asyncio.Event()
         self._changed = asyncio.Event()
         self.observe(pod)
@@ -88,6 +96,9 @@ class SimulatedPod:
     def observe(self, pod: BoundPod | None) -> None:
         """Takes each new state of the object, and None once it has gone."""
         self._pod = pod or self._pod
+        if pod is None:  # even if its process runs on
+            self._gone = True
+            self._release()
         if pod is None or pod.metadata.deletion_timestamp:
             self._deleted.set()
             if self._grace is None:
@@ -97,13 +108,32 @@ class SimulatedPod:
     async def run(self) -> None:
         if self.behaviour is Behaviour.UNATTENDED:
             return
-        if self._pod.status.phase not in ("Succeeded", "Failed"):
+        if self._pod.status.phase not in ("Succeeded", "Failed") and await self._admit():
             async with asyncio.TaskGroup() as tasks:
                 await self._run_until_stopped(tasks)
+            self._release()
             await self._report_end()
         await self._deleted.wait()
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": self._pod.metadata.uid}}
-        await self._write(lambda: self._kubelets.client.delete(self._path, options))
+        await self._insist(lambda: self._kubelets.client.delete(self._path, options))
+
+    async def _admit(self) -> bool:
+        """Takes its room on the node, or fails for good. A node admits its pods in turn."""
+        name = self._pod.spec.node_name
+        async with self._kubelets.admitting[name]:
+            path = path_of("v1", "nodes", "", name)
+            node = await self._insist(lambda: self._kubelets.client.get(path))
+            used = sum(self._admitted.values(), Counter[str]())
+            rejected = rejection(self._requests, used, node) if node else {}
+            if not (rejected or self._gone):
+                self._admitted[self._pod.metadata.uid] = self._requests
+        if rejected:
+            status = {"phase": "Failed", "startTime": format_time(self._started), **rejected}
+            await self._insist(lambda: self._patch_status(status, []))
+        return not rejected
+
+    def _release(self) -> None:
+        self._admitted.pop(self._pod.metadata.uid, None)
 
     async def _run_until_stopped(self, tasks: asyncio.TaskGroup) -> None:
         restarting = tasks.create_task(self._keep_running(tasks))
@@ -207,7 +237,7 @@ class SimulatedPod:
             {"type": kind, "status": str(ready), "lastTransitionTime": format_time(time.time())}
             for kind in ("ContainersReady", "Ready")
         ]
-        await self._write(lambda: self._patch_status(status, own))
+        await self._insist(lambda: self._patch_status(status, own))
 
     async def _patch_status(self, status: Json, own: list[Json]) -> None:
         """The scheduler writes conditions too, and a merge patch replaces the whole list."""
@@ -227,16 +257,15 @@ class SimulatedPod:
                     raise
             pod = msgspec.convert(await client.get(self._path), BoundPod)
 
-    async def _write(self, request: Callable[[], Awaitable[object]]) -> None:
-        """Retries until the API server is back, or the pod has gone."""
+    async def _insist(self, request: Callable[[], Awaitable[T]]) -> T | None:
+        """Retries until the API server is back, or the object has gone."""
         while True:
             try:
-                async with self._kubelets.writing:
-                    await request()
-                return
+                async with self._kubelets.calling:
+                    return await request()
             except ApiError as error:
                 if error.status in (404, 409):
-                    return
+                    return None
                 if error.status in (400, 422):
                     raise
             await asyncio.sleep(0.2)

@@ -39,6 +39,37 @@ async def test_a_pod_runs_and_frees_its_gpus_when_deleted_or_finished(cluster):
     assert (await cluster.status(second))["phase"] == "Succeeded"
 
 
+async def test_a_pod_that_names_a_full_node_is_rejected_until_the_holder_has_gone(cluster):
+    holder = tenant("holder", 3, nodeName="a", requests={"cpu": "100"}, behaviour="never-exits")
+    await cluster.running(await cluster.create(node("a", 4), holder))
+    await cluster.delete(holder)
+
+    async def outcome(name, gpus):
+        pod = await cluster.create(tenant(name, gpus, nodeName="a", requests={"cpu": "30"}))
+
+        async def decided():
+            status = await cluster.status(pod)
+            return status["phase"] != "Pending" and status
+
+        status = await eventually(decided)
+        return status["phase"], status.get("reason"), status.get("message")
+
+    assert await outcome("short-of-both", 2) == (
+        "Failed",
+        "UnexpectedAdmissionError",
+        "Pod was rejected: Allocate failed due to requested number of devices unavailable for "
+        "nvidia.com/gpu. Requested: 2, Available: 1, which is unexpected",
+    )
+    assert await outcome("short-of-cpu", 1) == (
+        "Failed",
+        "OutOfcpu",
+        "Pod was rejected: Node didn't have enough resource: cpu, requested: 30000, "
+        "used: 100000, capacity: 128000",
+    )
+    await cluster.delete(holder, grace=0)
+    assert await outcome("next-try", 4) == ("Running", None, None)
+
+
 async def test_the_scheduler_preempts_and_its_mark_survives_the_kubelets_reports(cluster):
     low = tenant("low", 8, priorityClassName="gpupoold-low", behaviour="never-exits")
     await cluster.running(await cluster.create(node("a"), low))
