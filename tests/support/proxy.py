@@ -16,6 +16,7 @@ class Call:
     path: str
     query: dict
     token: str = attrs.field(repr=False)
+    body: bytes = attrs.field(repr=False)
 
     @property
     def is_watch(self):
@@ -184,7 +185,8 @@ class Proxy:
 
     async def _handle(self, request):
         token = request.headers.get("Authorization", "").removeprefix("Bearer ")
-        self.calls.append(call := Call(request.method, request.path, dict(request.query), token))
+        call = Call(request.method, request.path, dict(request.query), token, await request.read())
+        self.calls.append(call)
         exchange = Exchange(self, request)
         self._open[exchange] = call
         try:
