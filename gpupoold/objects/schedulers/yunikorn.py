@@ -16,6 +16,6 @@ def _gang_size(text: str) -> str:
 
 
 YUNIKORN = Integration(
-    [keys.YUNIKORN_APP, keys.YUNIKORN_PLACEHOLDER],
+    [keys.YUNIKORN_APP, *keys.YUNIKORN_PLACEHOLDER],
     {keys.YUNIKORN_TASK_GROUP: short, keys.YUNIKORN_TASK_GROUPS: _gang_size},
 )

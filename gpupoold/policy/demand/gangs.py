@@ -10,6 +10,7 @@ import attrs
 from gpupoold.api.records import Labels, Tenant, Toleration
 from gpupoold.api.records.demand import MAX_POD_SETS, Demand, PodSet, TopologyRequest
 from gpupoold.api.records.schedulers import Group, Scheduler, Shared
+from gpupoold.policy.demand.quotas import Limit
 from gpupoold.policy.demand.reshape import devices, tolerating, with_labels
 
 # The job needs no more pods at once, so each that waits is a demand of its own.
@@ -32,6 +33,7 @@ class SharedObjects:
     """The schedulers' queues and the like: `shared[Queue]` has each Queue by name."""
 
     def __init__(self) -> None:
+        self.taken_over: set[str] = set()  # UIDs of the borrowers that YuniKorn schedules
         self._by_class: dict[type, dict[str, Any]] = {}
 
     def __getitem__(self, kind: type[S]) -> dict[str, S]:
@@ -56,6 +58,7 @@ class Job:
     refused: int = 0  # pending pods that their scheduler has turned down
     urgent: int = 0  # those of them that it will not preempt for either
     outcome: JobDemand = None  # the last one
+    limits: tuple[Limit, ...] = ()  # the last ones
 
     @property
     def title(self) -> str:

@@ -1,5 +1,6 @@
 """Rewrites shapes to say what a scheduler knows about a pod and its spec does not."""
 
+from collections import Counter
 from collections.abc import Container, Iterable
 
 import attrs
@@ -11,6 +12,13 @@ from gpupoold.api.records.demand import PodSet
 
 def devices(requests: Resources) -> dict[str, int]:
     return {name: amount for name, amount in requests.items() if "/" in name}
+
+
+def total_requests(pod_sets: Iterable[PodSet]) -> Counter[str]:
+    total = Counter[str]()
+    for each in pod_sets:
+        total.update({name: n * each.count for name, n in each.shape.requests.items()})
+    return total
 
 
 def on_any(shape: Shape, choices: Iterable[Selector]) -> Shape:

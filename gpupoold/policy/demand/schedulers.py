@@ -14,6 +14,8 @@ from gpupoold.policy.demand import (
     volcano,
     yunikorn,
 )
+from gpupoold.policy.demand.gangs import Job
+from gpupoold.policy.demand.quotas import Limit
 
 # `job_of` gives a pod's job and role, and `demand` what a job needs. The first to name a job has
 # the pod. Kueue can sit on top of any scheduler, so it is last, unless it places the pod itself.
@@ -25,6 +27,7 @@ SCHEDULERS = {
     Scheduler.COSCHEDULING: (coscheduling.job_of, coscheduling.demand),
     Scheduler.KUEUE: (kueue.job_of, kueue.demand),
 }
+_LIMITS = {Scheduler.YUNIKORN: yunikorn.limits}
 _REFUSALS = ("Unschedulable", "Schedulable")  # Volcano says the second if only its gang fails
 
 
@@ -42,6 +45,11 @@ def membership(pod: Tenant) -> Membership | None:
         if name:
             return Membership(scheduler, name, role)
     return None
+
+
+def limits(job: Job) -> tuple[Limit, ...]:
+    """What the job's demand, or each of its pods' own, must stay within."""
+    return _LIMITS[job.scheduler](job) if job.scheduler in _LIMITS else ()
 
 
 def held(pod: Tenant, waiting: Waiting) -> bool:
