@@ -105,7 +105,10 @@ class Observed:
         tenant = new if isinstance(new, Tenant) else None
         if was or tenant:
             self._tenant_changed(was, tenant, now)
+        if isinstance(old, Borrower) and not isinstance(new, Borrower):
+            self.demands.borrower_changed(old.uid, None)
         if isinstance(new, Borrower):
+            self.demands.borrower_changed(new.uid, new)
             new = self._compared_with_plan(new)
             self.health.observe(old if isinstance(old, Borrower) else None, new, now)
             self.ledger.put_borrower(new)

@@ -5,11 +5,12 @@ from typing import Any
 
 import attrs
 
-from gpupoold.api.records import Shape, Tenant, Waiting
+from gpupoold.api.records import Borrower, Shape, Tenant, Waiting
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject
-from gpupoold.policy.demand import kai, schedulers
+from gpupoold.policy.demand import kai, schedulers, yunikorn
 from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, PodSignature, SharedObjects
+from gpupoold.policy.demand.quotas import within
 from gpupoold.policy.demand.reshape import with_labels
 from gpupoold.policy.demand.schedulers import SCHEDULERS, Membership, membership
 from gpupoold.policy.selectors import selected_keys
@@ -63,6 +64,13 @@ class Demands:
                 self._unbound[new.uid] = new, job
                 self._stale_pods.add(new.uid)
 
+    def borrower_changed(self, uid: str, new: Borrower | None) -> None:
+        taken_over = self._shared.taken_over
+        before = bool(taken_over)
+        (taken_over.add if new and yunikorn.has_taken_over(new) else taken_over.discard)(uid)
+        if bool(taken_over) != before:
+            self._stale_schedulers.add(Scheduler.YUNIKORN)
+
     def group_changed(self, old: SchedulerObject | None, new: SchedulerObject | None) -> None:
         if old:
             records, name = self._home(old)
@@ -100,8 +108,14 @@ class Demands:
     def _job_demand(self, job: Job) -> Demand | None:
         _, demand = SCHEDULERS[job.scheduler]
         outcome: JobDemand = PER_POD  # failing all else, its pods are served one by one
+        limits, job.limits = job.limits, ()
         with self._set_aside.guard("job", job.key, job.title):
+            job.limits = schedulers.limits(job)
             outcome = demand(job)
+        if isinstance(outcome, Demand):
+            outcome = within(job.limits, outcome)
+        if outcome == job.outcome == PER_POD and limits != job.limits:
+            self._stale_pods.update(job.unbound)
         if (outcome == PER_POD) != (job.outcome == PER_POD):
             self._stale_pods.update(job.unbound)
         if outcome == PER_POD and job.placed:
@@ -116,8 +130,10 @@ class Demands:
         pod, job = self._unbound.get(uid, (None, None))
         if not pod or not (waiting := pod.waiting) or schedulers.held(pod, waiting):
             return None
-        alone = not job or job.outcome == PER_POD or waiting.nominated
-        return schedulers.pod_demand(pod, waiting) if alone else None
+        if not job or waiting.nominated:
+            return schedulers.pod_demand(pod, waiting)
+        alone = job.outcome == PER_POD
+        return within(job.limits, schedulers.pod_demand(pod, waiting)) if alone else None
 
     def _home(self, record: SchedulerObject) -> tuple[dict[str, Any], str]:
         if isinstance(record, Group):
