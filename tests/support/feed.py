@@ -26,6 +26,10 @@ def read(made):
     return source.record(msgspec.json.decode(json.dumps(made), type=source.wire))
 
 
+def key_of(made):
+    return made["apiVersion"], made["kind"], made["metadata"]["name"]
+
+
 class Feed:
     def __init__(self, *objects):
         self.demands = Demands(strict(SetAside()))
@@ -43,7 +47,7 @@ class Feed:
         return self.demands.refresh()
 
     def _store(self, made, new):
-        key = made["apiVersion"], made["kind"], made["metadata"]["name"]
+        key = key_of(made)
         old, self._records[key] = self._records.get(key), new
         is_pod = made["kind"] == "Pod"
         (self.demands.tenant_changed if is_pod else self.demands.group_changed)(old, new)

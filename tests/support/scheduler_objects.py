@@ -99,15 +99,18 @@ def kai_pod(group, index, gpus=0, notes=(), labels=(), **more):
     return pod(f"{group}-{index}", gpus, notes=notes, labels=labels, **more)
 
 
-def yunikorn_pod(app, index, gpus, size, *, placeholder=True, **more):
-    groups = [{"name": "workers", "minMember": size, "minResource": {GPU: gpus}}]
+def yunikorn_pod(app, index, gpus, size=0, *, placeholder=True, mark="internal.", **more):
+    """With a `size`, a pod or a placeholder of a gang. One over quota has no `verdict`."""
+    placeholder = placeholder and size
+    groups = [{"name": "workers", "minMember": size, "minResource": {GPU: str(gpus)}}]
     notes = {
         "yunikorn.apache.org/task-group-name": "workers",
         "yunikorn.apache.org/task-groups": json.dumps(groups),
-        **({"yunikorn.apache.org/placeholder": "true"} if placeholder else {}),
+        **({f"{mark}yunikorn.apache.org/placeholder": "true"} if placeholder else {}),
     }
     labels = {"yunikorn.apache.org/app-id": app, "yunikorn.apache.org/queue": "root.team"}
     name = f"tg-{app}-workers-{index}" if placeholder else f"{app}-{index}"
+    notes = notes if size else {}
     return pod(name, gpus, notes=notes, labels=labels, schedulerName="yunikorn", **more)
 
 

@@ -12,6 +12,12 @@ from tests.support.feed import Feed
 
 NEVER = {"preemptionPolicy": "Never"}
 GATED = {"schedulingGates": [{"name": "example.com/later"}]}
+HERE = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]}
+PINNED = {
+    "nodeAffinity": {
+        "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [HERE]}
+    }
+}
 HALF = {"gpu-fraction": "0.5"}
 
 
@@ -216,7 +222,20 @@ CASES = {
         ["1x0 now"],
     ),
     "YuniKorn: a refused pod": ([o.pod("a", 2, schedulerName="yunikorn")], ["1x2 now"]),
-    "YuniKorn: a pod over quota": (
+    "YuniKorn: a pod over quota": ([o.yunikorn_pod("job", 0, 2, verdict="")], []),
+    "YuniKorn: one that names no application": (
+        [o.pod("a", 2, schedulerName="yunikorn", verdict="")],
+        [],
+    ),
+    "YuniKorn: a pod that asks more than those within quota": (
+        [o.yunikorn_pod("job", 0, 1), o.yunikorn_pod("job", 1, 2, verdict="")],
+        ["1x1 now"],
+    ),
+    "YuniKorn: a DaemonSet's pod is never marked": (
+        [o.pod("a", schedulerName="yunikorn", verdict="", affinity=PINNED)],
+        ["1x0 soon"],
+    ),
+    "YuniKorn: a pod that was skipped for quota": (
         [o.pod("a", 2, schedulerName="yunikorn", verdict="SchedulingSkipped")],
         [],
     ),
@@ -227,6 +246,7 @@ CASES = {
         ],
         ["2x8 now"],
     ),
+    "YuniKorn before 1.6: a gang": (pods(o.yunikorn_pod, 2, 8, 2, mark=""), ["2x8 now"]),
     "YuniKorn: placeholders that are bound count": (
         [o.yunikorn_pod("job", 0, 8, 2, nodeName="n"), o.yunikorn_pod("job", 1, 8, 2)],
         ["1x8 now"],
@@ -235,7 +255,7 @@ CASES = {
     "YuniKorn: a gang over quota": (
         [
             o.yunikorn_pod("job", 0, 8, 2),
-            o.yunikorn_pod("job", 1, 8, 2, verdict="SchedulingSkipped"),
+            o.yunikorn_pod("job", 1, 8, 2, verdict=""),
         ],
         [],
     ),
