@@ -86,6 +86,8 @@ NOTHING = [
     o.coscheduling_pod("too-wide", 0, 3, **on("coscheduling")),
     o.kai_group("over-limit", 2, "OverLimit"),
     *gang(o.kai_pod, "over-limit", 2, 1, **on("kai")),
+    o.kai_group("full-queue", 1, queue="full"),
+    o.kai_pod("full-queue", 0, 1, **on("fraction")),
     o.kai_group("huge-share", 1),
     o.kai_pod("huge-share", 0, notes={"gpu-memory": "200000"}, **on("fraction")),
     *gang(o.yunikorn_pod, "over-quota", 2, 1, 2, verdict="", **on("yunikorn")),
@@ -113,9 +115,11 @@ PODS = {
     "fusion": [o.fusion_pod("fusion", **on("fusion"))],
 }
 GROUPS = [
+    o.kai_topology("cluster", node="kubernetes.io/hostname"),
+    o.kai_queue("full", limit=4, allocated=4),
     o.volcano_group("volcano", 3, 3),
     o.coscheduling_group("coscheduling", 3),
-    o.kai_group("kai", 1),
+    o.kai_group("kai", 1, **o.kai_level("node")),
     o.kai_group("fraction", 2),
     k.kueue_flavor("lane", {"lane": "kueue"}),
 ]

@@ -8,7 +8,7 @@ from gpupoold.objects.pods import Pod, read_pod
 from gpupoold.objects.schedulers.integrations import SOURCES
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.state.set_aside import SetAside
-from tests.support.scheduler_objects import GPU
+from tests.support.scheduler_objects import GPU, plural
 from tests.support.world import strict
 
 
@@ -20,8 +20,7 @@ def read(made):
     [source] = [
         each
         for each in SOURCES
-        if (each.group, each.resource) == (group, f"{made['kind'].lower()}s")
-        and version in each.versions
+        if (each.group, each.resource) == (group, plural(made["kind"])) and version in each.versions
     ]
     return source.record(msgspec.json.decode(json.dumps(made), type=source.wire))
 

@@ -1,9 +1,14 @@
 """API objects, shaped as each scheduler and its controllers write them."""
 
 import json
+import re
 
 GPU = "nvidia.com/gpu"
 NAMESPACE = "default"
+
+
+def plural(kind):
+    return re.sub("y$", "ie", kind.lower()) + "s"
 
 
 def pod_spec(gpus=0, *, resource=GPU, cpu="100m", **spec):
@@ -88,8 +93,27 @@ def kai_group(name, members, why="PodSchedulingErrors", **spec):
     refusal = condition("UnschedulableOnNodePool", "True", "Unschedulable")
     refusal |= {"nodePool": "default", "reasons": [{"reason": why, "message": ""}]}
     status = {"schedulingConditions": [refusal]} if why else None
-    spec = {"minMember": members, "queue": "team", **spec}
+    spec = {"minMember": members, "queue": "team", "priorityClassName": "train", **spec}
     return manifest("scheduling.run.ai/v2alpha2", "PodGroup", name, spec, status)
+
+
+def kai_queue(name="team", quota=-1, limit=-1, allocated=0, non_preemptible=0, parent="department"):
+    unlimited = {"quota": -1, "limit": -1, "overQuotaWeight": 1}
+    gpu = unlimited | {"quota": quota, "limit": limit}
+    spec = {"parentQueue": parent, "resources": {"gpu": gpu, "cpu": unlimited, "memory": unlimited}}
+    used = {"allocated": allocated, "allocatedNonPreemptible": non_preemptible}
+    status = {key: {GPU: str(amount)} for key, amount in used.items() if amount}
+    return manifest("scheduling.run.ai/v2", "Queue", name, spec, status, namespace="")
+
+
+def kai_topology(name, **labels):
+    """Each level is ALIAS=NODE_LABEL."""
+    levels = [{"nodeLabel": label, "alias": alias} for alias, label in labels.items()]
+    return manifest("kai.scheduler/v1alpha1", "Topology", name, {"levels": levels}, namespace="")
+
+
+def kai_level(level, topology="cluster"):
+    return {"topologyConstraint": {"topology": topology, "requiredTopologyLevel": level}}
 
 
 def kai_pod(group, index, gpus=0, notes=(), labels=(), **more):

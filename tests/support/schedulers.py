@@ -4,23 +4,23 @@ from collections import Counter
 
 from gpupoold.api import names
 from gpupoold.sandbox.cluster import path_to
+from tests.support.scheduler_objects import plural
 
-_CLUSTER_WIDE = ("Queue", "ResourceFlavor")
+_CLUSTER_WIDE = ("Queue", "ResourceFlavor", "Topology")
 _UNTIL_JUDGED = [{"name": "gpupoold.dev/test"}]
 
 
 def crd(group, kind, *versions):
     """The first version is the stored one. Without a status subresource, one write does it all."""
-    plural = f"{kind.lower()}s"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
-        "metadata": {"name": f"{plural}.{group}"},
+        "metadata": {"name": f"{plural(kind)}.{group}"},
         "spec": {
             "group": group,
             "scope": "Cluster" if kind in _CLUSTER_WIDE else "Namespaced",
-            "names": {"kind": kind, "plural": plural},
+            "names": {"kind": kind, "plural": plural(kind)},
             "versions": [
                 {"name": name, "served": True, "storage": name == versions[0], "schema": schema}
                 for name in versions
@@ -38,6 +38,8 @@ CRDS = [
     crd("batch.volcano.sh", "Job", "v1alpha1"),
     crd("scheduling.x-k8s.io", "PodGroup", "v1alpha1"),
     crd("scheduling.run.ai", "PodGroup", "v2alpha2"),
+    crd("scheduling.run.ai", "Queue", "v2"),
+    crd("kai.scheduler", "Topology", "v1alpha1"),
 ]
 
 

@@ -56,6 +56,23 @@ class Group:
 
 
 @attrs.frozen
+class SubGroup:
+    """A part of a KAI PodGroup, or the whole. It has either pods or children."""
+
+    name: str
+    minimum: int  # of its children, or else of its pods
+    children: tuple["SubGroup", ...] = ()
+    topology: str = ""  # the name of a Topology
+    level: str = ""  # of that Topology, one domain of which must hold all of its pods
+
+
+@attrs.frozen(kw_only=True)
+class KaiGroup(Group):
+    root: SubGroup
+    preemptible: bool | None  # None: its priority decides
+
+
+@attrs.frozen
 class Shared:
     """An object that applies to many jobs. No two of one class have the same name."""
 
@@ -71,6 +88,20 @@ class Queue(Shared):
     open: bool = True
     room: Resources = attrs.Factory(dict)  # left under its cap, for each capped resource
     parent: str = ""
+
+
+@attrs.frozen
+class KaiQueue(Queue):
+    """Its `room` is for preemptible jobs."""
+
+    scheduler = Scheduler.KAI
+    non_preemptible_room: Resources = attrs.Factory(dict)
+
+
+@attrs.frozen
+class KaiTopology(Shared):
+    scheduler = Scheduler.KAI
+    aliases: Mapping[str, str]  # with the node label that each stands for
 
 
 @attrs.frozen

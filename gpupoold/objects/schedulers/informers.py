@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -55,7 +56,8 @@ def scheduler_informers(
     for each in SOURCES:
         newest = f"/apis/{each.group}/{each.versions[0]}/{each.resource}"
         discover = partial(discovery.served_path, each)
-        unreadable = partial(read_unreadable, f"{each.resource.removesuffix('s')}.{each.group}")
+        kind = re.sub("ies$", "y", each.resource).removesuffix("s")
+        unreadable = partial(read_unreadable, f"{kind}.{each.group}")
         informers.append(
             watch(newest, each.wire, each.record, discover=discover, unreadable=unreadable)
         )

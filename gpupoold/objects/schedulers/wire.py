@@ -22,6 +22,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=150_000)]  # no cluster holds more 
 Roles = msgspec.Meta(max_length=1000)
 PodSets = msgspec.Meta(max_length=MAX_POD_SETS)
 _LONGEST_NAME = 317  # of a label's key, which is longer than that of an object
+Name = Annotated[str, msgspec.Meta(max_length=_LONGEST_NAME)]
 Reader = Callable[..., SchedulerObject | None]
 
 

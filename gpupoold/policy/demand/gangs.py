@@ -17,6 +17,8 @@ from gpupoold.policy.demand.reshape import devices, tolerating, with_labels
 PER_POD: Final = "per pod"
 _MOST_VALUES = 4  # of a label that tells a large gang's roles apart, and not its pods
 JobDemand = Demand | Literal["per pod"] | None
+Near = Mapping[str, TopologyRequest]  # for the roles that have one of their own
+_APART: Near = {}
 S = TypeVar("S", bound=Shared)
 
 
@@ -81,14 +83,23 @@ class Job:
         return isinstance(self.outcome, Demand)
 
 
-def from_pod_group(job: Job, *, urgent: bool = False) -> JobDemand:
+def from_pod_group(job: Job) -> JobDemand:
     if group := job.objects.get("PodGroup"):
-        return from_pods(job, group.minimum, group, urgent=urgent or job.refused > 0)
+        return from_group(job, group, urgent=False)
     # With no readable PodGroup, all of its pods count as one gang once `patience` has passed.
     return from_pods(job, job.pods + job.held, urgent=False)
 
 
-def from_pods(job: Job, minimum: int, group: Group | None = None, *, urgent: bool) -> JobDemand:
+def from_group(job: Job, group: Group, *, urgent: bool, near: Near = _APART) -> JobDemand:
+    # Any one pod can start alone, so the others need not wait for its drain before their own.
+    if group.minimum <= 1 < job.pending.total() and not (group.roles or group.topology or near):
+        return PER_POD
+    return from_pods(job, group.minimum, group, urgent=urgent or job.refused > 0, near=near)
+
+
+def from_pods(
+    job: Job, minimum: int, group: Group | None = None, *, urgent: bool, near: Near = _APART
+) -> JobDemand:
     """The pending pods that bring the job to its minimum, or None if there are too few."""
     pending = job.pending if len(job.pending) <= MAX_POD_SETS else _merged(job.pending)
     if len(pending) > MAX_POD_SETS:
@@ -111,7 +122,10 @@ def from_pods(job: Job, minimum: int, group: Group | None = None, *, urgent: boo
     key = group and group.topology
     topology = TopologyRequest(key, node=next(iter(job.nodes), "")) if key else None
     pod_sets = [
-        attrs.evolve(_pod_set(kind, taken[kind], job.placed[kind.role]), topology=topology)
+        attrs.evolve(
+            _pod_set(kind, taken[kind], job.placed[kind.role]),
+            topology=near.get(kind.role, topology),
+        )
         for kind in kinds
         if taken[kind]
     ]

@@ -1,15 +1,21 @@
-"""NVIDIA's KAI scheduler: gangs, and fractions of cards."""
+"""NVIDIA's KAI scheduler: gangs, queues, and fractions of cards."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
+
+import attrs
 
 from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Tenant, Waiting, schedulers
-from gpupoold.api.records.demand import PodSet
-from gpupoold.policy.demand.gangs import Job, JobDemand, from_pod_group
+from gpupoold.api.records.demand import PodSet, TopologyRequest
+from gpupoold.api.records.schedulers import KaiGroup, KaiQueue, KaiTopology, SubGroup
+from gpupoold.policy.demand.gangs import Job, JobDemand, from_group, from_pod_group
+from gpupoold.policy.demand.quotas import Limit, with_parents
 from gpupoold.policy.demand.reshape import on_cards
 
-_QUOTA = {"NonPreemptibleOverQuota", "OverLimit", "QueueDoesNotExist"}
+_NON_PREEMPTIBLE = 100  # the lowest priority that is
 _CARD = "runai-gpu-group"  # on a reservation pod and on the fractions that share its card
 
 
@@ -19,8 +25,77 @@ def job_of(pod: Tenant) -> tuple[str | None, str]:
 
 
 def demand(job: Job) -> JobDemand:
-    reasons = group.reasons if (group := job.objects.get("PodGroup")) else ()
-    return None if _QUOTA.intersection(reasons) else from_pod_group(job, urgent=bool(reasons))
+    if not isinstance(group := job.objects.get("PodGroup"), KaiGroup):
+        return from_pod_group(job)
+    reasons = () if job.placed else group.reasons  # which KAI leaves as they are from then on
+    if "NonPreemptibleOverQuota" in reasons or "QueueDoesNotExist" in reasons:
+        return None
+    # To get under a limit KAI evicts, but only if that leaves the job all the room it needs.
+    evicts = not _is_preemptible(job, group) and group.queue in job.shared[KaiQueue]
+    if "OverLimit" in reasons and not evicts:
+        return None
+    root, urgent = group.root, bool(reasons)
+    group = attrs.evolve(group, minimum=root.minimum, topology=_node_label(job, root))
+    if not root.children:
+        return from_group(job, group, urgent=urgent)
+    pods = job.placed.copy()
+    for kind, count in job.pending.items():
+        pods[kind.role] += count
+    if (parts := _required(job, root, pods, None)) is None:
+        return None
+    group = attrs.evolve(group, minimum=0, roles={each.name: each.minimum for each in parts})
+    near = {each.name: each.topology for each in parts if each.topology}
+    return from_group(job, group, urgent=urgent, near=near)
+
+
+class _Part(NamedTuple):
+    """A subgroup whose pods must start."""
+
+    name: str
+    minimum: int
+    topology: TopologyRequest | None
+
+
+def _required(
+    job: Job, sub: SubGroup, pods: Counter[str], topology: TopologyRequest | None
+) -> list[_Part] | None:
+    """The parts that meet a subgroup's minimum with the fewest further pods, if it has enough."""
+    if sub.name and sub.level:  # a pod set has one request, and the innermost is the hardest
+        topology = TopologyRequest(_node_label(job, sub), sub.name)
+    if not sub.children:
+        return [_Part(sub.name, sub.minimum, topology)] if pods[sub.name] >= sub.minimum else None
+    children = (_required(job, each, pods, topology) for each in sub.children)
+    ready = [each for each in children if each is not None]
+    ready.sort(key=lambda parts: sum(max(p.minimum - job.placed[p.name], 0) for p in parts))
+    if len(ready) < sub.minimum:
+        return None
+    return [part for parts in ready[: sub.minimum] for part in parts]
+
+
+def _node_label(job: Job, sub: SubGroup) -> str:
+    topology = job.shared[KaiTopology].get(sub.topology)
+    return topology.aliases.get(sub.level, sub.level) if topology else sub.level
+
+
+def limits(job: Job) -> tuple[Limit, ...]:
+    """KAI judges each job alone, and says nothing more of one that has begun."""
+    group = job.objects.get("PodGroup")
+    # A fraction needs a whole card cleared, but less than that of a quota.
+    if not isinstance(group, KaiGroup) or any(kind.pod.shares_cards for kind in job.pending):
+        return ()
+    preemptible = _is_preemptible(job, group)
+    whose = "" if preemptible else " for non-preemptible jobs"
+    return tuple(
+        Limit(f"KAI Queue {queue.name}{whose}", resource, left)
+        for queue in with_parents(job.shared[KaiQueue], group.queue)
+        for resource, left in (queue.room if preemptible else queue.non_preemptible_room).items()
+    )
+
+
+def _is_preemptible(job: Job, group: KaiGroup) -> bool:
+    if group.preemptible is not None:
+        return group.preemptible
+    return all(kind.priority < _NON_PREEMPTIBLE for kind in job.pending)
 
 
 def needs(pod: Tenant, waiting: Waiting) -> PodSet | None:

@@ -27,7 +27,7 @@ SCHEDULERS = {
     Scheduler.COSCHEDULING: (coscheduling.job_of, coscheduling.demand),
     Scheduler.KUEUE: (kueue.job_of, kueue.demand),
 }
-_LIMITS = {Scheduler.YUNIKORN: yunikorn.limits}
+_LIMITS = {Scheduler.KAI: kai.limits, Scheduler.YUNIKORN: yunikorn.limits}
 _REFUSALS = ("Unschedulable", "Schedulable")  # Volcano says the second if only its gang fails
 
 

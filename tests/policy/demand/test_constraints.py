@@ -15,7 +15,7 @@ from tests.support.ledgers import admits
         [k.kueue_workload("job", 2, o.pod_spec(8), required="rack")],
         [o.native_group("job", 2, "rack"), o.native_pod("job", 0, 8), o.native_pod("job", 1, 8)],
         [
-            o.kai_group("job", 2, topologyConstraint={"requiredTopologyLevel": "rack"}),
+            o.kai_group("job", 2, **o.kai_level("rack")),
             o.kai_pod("job", 0, 8),
             o.kai_pod("job", 1, 8),
         ],

@@ -34,6 +34,8 @@ def subgroup(name):
 
 
 SUBGROUPS = [{"name": "prefill", "minMember": 1}, {"name": "decode", "minMember": 2}]
+REPLICAS = [{"name": name, "minMember": 2} for name in "ab"]
+NESTED = [{"name": "decode", "minSubGroup": 1}, *(each | {"parent": "decode"} for each in REPLICAS)]
 
 CASES = {
     "kube-scheduler: a bound pod": ([o.pod("a", 1, nodeName="n")], []),
@@ -75,6 +77,10 @@ CASES = {
     "Volcano: only the minimum, while that is not met": (
         [o.volcano_group("job", 2, 16), *pods(o.volcano_pod, 5, 8)],
         ["2x8 now"],
+    ),
+    "Volcano: a Deployment's replicas ask all at once": (
+        [o.volcano_group("job", 1, 1), *pods(o.volcano_pod, 3, 1)],
+        ["1x1 now"] * 3,
     ),
     "Volcano: pods beyond a minimum that is met, one by one": (
         [
@@ -179,9 +185,86 @@ CASES = {
         f"KAI: {why}": ([o.kai_group("job", 2, why), *pods(o.kai_pod, 2, 8)], [])
         for why in ("OverLimit", "NonPreemptibleOverQuota", "QueueDoesNotExist")
     },
+    "KAI: the rest of a job that was once over its limit": (
+        [
+            o.kai_group("job", 1, "OverLimit"),
+            o.kai_pod("job", 0, 1, nodeName="n"),
+            o.kai_pod("job", 1, 1),
+        ],
+        ["1x1 now"],
+    ),
+    "KAI: the rest of a job that has reached its limit, of which it says nothing": (
+        [
+            o.kai_group("job", 1, why=""),
+            o.kai_queue(limit=2, allocated="1500m"),
+            o.kai_pod("job", 0, 1, nodeName="n"),
+            *pods(o.kai_pod, 2, 1, first=1),
+        ],
+        [],
+    ),
+    "KAI: a fraction that fits in what is left of its limit": (
+        [
+            o.kai_group("job", 1),
+            o.kai_queue(limit=2, allocated="1500m"),
+            o.kai_pod("job", 0, notes=HALF),
+        ],
+        ["1x1 now"],
+    ),
+    **{
+        f"KAI: over its limit, {who}": (
+            [
+                o.kai_group("job", 1, "OverLimit", **spec),
+                o.kai_queue(quota=quota, limit=8, allocated=4),
+                o.kai_pod("job", 0, 8, priority=priority),
+            ],
+            expected,
+        )
+        for who, spec, priority, quota, expected in [
+            ("and may evict by its class", {"priorityClassName": "inference"}, 0, 8, ["1x8 now"]),
+            ("and may evict by its priority", {"priorityClassName": "own"}, 100, 8, ["1x8 now"]),
+            (
+                "and is marked so as to evict",
+                {"preemptibility": "non-preemptible"},
+                0,
+                8,
+                ["1x8 now"],
+            ),
+            ("and over its quota too", {"priorityClassName": "inference"}, 0, 4, []),
+            ("and preemptible", {"priorityClassName": "own"}, 99, 8, []),
+        ]
+    },
+    "KAI: pods that need no gang ask all at once": (
+        [o.kai_group("job", 1), *pods(o.kai_pod, 3, 2)],
+        ["1x2 now"] * 3,
+    ),
+    "KAI: a subgroup that lacks a pod": (
+        [
+            o.kai_group("job", None, subGroups=SUBGROUPS),
+            *pods(o.kai_pod, 2, 2, labels=subgroup("prefill")),
+            o.kai_pod("job", 2, 4, labels=subgroup("decode")),
+        ],
+        [],
+    ),
+    "KAI: one subgroup whole, and not a pod of each": (
+        [
+            o.kai_group("job", None, subGroups=REPLICAS, minSubGroup=1),
+            o.kai_pod("job", 0, 2, labels=subgroup("a")),
+            *pods(o.kai_pod, 2, 4, labels=subgroup("b"), first=1),
+        ],
+        ["2x4 now"],
+    ),
+    "KAI: a minimum of subgroups within a subgroup": (
+        [
+            o.kai_group("job", None, subGroups=[SUBGROUPS[0], *NESTED]),
+            o.kai_pod("job", 0, 2, labels=subgroup("prefill")),
+            *pods(o.kai_pod, 2, 4, labels=subgroup("a"), first=1),
+            *pods(o.kai_pod, 2, 4, labels=subgroup("b"), first=3),
+        ],
+        ["1x2+2x4 now"],
+    ),
     "KAI: each subgroup's minimum": (
         [
-            o.kai_group("job", 3, subGroups=SUBGROUPS),
+            o.kai_group("job", None, subGroups=SUBGROUPS),
             *pods(o.kai_pod, 2, 2, labels=subgroup("prefill")),
             *pods(o.kai_pod, 3, 4, labels=subgroup("decode"), first=2),
         ],
