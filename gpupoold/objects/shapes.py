@@ -162,7 +162,7 @@ def read_shape(spec: PodSpec, namespace: str, labels: Labels) -> Shape:
             labels,
             ports,
             anti_affinity,
-            _pod_terms(affinity.pod_affinity, namespace),
+            tuple(map(_as_in_1_34, _pod_terms(affinity.pod_affinity, namespace))),
             equalities(spec.node_selector),
             _node_terms(affinity.node_affinity),
             spec.tolerations,
@@ -266,6 +266,18 @@ def _pod_terms(affinity: _PodAffinity | None, own: str) -> tuple[PodTerm, ...]:
         )
         for term in affinity.required
     )
+
+
+def _as_in_1_34(term: PodTerm) -> PodTerm:
+    """To that kube-scheduler, a waiting pod's selector that only excludes picks every namespace.
+
+    For an affinity this lets the pod on more nodes. For an anti-affinity it would let it on fewer,
+    which could leave it waiting under any other release.
+    """
+    if not (selector := term.namespace_selector):
+        return term
+    excludes = all(each.operator in ("NotIn", "DoesNotExist") for each in selector)
+    return PodTerm(term.selector, term.topology_key, None) if excludes else term
 
 
 def _spread(wire: _Spread, labels: Labels) -> Spread:

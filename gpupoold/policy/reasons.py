@@ -47,6 +47,7 @@ class Why(Enum):
 
     # Why one borrower is drained.
     FOR_TENANT = "for {}", Reason.TENANT_RECLAIM
+    FOR_RETRY = "for {}, which has left other room unused", Reason.TENANT_RECLAIM
     PREEMPTED = "preempted by the scheduler", Reason.TENANT_RECLAIM
     TENANT_TOOK_ROOM = "a tenant took its room before it was bound", Reason.TENANT_RECLAIM
     TENANT_RESIZED = "a tenant on its node needs its {}", Reason.TENANT_RECLAIM

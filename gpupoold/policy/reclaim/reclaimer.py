@@ -206,7 +206,8 @@ class Reclaimer:
             return []
         with self._guard(tenant, now):
             victims = self._decide(tenant, now)
-        return [Drain(each, Why.FOR_TENANT(tenant.demand.name)) for each in victims]
+        why = Why.FOR_RETRY if tenant.state is State.UNUSED else Why.FOR_TENANT
+        return [Drain(each, why(tenant.demand.name)) for each in victims]
 
     @contextmanager
     def _guard(self, tenant: WaitingTenant, now: float) -> Iterator[None]:
