@@ -2,7 +2,7 @@
 
 import attrs
 
-from gpupoold.api.records import Shape
+from gpupoold.api.records import Resources, Shape
 
 MAX_POD_SETS = 32  # of one demand: a search's time grows with their square
 
@@ -50,6 +50,10 @@ class Demand:
     linger: float = 0  # seconds that its room stays unlent if it goes without binding
     refused: bool = False  # its scheduler has turned it down, whether or not it will preempt
     quotas: tuple[Quota, ...] = ()
+    # Narrower pod sets that its scheduler is likelier to use. Room is sought for these first.
+    preferred: tuple[tuple[PodSet, ...], ...] = ()
+    min_resources: Resources = attrs.field(factory=dict, hash=False)  # until Volcano enqueues it
+    requeue: float = 0  # seconds that its scheduler may take to see freed room, if that is long
 
     @property
     def namespace(self) -> str:
