@@ -11,6 +11,7 @@ from gpupoold.api.records.demand import PodSet
 
 VOLCANO_GROUP = "scheduling.k8s.io/group-name"
 VOLCANO_TASK = "volcano.sh/task-spec"
+VOLCANO_GATE = "scheduling.volcano.sh/queue-allocation-gate"
 KAI_GROUP = "pod-group-name"
 KAI_FRACTION = "gpu-fraction"
 KAI_MEMORY = "gpu-memory"
@@ -53,6 +54,11 @@ class Group:
     phase: str = ""
     reasons: tuple[str, ...] = ()
     message: str = ""
+
+
+@attrs.frozen(kw_only=True)
+class VolcanoGroup(Group):
+    made_for_pods: bool  # that were there before it, so that none is waiting to be created
 
 
 @attrs.frozen

@@ -5,21 +5,30 @@ from typing import Annotated
 from msgspec import field
 
 from gpupoold.api.records import Shape
+from gpupoold.api.records import schedulers as keys
 from gpupoold.api.records.demand import PodSet
-from gpupoold.api.records.schedulers import VOLCANO_GROUP, VOLCANO_TASK, Group, Queue, Scheduler
+from gpupoold.api.records.schedulers import Group, Queue, Scheduler, VolcanoGroup
 from gpupoold.kube.wire import Condition, Meta, Wire
 from gpupoold.objects.bounds import within_bounds
-from gpupoold.objects.schedulers.wire import Count, Integration, PodSets, Roles, Template
+from gpupoold.objects.schedulers.wire import (
+    Count,
+    Integration,
+    Name,
+    PodSets,
+    Roles,
+    Template,
+    short,
+)
 from gpupoold.objects.shapes import Quantities, read_resources
 
-VOLCANO = Integration([VOLCANO_GROUP, VOLCANO_TASK])
+VOLCANO = Integration([keys.VOLCANO_GROUP, keys.VOLCANO_TASK], {keys.VOLCANO_GATE: short})
 
 
 class _GroupSpec(Wire):
     min_member: Count = 0
     min_task_member: Annotated[dict[str, Count], Roles] | None = None
     min_resources: Quantities | None = None
-    queue: str = "default"
+    queue: Name = "default"
 
 
 class _GroupStatus(Wire):
@@ -37,11 +46,12 @@ def _group(meta: Meta, spec: _GroupSpec, status: _GroupStatus) -> Group | None:
     totals = {
         name.removeprefix("requests."): amount
         for name, amount in (spec.min_resources or {}).items()
-        if not name.startswith(("limits.", "count/"))
+        if not name.startswith(("limits.", "count/")) and name != "pods"
     }
     holding = (each for each in status.conditions or () if each.status == "True")
     shape, _ = within_bounds(Shape(read_resources(totals)))
-    return Group(
+    owner = meta.controller
+    return VolcanoGroup(
         Scheduler.VOLCANO,
         "PodGroup",
         meta.namespace,
@@ -53,6 +63,8 @@ def _group(meta: Meta, spec: _GroupSpec, status: _GroupStatus) -> Group | None:
         queue=spec.queue,
         phase=status.phase,
         reasons=tuple(each.reason for each in holding if each.type == "Unschedulable"),
+        # Volcano makes one for the pods of a ReplicaSet or the like, and it can outlive them.
+        made_for_pods=bool(owner and meta.name == f"podgroup-{owner.uid}"),
     )
 
 
@@ -79,7 +91,8 @@ class _JobStatus(Wire):
 @VOLCANO.watch("batch.volcano.sh", "jobs", "v1alpha1")
 def _job(meta: Meta, spec: _JobSpec, status: _JobStatus) -> Group | None:
     """The templates that its PodGroup lacks, for as many pods as must start together."""
-    if status.state.phase not in ("", "Pending", "Restarting"):
+    # A Running job that loses a pod must be enqueued again before it gets a new one.
+    if status.state.phase not in ("", "Pending", "Restarting", "Running"):
         return None
     left = spec.min_available or sum(task.replicas for task in spec.tasks)
     counts = dict.fromkeys((task.name for task in spec.tasks), 0)
@@ -95,8 +108,8 @@ def _job(meta: Meta, spec: _JobSpec, status: _JobStatus) -> Group | None:
 
 
 class _QueueSpec(Wire):
-    capability: Quantities | None = None
-    parent: str = ""
+    capability: Annotated[Quantities, Roles] | None = None
+    parent: Name = ""
 
 
 class _QueueStatus(Wire):
@@ -106,6 +119,9 @@ class _QueueStatus(Wire):
 
 @VOLCANO.watch("scheduling.volcano.sh", "queues", "v1beta1")
 def _queue(meta: Meta, spec: _QueueSpec, status: _QueueStatus) -> Queue:
-    cap, used = read_resources(spec.capability or {}), read_resources(status.allocated or {})
-    room = {name: amount - used.get(name, 0) for name, amount in cap.items()}
+    capped = spec.capability or {}
+    cap, used = read_resources(capped), read_resources(status.allocated or {})
+    # Volcano ignores a cap on pods, and one of zero on anything but a device.
+    names = (name for name in capped if "/" in name or (name in cap and name != "pods"))
+    room = {name: cap.get(name, 0) - used.get(name, 0) for name in names}
     return Queue(meta.name, status.state in ("", "Open"), room, spec.parent)

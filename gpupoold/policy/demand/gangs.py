@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 import attrs
@@ -132,7 +132,7 @@ def from_pods(
     # Some schedulers wrap each replica of a Deployment in a group of its own.
     lone = job.sample.waiting if job.sample and job.pods == 1 else None
     owner = lone.owner if lone else ""
-    return _demand(job, pod_sets, kinds[0].priority if kinds else 0, urgent, owner)
+    return from_pod_sets(job, pod_sets, kinds[0].priority if kinds else 0, urgent, owner)
 
 
 def _merged(pending: Counter[PodSignature]) -> Counter[PodSignature]:
@@ -160,11 +160,11 @@ def from_templates(
             shape = tolerating(each.shape, added)
             pod_sets.append(attrs.evolve(each, shape=shape, count=left - unknown))
         unknown = max(unknown - left, 0)
-    return _demand(job, pod_sets, priority, urgent)
+    return from_pod_sets(job, pod_sets, priority, urgent)
 
 
-def _demand(
-    job: Job, pod_sets: list[PodSet], priority: int, urgent: bool, owner: str = ""
+def from_pod_sets(
+    job: Job, pod_sets: Sequence[PodSet], priority: int, urgent: bool, owner: str = ""
 ) -> JobDemand:
     if not pod_sets:
         return PER_POD

@@ -1,6 +1,7 @@
 """Holds demands to what is left of their queues' quotas."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import attrs
@@ -29,9 +30,11 @@ def with_parents(queues: Mapping[str, Q], name: str) -> Iterator[Q]:
         name = queue.parent
 
 
-def within(limits: Iterable[Limit], demand: Demand) -> Demand | None:
+def within(limits: Sequence[Limit], demand: Demand) -> Demand | None:
     """The demand with what it asks of each limit, or None if it is over one even alone."""
-    asked = total_requests(demand.pod_sets)
+    if not limits:
+        return demand
+    asked = total_requests(demand.pod_sets) | Counter(demand.min_resources)
     quotas = tuple(
         Quota(f"{resource} in {where}", asked[resource], left)
         for where, resource, left in limits
@@ -39,4 +42,4 @@ def within(limits: Iterable[Limit], demand: Demand) -> Demand | None:
     )
     if any(each.asked > each.left for each in quotas):
         return None
-    return attrs.evolve(demand, quotas=quotas) if quotas else demand
+    return attrs.evolve(demand, quotas=quotas)

@@ -9,6 +9,9 @@ from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Requirement, Resources, Selector, Shape, Toleration
 from gpupoold.api.records.demand import PodSet
 
+_UNITS = {"cpu": 1000, "memory": 1 << 30}
+_MOST_DEVICES = 4  # kinds of them, each of which is a pod set to search for
+
 
 def devices(requests: Resources) -> dict[str, int]:
     return {name: amount for name, amount in requests.items() if "/" in name}
@@ -19,6 +22,19 @@ def total_requests(pod_sets: Iterable[PodSet]) -> Counter[str]:
     for each in pod_sets:
         total.update({name: n * each.count for name, n in each.shape.requests.items()})
     return total
+
+
+def anywhere(totals: Resources, namespace: str = "") -> tuple[PodSet, ...]:
+    """Small pods that add up to about the totals, and that any nodes can take."""
+    units = dict.fromkeys(sorted(devices(totals))[:_MOST_DEVICES], 1) | _UNITS
+    each = {
+        name: min(unit, totals[name]) for name, unit in units.items() if totals.get(name, 0) > 0
+    }
+    everywhere = (Toleration(operator="Exists"),)
+    return tuple(
+        PodSet(Shape({name: n}, namespace, tolerations=everywhere), totals[name] // n)
+        for name, n in each.items()
+    )
 
 
 def on_any(shape: Shape, choices: Iterable[Selector]) -> Shape:

@@ -27,7 +27,11 @@ SCHEDULERS = {
     Scheduler.COSCHEDULING: (coscheduling.job_of, coscheduling.demand),
     Scheduler.KUEUE: (kueue.job_of, kueue.demand),
 }
-_LIMITS = {Scheduler.KAI: kai.limits, Scheduler.YUNIKORN: yunikorn.limits}
+_LIMITS = {
+    Scheduler.VOLCANO: volcano.limits,
+    Scheduler.KAI: kai.limits,
+    Scheduler.YUNIKORN: yunikorn.limits,
+}
 _REFUSALS = ("Unschedulable", "Schedulable")  # Volcano says the second if only its gang fails
 
 
@@ -54,7 +58,8 @@ def limits(job: Job) -> tuple[Limit, ...]:
 
 def held(pod: Tenant, waiting: Waiting) -> bool:
     """Whether it waits for something that no drain can give."""
-    return waiting.gated or yunikorn.holds(pod, waiting)
+    gated = waiting.gated and not volcano.lifts_gate(pod, waiting)
+    return gated or yunikorn.holds(pod, waiting)
 
 
 def refused(waiting: Waiting) -> bool:
