@@ -8,8 +8,9 @@ import attrs
 from gpupoold.api.records import Borrower, Shape, Tenant, Waiting
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject
-from gpupoold.policy.demand import kai, schedulers, yunikorn
+from gpupoold.policy.demand import kai, schedulers, volcano, yunikorn
 from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, PodSignature, SharedObjects
+from gpupoold.policy.demand.overcommit import Overcommit
 from gpupoold.policy.demand.quotas import within
 from gpupoold.policy.demand.reshape import with_labels
 from gpupoold.policy.demand.schedulers import SCHEDULERS, Membership, membership
@@ -31,6 +32,7 @@ class Demands:
         self.current: dict[str, Demand] = {}
         self.served: set[str] = set()  # demands that the last refresh removed for having their room
         self.selected = Counter[str]()  # label keys, and how many pods' affinities look at each
+        self.overcommit = Overcommit()
         self._set_aside = set_aside
         self._signatures: dict[str, PodSignature] = {}  # by UID, as each was counted
         self._unbound: dict[str, tuple[Tenant, Job | None]] = {}  # by UID
@@ -121,6 +123,8 @@ class Demands:
         if outcome == PER_POD and job.placed:
             self.served.add(job.key)
         job.outcome = outcome
+        if job.scheduler is Scheduler.VOLCANO:
+            self.overcommit.put(job.key, volcano.inqueue(job))
         if not (job.objects or job.unbound or job.placed):
             del self._jobs[job.key]
             self._set_aside.put("job", job.key, None)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
 from gpupoold.api.records.demand import Demand
+from gpupoold.policy.demand.overcommit import variants
 from gpupoold.policy.fit.filters import still_fits
 from gpupoold.policy.fit.protected import Protected
 from gpupoold.policy.observed import Observed
@@ -47,6 +48,7 @@ class Reclaimer:
         self._settings = settings
         self._changed_nodes: set[str] = set()
         self._off_node_changes = 0
+        self._inqueue_changes = 0
         self._unschedulable = self._tenants.unschedulable
         self._backoff = self.unused.backoff
         self._queue = self._tenants.queue
@@ -111,6 +113,13 @@ class Reclaimer:
         if self._off_node_changes != self._ledger.off_node_changes:
             self._off_node_changes = self._ledger.off_node_changes
             self._unschedulable.changed_off_node()
+        if self._inqueue_changes != self._demands.overcommit.changes:
+            self._inqueue_changes = self._demands.overcommit.changes
+            self._unschedulable.changed_off_node()
+            for each in list(self._tenants.active.values()):
+                if each.placement and each.demand.min_resources:
+                    self._tenants.move(each, State.UNDECIDED)
+                    self._queue.add(each)
         for info in nodes:
             self._unschedulable.node_changed(info)
             for reserved in [self.tenants[key] for key in info.reservations]:
@@ -283,17 +292,24 @@ class Reclaimer:
         if self._unschedulable.cannot_fit(demand):
             return None
         prefer = [*before, *tenant.other_room]
-        room = find_room(ledger, demand, prefer=prefer, avoid=tenant.tried)
-        if not room and tenant.tried:
+        others = ((t.demand, t.placement) for t in self._tenants.active.values() if t.placement)
+        tries = variants(demand, self._demands.overcommit.to_enqueue(ledger, demand, others))
+
+        def search() -> Room | None:
+            rooms = (find_room(ledger, each, prefer=prefer, avoid=tenant.tried) for each in tries)
+            return next(filter(None, rooms), None)
+
+        if not (room := search()) and tenant.tried:
             tenant.tried = set()
-            room = find_room(ledger, demand, prefer=prefer)
-        if not room or not room.victims:
+            room = search()
+        if not room or not room.victims or tries != [demand]:
             return room
         movable = {
             other.demand: other.placement
             for other in self._tenants.active.values()
             if other.state is State.RESERVED and other.placement
             if not (other.demand.nominated or other.other_room)
+            if not (other.demand.preferred or other.demand.min_resources)
         }
         if not (places := repack(ledger, demand, movable)):
             return room

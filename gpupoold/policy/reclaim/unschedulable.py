@@ -142,7 +142,7 @@ class Unschedulable:
         """Without the labels that nothing selects on, pods that differ by an index are equal."""
         own = {key for each in demand.pod_sets for key in selected_keys(each.shape)}
         kept = (with_labels(each, own, self._selected) for each in demand.pod_sets)
-        return demand.priority, *kept
+        return demand.priority, frozenset(demand.min_resources.items()), *kept
 
     def _new_class(self, key: Hashable, demand: Demand) -> _Class:
         shapes = {for_quick_test(each.shape) for each in demand.pod_sets}
@@ -160,4 +160,5 @@ class Unschedulable:
         if not equals.indexed:
             return any(passed)
         shapes = (each.shape for each in demand.pod_sets)
-        return any(map(depends_on_other_nodes, shapes)) and all(passed)
+        far_reaching = bool(demand.min_resources) or any(map(depends_on_other_nodes, shapes))
+        return far_reaching and all(passed)
