@@ -63,6 +63,7 @@ class Feed:
 
 
 def _describe(demand):
-    pod_sets = sorted(f"{m.count}x{m.shape.requests.get(GPU, 0)}" for m in demand.pod_sets)
+    likeliest = (*demand.preferred, demand.pod_sets)[0]
+    pod_sets = sorted(f"{m.count}x{m.shape.requests.get(GPU, 0)}" for m in likeliest)
     when = f"on {demand.nominated}" if demand.nominated else "now" if demand.urgent else "soon"
     return f"{'+'.join(pod_sets)} {when}"

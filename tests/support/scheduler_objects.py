@@ -44,35 +44,46 @@ def manifest(api_version, kind, name, spec, status=None, namespace=NAMESPACE):
     return made | ({"status": status} if status else {})
 
 
-def volcano_group(name, members, gpus, *, phase="Inqueue", refused=True, queue="default", **spec):
+def volcano_group(name, members, gpus, *, phase="Inqueue", refused=None, queue="default", **spec):
+    """Since 1.12 a group gets a condition only if it has pods, which a Pending one mostly lacks."""
     totals = {"count/pods": members, "pods": members, "cpu": f"{100 * members}m"}
     totals |= {"requests.cpu": totals["cpu"], GPU: gpus, f"requests.{GPU}": gpus}
     totals = {key: str(amount) for key, amount in totals.items()}
     spec = {"minMember": members, "minResources": totals, "queue": queue, **spec}
-    why = f"{members}/0 tasks in gang unschedulable: pod group is not ready"
+    why = f"{members}/{members} tasks in gang unschedulable: pod group is not ready"
     refusal = condition("Unschedulable", "True", "NotEnoughResources", why)
+    refused = phase != "Pending" if refused is None else refused
     status = {"phase": phase, **({"conditions": [refusal]} if refused else {})}
     return manifest("scheduling.volcano.sh/v1beta1", "PodGroup", name, spec, status)
 
 
-def volcano_job(name, minimum=0, **tasks):
+def volcano_replica_set_group(uid, gpus, **more):
+    """The one that Volcano makes for a ReplicaSet's first pod."""
+    made = volcano_group(f"podgroup-{uid}", 1, gpus, **more)
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web", "uid": uid}
+    made["metadata"]["ownerReferences"] = [owner | {"controller": True}]
+    return made
+
+
+def volcano_job(name, minimum=0, phase="Pending", **tasks):
     """Each task is (replicas, pod spec). Its PodGroup is named NAME-UID."""
     tasks = [
-        {"name": task, "replicas": replicas, "template": {"spec": spec}}
+        {"name": task, "replicas": replicas, "minAvailable": replicas, "template": {"spec": spec}}
         for task, (replicas, spec) in tasks.items()
     ]
     spec = {"minAvailable": minimum or sum(task["replicas"] for task in tasks), "tasks": tasks}
-    return manifest("batch.volcano.sh/v1alpha1", "Job", name, spec, {"state": {"phase": "Pending"}})
+    return manifest("batch.volcano.sh/v1alpha1", "Job", name, spec, {"state": {"phase": phase}})
 
 
-def volcano_queue(name, cap=None, allocated=0, state="Open", parent="root"):
-    spec = {"weight": 1, "parent": parent, **({"capability": {GPU: str(cap)}} if cap else {})}
+def volcano_queue(name, cap=None, allocated=0, state="Open", parent="root", **caps):
+    caps |= {} if cap is None else {GPU: str(cap)}
+    spec = {"weight": 1, "parent": parent, **({"capability": caps} if caps else {})}
     status = {"state": state, "allocated": {"cpu": "0", GPU: str(allocated)}}
     return manifest("scheduling.volcano.sh/v1beta1", "Queue", name, spec, status, namespace="")
 
 
-def volcano_pod(group, index, gpus, *, task="worker", **more):
-    notes = {"scheduling.k8s.io/group-name": group, "volcano.sh/task-spec": task}
+def volcano_pod(group, index, gpus, *, task="worker", notes=(), **more):
+    notes = {"scheduling.k8s.io/group-name": group, "volcano.sh/task-spec": task, **dict(notes)}
     labels = {"volcano.sh/task-spec": task, "volcano.sh/task-index": str(index)}
     name = f"{group}-{task}-{index}"
     return pod(name, gpus, notes=notes, labels=labels, schedulerName="volcano", **more)

@@ -18,6 +18,8 @@ PINNED = {
         "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [HERE]}
     }
 }
+GATE = "scheduling.volcano.sh/queue-allocation-gate"
+QUEUE_GATED = {"schedulingGates": [{"name": GATE}], "notes": {GATE: "true"}}
 HALF = {"gpu-fraction": "0.5"}
 
 
@@ -99,21 +101,45 @@ CASES = {
         ["1x0+2x8 now"],
     ),
     "Volcano: pods whose group cannot be seen": (pods(o.volcano_pod, 3, 8), ["3x8 soon"]),
-    "Volcano: not enqueued": ([o.volcano_group("job", 2, 16, phase="Pending")], ["2x8 now"]),
-    "Volcano: not yet looked at": (
-        [o.volcano_group("job", 2, 16, phase="Pending", refused=False)],
-        ["2x8 soon"],
+    "Volcano: not enqueued": ([o.volcano_group("job", 2, 16, phase="Pending")], ["2x8 soon"]),
+    "Volcano before 1.12: not enqueued, and refused": (
+        [o.volcano_group("job", 4, 32, phase="Pending", refused=True)],
+        ["4x8 now"],
     ),
     "Volcano: not enqueued, with a launcher": (
         [o.volcano_group("job", 3, 16, phase="Pending")],
-        ["2x8 now"],
+        ["2x8 soon"],
     ),
     "Volcano: not enqueued, by its Job's templates": (
         [
             o.volcano_group("job-uid-job", 4, 24, phase="Pending"),
             o.volcano_job("job", 4, launcher=(1, o.pod_spec()), worker=(5, o.pod_spec(8))),
         ],
-        ["1x0+3x8 now"],
+        ["1x0+3x8 soon"],
+    ),
+    "Volcano: to be enqueued again, after it lost a pod": (
+        [
+            o.volcano_group("job-uid-job", 2, 12, phase="Pending"),
+            o.volcano_job("job", 2, "Running", ps=(1, o.pod_spec(4)), worker=(1, o.pod_spec(8))),
+            o.volcano_pod("job-uid-job", 0, 4, task="ps", nodeName="n"),
+        ],
+        ["1x8 soon"],
+    ),
+    "Volcano: a group that a ReplicaSet left behind": (
+        [o.volcano_replica_set_group("rs", 1, phase="Pending")],
+        [],
+    ),
+    "Volcano: the group of a ReplicaSet that has a pod": (
+        [o.volcano_replica_set_group("rs", 1, phase="Pending"), o.volcano_pod("podgroup-rs", 0, 1)],
+        ["1x1 now"],
+    ),
+    "Volcano: a pod behind Volcano's own gate": (
+        [o.volcano_group("job", 1, 8, phase="Pending"), o.volcano_pod("job", 0, 8, **QUEUE_GATED)],
+        ["1x8 soon"],
+    ),
+    "Volcano: a pod behind another's gate": (
+        [o.volcano_group("job", 1, 8, phase="Pending"), o.volcano_pod("job", 0, 8, **GATED)],
+        [],
     ),
     "Volcano: not enqueued, and of unknown size": (
         [o.volcano_group("job", 2, 0, phase="Pending", minResources=None)],
@@ -122,7 +148,41 @@ CASES = {
     "Volcano: enqueued without our help": ([o.volcano_group("job", 2, 16)], []),
     "Volcano: within its queue's cap": (
         [o.volcano_group("job", 2, 16, phase="Pending"), o.volcano_queue("default", 24, 8)],
+        ["2x8 soon"],
+    ),
+    "Volcano: in a queue that may have no GPU": (
+        [o.volcano_group("job", 1, 1, phase="Pending"), o.volcano_queue("default", 0)],
+        [],
+    ),
+    "Volcano: in a queue with caps that Volcano ignores": (
+        [
+            o.volcano_group("job", 2, 16),
+            o.volcano_queue("default", pods="1", cpu="0"),
+            *pods(o.volcano_pod, 2, 8),
+        ],
         ["2x8 now"],
+    ),
+    "Volcano: a driver whose executors are over the cap": (
+        [
+            o.volcano_group("job", 1, 16, phase="Pending"),
+            o.volcano_queue("default", 8),
+            o.volcano_pod("job", 0, 0),
+        ],
+        [],
+    ),
+    "Volcano: enqueued, with pods that ask less than its totals": (
+        [o.volcano_group("job", 1, 16), o.volcano_queue("default", 8), o.volcano_pod("job", 0, 8)],
+        ["1x8 now"],
+    ),
+    "Volcano: a small further pod behind one that is over the cap": (
+        [
+            o.volcano_group("job", 1, 8, phase="Running"),
+            o.volcano_queue("default", 12, 8),
+            o.volcano_pod("job", 0, 8, nodeName="n"),
+            o.volcano_pod("job", 1, 8),
+            o.volcano_pod("job", 2, 4),
+        ],
+        ["1x4 now"],
     ),
     "Volcano: over its queue's cap": (
         [o.volcano_group("job", 2, 16, phase="Pending"), o.volcano_queue("default", 24, 9)],
