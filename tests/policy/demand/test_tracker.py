@@ -38,7 +38,7 @@ def test_a_change_that_does_not_matter_changes_no_demand():
     feed = Feed(o.volcano_group("job", 3, 16), launcher, *workers)
     assert not feed.put(o.volcano_pod("job", 0, 8, cpu=1, verdict="Schedulable"))
     assert not feed.put(o.volcano_pod("job", 0, 0, task="launcher", verdict="Schedulable"))
-    assert not feed.put(o.volcano_queue("default", cap=64, allocated=8))
+    assert not feed.put(o.volcano_queue("default", allocated=8))
 
 
 def test_a_kueue_job_is_one_demand_from_its_queue_to_its_last_binding():
@@ -102,7 +102,7 @@ def test_a_queue_that_gains_room_lets_its_jobs_ask():
     feed = Feed(o.volcano_group("job", 1, 8, phase="Pending"), o.volcano_queue("default", 8, 8))
     assert feed.summary == []
     feed.put(o.volcano_queue("default", 8, 0))
-    assert feed.summary == ["1x8 now"]
+    assert feed.summary == ["1x8 soon"]
 
 
 def test_pods_beyond_the_minimum_ask_only_while_the_gang_is_whole():
