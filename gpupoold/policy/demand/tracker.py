@@ -14,6 +14,7 @@ from gpupoold.policy.demand.overcommit import Overcommit
 from gpupoold.policy.demand.quotas import within
 from gpupoold.policy.demand.reshape import with_labels
 from gpupoold.policy.demand.schedulers import SCHEDULERS, Membership, membership
+from gpupoold.policy.demand.stale import Stale
 from gpupoold.policy.selectors import selected_keys
 from gpupoold.policy.state.ledger import tally
 from gpupoold.policy.state.set_aside import SetAside
@@ -41,7 +42,13 @@ class Demands:
         self._stale_pods: set[str] = set()
         self._stale_jobs: set[str] = set()
         self._stale_schedulers: set[Scheduler] = set()
+        self._later_jobs, self._later_pods = Stale(), Stale()  # whose queues have changed
         self._just_bound: set[str] = set()
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the last `refresh` left work for the next."""
+        return bool(self._later_jobs or self._later_pods or self._stale_schedulers)
 
     def tenant_changed(self, old: Tenant | None, new: Tenant | None) -> None:
         if old:
@@ -82,13 +89,18 @@ class Demands:
             records, name = self._home(new)
             records[name] = new
 
-    def refresh(self) -> set[str]:
-        """Brings `current` up to date, and returns the keys that came, changed or went."""
+    def refresh(self, most: int | None = None) -> set[str]:
+        """Brings `current` up to date, and returns the keys that came, changed or went.
+
+        Of the jobs and pods that only a queue's change has touched, it takes `most` of each.
+        """
         self.served, self._just_bound = self._just_bound, set()
-        if stale := self._stale_schedulers:
-            self._stale_jobs.update(k for k, job in self._jobs.items() if job.scheduler in stale)
+        if (stale := self._stale_schedulers) and (most is None or not self._later_jobs):
+            self._later_jobs.add(k for k, job in self._jobs.items() if job.scheduler in stale)
             stale.clear()
+        self._stale_jobs.update(key for key in self._later_jobs.take(most) if key in self._jobs)
         found = {key: self._job_demand(self._jobs[key]) for key in self._stale_jobs}
+        self._stale_pods.update(self._later_pods.take(most))
         found |= {uid: self._pod_demand(uid) for uid in self._stale_pods}
         self._stale_jobs, self._stale_pods = set(), set()
         changed = {key for key, demand in found.items() if demand != self.current.get(key)}
@@ -117,7 +129,7 @@ class Demands:
         if isinstance(outcome, Demand):
             outcome = within(job.limits, outcome)
         if outcome == job.outcome == PER_POD and limits != job.limits:
-            self._stale_pods.update(job.unbound)
+            self._later_pods.add(job.unbound)
         if (outcome == PER_POD) != (job.outcome == PER_POD):
             self._stale_pods.update(job.unbound)
         if outcome == PER_POD and job.placed:

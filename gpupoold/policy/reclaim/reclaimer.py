@@ -26,6 +26,7 @@ from gpupoold.policy.state.ledger import Drain, NodeInfo, Placement
 # kube-scheduler names its node and deletes its victims in separate writes, milliseconds apart.
 _PREEMPTION_LAG = 0.5
 _AFTER_AN_ERROR = 10.0
+_AT_ONCE = 20  # jobs that one step looks at again after a change to their queue
 
 
 def _by_priority(demand: Demand) -> tuple[int, str]:
@@ -76,6 +77,8 @@ class Reclaimer:
     @property
     def wake(self) -> float:
         """When `step` has work next, unless something changes first."""
+        if self._demands.is_behind:
+            return -math.inf
         if self._queue:
             return min(self._preempting.values(), default=-math.inf)
         retry = self._unschedulable.next
@@ -106,7 +109,7 @@ class Reclaimer:
     def notice(self, now: float) -> None:
         """Takes in what has changed, without searching for room."""
         self._refusals.expire(now)
-        self._demands_changed(self._demands.refresh(), now)
+        self._demands_changed(self._demands.refresh(_AT_ONCE), now)
         self._terminating_due = self._ledger.expire_terminating(now)
         nodes = [info for name in self._changed_nodes if (info := self._ledger.nodes.get(name))]
         self._changed_nodes.clear()

@@ -81,3 +81,17 @@ def test_pods_beyond_the_minimum_get_what_their_queue_has_left():
     replicas = (o.volcano_pod("web", index, 1) for index in range(10))
     assert world.put(o.volcano_group("web", 1, 1), *replicas).drained().total() == 3
     assert world.put(o.volcano_queue("default", 5)).drained().total() == 5
+
+
+@pytest.mark.parametrize("one_group", [False, True], ids=["jobs", "the pods of one"])
+def test_a_change_to_a_queue_is_worked_off_a_few_at_a_step(one_group):
+    replicas = [o.volcano_pod("web", index, 1) for index in range(100)]
+    jobs = [pending(f"job-{index}", 1, 1) for index in range(100)]
+    world = ScheduledWorld(a=1).put(o.volcano_queue("default", 1, 1))
+    world.put(*([o.volcano_group("web", 1, 1), *replicas] if one_group else jobs)).think()
+    demands = world.core.observed.demands.current
+
+    world.put(o.volcano_queue("default", 1, 0))
+    world.act(world.core.reclaim(world.now).actions)
+    assert 0 < len(demands) <= 20
+    assert (world.drained().total(), len(demands)) == (1, 100)
