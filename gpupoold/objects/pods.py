@@ -193,6 +193,7 @@ def _read_tenant(pod: Pod) -> Tenant | Refused | None:
         resize == "Deferred",
         "; ".join(ignored),
         claims,
+        bool(spec.node_name) and pod.status.phase == "Pending" and len(pod.status.conditions) <= 2,
     )
 
 

@@ -15,8 +15,7 @@ from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.admission import altered
 from gpupoold.policy.state.health import Health
 from gpupoold.policy.state.inventory import Inventory
-from gpupoold.policy.state.ledger import Drain, Ledger
-from gpupoold.policy.state.nodes import WHOLE_NODE
+from gpupoold.policy.state.ledger import UNKNOWN_SHAPE, Drain, Ledger
 from gpupoold.policy.state.resources import CustomResources
 from gpupoold.policy.state.set_aside import Note, SetAside
 from gpupoold.policy.state.watches import Watches
@@ -50,6 +49,7 @@ class Observed:
         self.watches = Watches()
         self.altered: list[Drain] = []  # that are called for; the reader empties it
         self._disowned = set[str]()  # UIDs of our own pods that admission made look like tenants
+        self._unfit = set[str]()  # UIDs of pods that their kubelet is bound to refuse
         self._priority_classes = Counter[QoS]()
 
     def update(self, old: Record | None, new: Record | None, now: float) -> Drain | None:
@@ -123,13 +123,24 @@ class Observed:
         return None
 
     def _tenant_changed(self, old: Tenant | None, new: Tenant | None, now: float) -> None:
-        self.ledger.tenant_changed(old, new, now)
+        self._count_on_node(old, new, now)
         if (old and old.claims) or (new and new.claims):
             self._volumes_changed(self.ledger.storage.pod_changed(old, new))
             new = new and self.ledger.storage.resolved(new)
         self.demands.tenant_changed(old, new)
         if new and not old and self.refusals:
             self.refusals.tried_again(new, self.ledger)
+
+    def _count_on_node(self, old: Tenant | None, new: Tenant | None, now: float) -> None:
+        """A pod that names a node which it cannot fit would have that node drained in vain."""
+        if old and old.uid in self._unfit:
+            self._unfit.remove(old.uid)
+            old = None
+        info = self.ledger.nodes.get(new.node) if new and new.unadmitted and not old else None
+        if new and info and not info.could_admit(new.shape.requests):
+            self._unfit.add(new.uid)
+        else:
+            self.ledger.tenant_changed(old, new, now)
 
     def _volumes_changed(self, pods: list[Tenant]) -> None:
         for pod in pods:
@@ -179,7 +190,7 @@ def _note(record: Record | None) -> Note | None:
 
 
 def _stand_in(record: Record | None) -> Record | None:
-    """What cannot be read counts as absent, but a pod as holding all of its node."""
+    """What cannot be read counts as absent, but for a pod, which may hold any of its node."""
     if not isinstance(record, Unreadable):
         return None if isinstance(record, Refused) else record
-    return Tenant(record.uid, record.name, WHOLE_NODE, record.node) if record.node else None
+    return Tenant(record.uid, record.name, UNKNOWN_SHAPE, record.node) if record.node else None

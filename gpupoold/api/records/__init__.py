@@ -159,6 +159,7 @@ class Tenant:
     growing: bool = False  # the kubelet has put off a resize for lack of room
     ignored: str = ""  # the fields and annotations that could not be read, and why
     claims: tuple[str, ...] = ()  # NAMESPACE/NAME of its PersistentVolumeClaims, until it is bound
+    unadmitted: bool = False  # it came with `spec.nodeName`, and the kubelet has not seen it yet
 
 
 @attrs.frozen

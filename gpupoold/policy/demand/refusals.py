@@ -61,7 +61,8 @@ class Refusals:
     def tried_again(self, pod: Tenant, ledger: Ledger) -> None:
         """A new pod takes the place of one that was refused. If too early, it is refused too."""
         if uids := self._by_sign.get(pod.waiting.owner if pod.waiting else _place(pod)):
-            has_room = bool(pod.node) and not ledger.nodes[pod.node].draining
+            info = ledger.nodes.get(pod.node)
+            has_room = info is not None and pod.uid in info.tenants and not info.draining
             self._remove(next(iter(uids)), bound_to=pod.node if has_room else "")
 
     def expire(self, now: float) -> None:

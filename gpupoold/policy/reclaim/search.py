@@ -46,7 +46,18 @@ def find_room(
     """Room for every pod, or None if there is none even with every borrower gone.
 
     The demand must hold no reservation. Room that is free or being released comes before a drain.
+    A node with a pod that cannot be read comes last, since that pod may hold any of it.
     """
+    if ledger.uncertain and not only:
+        certain = [name for name in prefer if name not in ledger.uncertain]
+        if room := _find_room(ledger, demand, "", certain, {*avoid, *ledger.uncertain}):
+            return room
+    return _find_room(ledger, demand, only, prefer, avoid)
+
+
+def _find_room(
+    ledger: Ledger, demand: Demand, only: str, prefer: Collection[str], avoid: Collection[str]
+) -> Room | None:
     cycle, nodes = CycleState(ledger, demand), ledger.nodes
 
     def among(names: Iterable[str]) -> Nodes:

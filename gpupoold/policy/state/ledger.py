@@ -15,6 +15,7 @@ from gpupoold.api.records import (
     Node,
     PodTerm,
     Resources,
+    Shape,
     Tenant,
 )
 from gpupoold.api.records.demand import PodSet
@@ -25,6 +26,7 @@ from gpupoold.policy.state.storage import Storage
 # period, a finalizer, a dead node) nobody is made to wait for it.
 LEAVING_SECONDS = 45.0
 MAX_GPUS = 4096  # of a node
+UNKNOWN_SHAPE = Shape({"pods": 1})  # of a pod that cannot be read
 
 Placement = Mapping[str, tuple[PodSet, ...]]  # by node
 _K = TypeVar("_K")
@@ -81,6 +83,12 @@ class NodeInfo:
     def releasing(self, resource: str) -> int:
         return self.leaving.get(resource, 0) + self.being_drained(resource)
 
+    def could_admit(self, requests: Resources) -> bool:
+        """Whether its kubelet would take such a pod, with every borrower gone."""
+        allocatable = self.node.allocatable if self.node else {}
+        known = requests.keys() & allocatable.keys()  # it lets a pod ask for others
+        return all(self.tenancy.get(r, 0) + requests[r] <= allocatable[r] for r in known)
+
     def shortfall(self, resource: str) -> int:
         """How much borrowers must give up for its tenants to grow in place, if that will do."""
         if self.spare.get(resource, 0) >= 0 or not any(t.growing for t in self.tenants.values()):
@@ -112,6 +120,7 @@ class Ledger:
         self.reserved_apart: dict[str, Placement] = {}  # hard reservations with an anti-affinity
         self.gpu_resources = {NVIDIA_GPU}
         self.priorities = Counter[int]()  # of the tenants that hold a device
+        self.uncertain = Counter[str]()  # pods of unknown shape, by node
         self.storage = Storage()
         self.namespaces: dict[str, Labels] = {}
         self.off_node_changes = 0  # to those two, which no reader of nodes is told of
@@ -273,6 +282,8 @@ class Ledger:
                         del total[name]
         if "/" in "".join(requests):  # it holds a device
             tally(self.priorities, tenant.priority, sign)
+        if tenant.shape is UNKNOWN_SHAPE:
+            tally(self.uncertain, info.name, sign)
         for term in tenant.shape.anti_affinity:
             tally(self.anti_affinity.setdefault(term, Counter()), info.name, sign)
             if not self.anti_affinity[term]:

@@ -3,16 +3,15 @@
 from collections.abc import Iterable
 
 from gpupoold.api import names
-from gpupoold.api.records import Labels, Node, Shape, Tenant, Toleration
+from gpupoold.api.records import Labels, Node, Tenant, Toleration
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import product_of
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.selectors import untolerated
+from gpupoold.policy.state.ledger import UNKNOWN_SHAPE
 
 PRODUCT = "nvidia.com/gpu.product"
 FUSION_COMPONENT = "tensor-fusion.ai/component"
-# Of a pod that cannot be read. It takes every pod slot, so no waiting tenant counts on its node.
-WHOLE_NODE = Shape({"pods": 1 << 20})
 
 _UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
 _NOT_UPGRADING = ("", "upgrade-required", "upgrade-done")  # the second can last for weeks
@@ -45,7 +44,7 @@ def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> Cause |
     if sharing := _sharing(node):
         return Why.GPUS_SHARED(sharing)
     for tenant in tenants:
-        if tenant.shape is WHOLE_NODE:
+        if tenant.shape is UNKNOWN_SHAPE:
             return Why.HELD_BY_UNREADABLE()
         if tenant.shape.labels.get(FUSION_COMPONENT) == "worker":
             return Why.HELD_BY_TENSORFUSION()

@@ -72,6 +72,34 @@ def test_nothing_is_drained_if_tenants_hold_the_room():
     assert world.settle(after=100).drains == []
 
 
+@pytest.mark.parametrize("gpus", [2, 5])
+def test_nor_while_the_kubelet_has_yet_to_refuse_a_pod_that_could_never_run_there(gpus):
+    world = World(a=4).tenant("other", 3, node="a").pool().workload("chat", 8).settle()
+    for name in ("first", "second"):
+        assert world.tenant(name, gpus, node="a", unadmitted=True).think() == []
+        world.observe(world.tenants.pop(name), Refused(name, "job"))
+        assert world.think() == []
+    assert len(world.reclaim.tenants) == 1
+
+
+def test_a_pod_that_the_kubelet_admits_after_all_counts():
+    world = World(a=4).tenant("other", 3, node="a").pool().workload("chat", 8).settle()
+    world.tenant("late", 4, node="a", unadmitted=True).remove("other")
+    assert world.change("late", unadmitted=False).settle().lent() == 0
+
+
+@pytest.mark.parametrize(
+    ("status", "unadmitted"),
+    [
+        ({"phase": "Pending"}, True),
+        ({"phase": "Pending", "conditions": [o.condition("PodScheduled", "True", "")]}, False),
+        ({"phase": "Running"}, False),
+    ],
+)
+def test_a_pod_is_unadmitted_until_a_scheduler_or_a_kubelet_has_written_to_it(status, unadmitted):
+    assert read(o.pod("a", 1, nodeName="n") | {"status": status}).unadmitted is unadmitted
+
+
 def test_a_refusal_that_was_not_seen_to_happen_may_be_old():
     world = full()
     world.observe(None, Refused("old", "job"))

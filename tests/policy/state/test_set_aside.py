@@ -28,6 +28,14 @@ def test_a_running_pod_that_cannot_be_read_may_hold_all_of_its_node():
     assert (world.settle().lent(), named(world)) == (4, [])
 
 
+def test_but_a_tenant_that_fits_nowhere_else_counts_on_that_node():
+    world = full()
+    world.observe(None, Unreadable("u", "pod", "team", "odd", "why", "a"))
+    for name in "xy":
+        world.settle().tenant(name, 2, group="gang")
+    assert world.think() + world.think(after=3) == [RECLAIM] * 2
+
+
 @pytest.mark.parametrize(("kind", "name", "left"), [("node", "a", 2), ("pool", "pool", 0)])
 def test_nothing_is_lent_from_a_node_or_a_pool_that_cannot_be_read(kind, name, left):
     world = full()
