@@ -1,4 +1,4 @@
-"""`python -m benchmarks.faults`: half of the faults under each kind of control plane."""
+"""`python -m benchmarks.faults`: injects faults in several runs, with a hub and without in turn."""
 
 import asyncio
 import itertools
@@ -19,9 +19,11 @@ from benchmarks.faults.drills import drill, drills_for
 from benchmarks.faults.history import History, Verdict, Violation
 from benchmarks.faults.launcher import SABOTAGES
 from benchmarks.faults.rig import Rig, assemble
+from benchmarks.faults.traps import JOBS, TIED, spring
 from gpupoold.sandbox.binaries import find_binaries
 from gpupoold.telemetry.logs import configure_logs
 
+_RUN = 125  # faults after which a run ends, and the next starts on a new cluster
 _STORM = 40  # faults that are tried in one
 _PATIENCE = 45
 
@@ -30,16 +32,20 @@ _PATIENCE = 45
 class Run:
     history: History
     verdict: Verdict
-    stalls: int  # calm spells after which nothing was lent
+    stalls: int  # calm spells after which a pool or a workload had no borrower
     crashes: list[str]
+    seconds: float
 
 
-async def campaign(remote: bool, faults: int, seed: int, sabotage: str, keep: Path | None) -> Run:
-    chance, name, stalls = Random(f"{seed} {remote}"), "remote" if remote else "embedded", 0
-    binaries, broken = await find_binaries(), sabotage.split()
+async def campaign(name: str, faults: int, sabotage: str, keep: Path | None) -> Run:
+    chance, remote, stalls = Random(name), name.startswith("remote"), 0
+    binaries, broken, began = await find_binaries(), sabotage.split(), time.monotonic()
     async with assemble(binaries, remote=remote, patience=_PATIENCE, sabotage=broken) as rig:
         try:
             async with clients(rig):
+                for trap in (TIED, JOBS):
+                    stalls += not await reopen(rig)
+                    await spring(rig, trap)
                 for kind in itertools.cycle(drills_for(rig)):
                     stalls += not await reopen(rig)
                     await calm(rig)
@@ -52,10 +58,23 @@ async def campaign(remote: bool, faults: int, seed: int, sabotage: str, keep: Pa
                     await calm(rig)
                     await storm(rig, draw(rig, chance, _STORM), chance)
                     await calm(rig)
-            return Run(rig.history, await judge(rig), stalls, rig.crashes())
+            verdict = await judge(rig)
+            return Run(rig.history, verdict, stalls, rig.crashes(), time.monotonic() - began)
         finally:
             if keep:
                 _keep(rig, keep / name)
+
+
+def _run_once(name: str, faults: int, sabotage: str, keep: Path | None) -> Run:
+    """A run that was finished and kept is not made again."""
+    saved = keep / name / "run.pickle" if keep and not sabotage else None
+    if saved and saved.exists():
+        print(f"{name}: read from {saved}")
+        return pickle.loads(saved.read_bytes())
+    run = asyncio.run(campaign(name, faults, sabotage, keep))
+    if saved:
+        saved.write_bytes(pickle.dumps(run))
+    return run
 
 
 def _caught(sabotage: str | None, violations: list[Violation]) -> bool:
@@ -69,7 +88,7 @@ def _keep(rig: Rig, folder: Path) -> None:
     (folder / "history.pickle").write_bytes(pickle.dumps(rig.history))
 
 
-def _report(runs: list[Run], wanted: int, seconds: float) -> bool:
+def _report(runs: list[Run], wanted: int) -> bool:
     hits = Counter(fault.kind for run in runs for fault in run.history.faults if fault.hit)
     tried = {fault.kind for run in runs for fault in run.history.faults}
     violations = [each for run in runs for each in run.verdict.violations]
@@ -83,10 +102,10 @@ def _report(runs: list[Run], wanted: int, seconds: float) -> bool:
         *(Figure(f"Violations of promise {n}", broken[n], at_most=0) for n in range(1, 7)),
         Figure("Daemons that logged a traceback", sum(len(r.crashes) for r in runs), at_most=0),
         Figure("Calm spells in which lending stalled", sum(r.stalls for r in runs), at_most=0),
-        Figure("Longest time to settle after a storm", percentile(settling, 100), "s"),
+        Figure("Longest time to settle", percentile(settling, 100), "s"),
         *(Figure(f"Judged: {what}", count) for what, count in sorted(judged.items())),
         *(Figure(f"Allowed: {what}", count) for what, count in allowances.most_common()),
-        Figure("Length of the run", seconds / 60, "min"),
+        Figure("Length of the runs", sum(run.seconds for run in runs) / 60, "min"),
     ]
     with plot("faults", rows=1) as axes:
         kinds, counts = zip(*reversed(hits.most_common()), strict=True)
@@ -105,22 +124,22 @@ def _report(runs: list[Run], wanted: int, seconds: float) -> bool:
 @click.option("--seed", default=1, show_default=True)
 @click.option("--plane", "planes", type=click.Choice(("embedded", "remote")), multiple=True)
 @click.option("--sabotage", type=click.Choice(list(SABOTAGES)), help="Break the product first.")
-@click.option("--keep", type=click.Path(path_type=Path), help="Save logs and histories there.")
+@click.option("--keep", type=click.Path(path_type=Path), help="Save each run there, and resume.")
 def main(faults: int, seed: int, planes: tuple[str, ...], sabotage: str | None, keep: Path | None):
     configure_logs("error")
-    began, runs, planes = time.monotonic(), [], planes or ("embedded", "remote")
-    for left, plane in zip(range(len(planes), 0, -1), planes, strict=True):
-        done = sum(fault.hit for run in runs for fault in run.history.faults)
-        share = -((done - faults) // left)
-        runs.append(asyncio.run(campaign(plane == "remote", share, seed, sabotage or "", keep)))
+    runs, left = [], faults
+    for number, plane in enumerate(itertools.cycle(planes or ("embedded", "remote")), 1):
+        name = f"{plane}-{seed}-{number}"
+        runs.append(_run_once(name, min(left, _RUN), sabotage or "", keep))
+        left -= sum(fault.hit for fault in runs[-1].history.faults)
         for violation in runs[-1].verdict.violations:
-            print(f"{plane}: promise {violation.promise}: {violation.what}", flush=True)
-        if caught := _caught(sabotage, runs[-1].verdict.violations):
+            print(f"{name}: promise {violation.promise}: {violation.what}", flush=True)
+        if (caught := _caught(sabotage, runs[-1].verdict.violations)) or left <= 0:
             break
     if sabotage:  # its figures are not the product's, so they are not saved
         print(f"The checker {'caught' if caught else 'MISSED'} {sabotage}.")
         sys.exit(not caught)
-    sys.exit(not _report(runs, faults, time.monotonic() - began))
+    sys.exit(not _report(runs, faults))
 
 
 main()

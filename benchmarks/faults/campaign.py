@@ -9,10 +9,11 @@ from random import Random
 
 import structlog
 
-from benchmarks.faults.catalogue import FAULTS, start_operator, watch_of
+from benchmarks.faults.catalogue import FAULTS, WATCHED, start_operator, watch_of
 from benchmarks.faults.check import check, unmet
 from benchmarks.faults.clients import keep_asking, uncounted
 from benchmarks.faults.history import Calm, Verdict
+from benchmarks.faults.layout import MODELS, POOLS
 from benchmarks.faults.rig import Rig
 from tests.support.audit import audit_log
 
@@ -20,7 +21,7 @@ log = structlog.get_logger(__name__)
 
 _AT_ONCE = 5
 _IN_A_ROW = 3  # of faults that wait for each other, or a storm would end in a long, thin tail
-_OWNERS_PACE = 0.7  # the longest pause between two things that the owner does
+_OWNERS_PACE = 0.6  # the longest pause between two things that the owner does
 
 
 def draw(rig: Rig, chance: Random, count: int) -> list[str]:
@@ -95,11 +96,16 @@ async def calm(rig: Rig) -> None:
 
 
 async def reopen(rig: Rig) -> bool:
-    """Takes every tenant and limit away. Returns whether lending resumes."""
+    """Takes every tenant and limit away. Returns whether each pool and workload resumes."""
     await rig.owner.dismiss_all()
-    await rig.owner.limit()
+    await rig.owner.limit(*POOLS)
     await rig.witness.catch_up()
-    return await rig.until(lambda: sum(pod.ready for pod in rig.witness.world.staying()) > 1)
+
+    def resumed() -> bool:
+        ready = [pod for pod in rig.witness.world.staying() if pod.ready]
+        return {name for pod in ready for name in (pod.pool, pod.workload)} == {*POOLS, *MODELS}
+
+    return await rig.until(resumed)
 
 
 async def judge(rig: Rig) -> Verdict:
@@ -115,7 +121,7 @@ async def _all_heard(rig: Rig) -> bool:
 
     def behind() -> Iterator:
         for replica, mark in zip(rig.operators, marks, strict=True):
-            for resource in touched.keys() & {"pods", "nodes", "gpupools", "inferenceworkloads"}:
+            for resource in touched.keys() & set(WATCHED):
                 watches = filter(watch_of(resource), replica.proxy.calls[mark:])
                 if all(int(w.query["resourceVersion"]) < touched[resource] for w in watches):
                     yield replica, resource

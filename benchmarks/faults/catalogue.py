@@ -12,8 +12,9 @@ from random import Random
 import aiohttp
 import attrs
 
-from benchmarks.faults.owner import IMPOSTOR, NODES
-from benchmarks.faults.rig import LEASE_SECONDS, Replica, Rig
+from benchmarks.faults import layout, tenants
+from benchmarks.faults.layout import IMPOSTOR, NODES, POOLS
+from benchmarks.faults.rig import LEASE_SECONDS, Replica, Rig, pool_read_by
 from gpupoold.api.names import DEFAULT_NAMESPACE
 from gpupoold.api.resources.crds import cluster_manifests
 from gpupoold.kube.client import ApiError
@@ -22,7 +23,8 @@ from gpupoold.sandbox.container import Behaviour
 from tests.support import proxy
 from tests.support.proxy import Call, Rule
 
-WATCHED = ("pods", "pods", "nodes", "gpupools", "inferenceworkloads")
+WATCHED = (*["pods"] * 4, "nodes", "gpupools", "inferenceworkloads")
+WATCHED += ("workloads", "podgroups", "persistentvolumeclaims", "persistentvolumes")
 _AIM = 3.0  # seconds that a fault waits for the moment that it needs
 _NOTICED = 10.0  # a silent watch that ends sooner was cut by another fault
 
@@ -66,7 +68,7 @@ async def _at_a_write(rig: Rig, replica: Replica, chance: Random, number: int) -
         return await (proxy.hang_up(exchange) if lost else exchange.forward())
 
     def when(call: Call) -> bool:
-        return call.path.endswith("/gpupools/pool") if early else _pod_write("POST", "DELETE")(call)
+        return bool(pool_read_by(call)) if early else _pod_write("POST", "DELETE")(call)
 
     with injected(replica, strike, when, times=1) as rule:
         if not await rig.until(lambda: rule.hits, chance.uniform(0.1, 2)):
@@ -147,8 +149,8 @@ async def restart_server(name: str, rig: Rig, chance: Random) -> bool:
     await asyncio.sleep(chance.random())
     await server.start()
     await plane.apiserver.ready()
-    if server is plane.apiserver:  # or the scheduler's watches would back off for up to 30 s
-        await plane.restart_scheduler()
+    if server is plane.apiserver:  # or their watches would back off for up to 30 s
+        await asyncio.gather(plane.restart_scheduler(), rig.controller_manager.restart())
     return True
 
 
@@ -261,38 +263,59 @@ async def vanish_node(rig: Rig, chance: Random) -> bool:
     if not await rig.until(lending, _AIM):
         return False
     node = chance.choice(lending())
-    manifest = objects.node(node, NODES[node])
+    manifest = layout.node(node)
 
     def draining() -> bool:
         return any(pod.deleting and pod.node == node for pod in witness.world.borrowers())
 
     with stuck_drains(rig, node):
-        await rig.owner.submit(
-            max(witness.world.idle(node), 1), preempts=chance.random() < 0.5, node=node
-        )
+        gpus = max(witness.world.idle(node), 1)
+        await rig.owner.submit(tenants.pinned, gpus, node, preempts=chance.random() < 0.5)
         if not await rig.until(draining, _AIM):
             return False
         await rig.owner.delete(manifest)
         mid_drain = draining()
         await asyncio.sleep(chance.uniform(0.2, 1.5))
-        for pod in [pod for pod in witness.world.pods.values() if pod.node == node]:
-            # As the controller manager does with the pods of a node that is gone.
-            namespace = DEFAULT_NAMESPACE if pod.pool else "default"
-            await rig.owner.delete(objects.tenant(pod.name, namespace=namespace), grace=0)
+        await _collect_pods(rig, node)
     await rig.owner.create(manifest)
     return mid_drain
 
 
+async def _collect_pods(rig: Rig, node: str) -> None:
+    """As the controller manager does, though much later, with the pods of a node that is gone."""
+    for pod in [pod for pod in rig.witness.world.pods.values() if pod.node == node]:
+        namespace = DEFAULT_NAMESPACE if pod.pool else "default"
+        await rig.owner.delete(objects.tenant(pod.name, namespace=namespace), grace=0)
+
+
+async def add_vast_node(rig: Rig, chance: Random) -> bool:
+    labels = {layout.ZONE: "a", layout.POOL: chance.choice(POOLS)}
+    await rig.owner.create(node := objects.node("vast", 4097, labels=labels))
+    await asyncio.sleep(chance.uniform(0.5, 2))
+    await rig.owner.delete(node)
+    await _collect_pods(rig, "vast")
+    return True
+
+
+async def bind_unreadable_pod(rig: Rig, chance: Random) -> bool:
+    pod = tenants.unreadable(rig.owner.new_name(), 0, nodeName=chance.choice(list(NODES)))
+    await rig.owner.create(pod)
+    await asyncio.sleep(chance.uniform(0.5, 2))
+    await rig.owner.delete(pod)
+    return True
+
+
 async def reapply_pool(rig: Rig, chance: Random) -> bool:
-    await rig.owner.delete(rig.owner.pool)
+    name = chance.choice(POOLS)
+    await rig.owner.delete(rig.owner.pools[name])
     await asyncio.sleep(chance.choice((0, 1)))
-    await rig.owner.create(rig.owner.pool)
+    await rig.owner.create(rig.owner.pools[name])
     return True
 
 
 async def reapply_crd(rig: Rig, chance: Random) -> bool:
     owner = rig.owner
-    resource = chance.choice([owner.pool, *owner.resources])
+    resource = chance.choice([*owner.pools.values(), *owner.workloads])
     crd = next(m for m in cluster_manifests() if _defines(m, resource["kind"]))
 
     async def gone() -> bool:
@@ -304,7 +327,7 @@ async def reapply_crd(rig: Rig, chance: Random) -> bool:
     deleted = await rig.until(gone)
     await asyncio.sleep(chance.random())
     await owner.create(crd)
-    await owner.create(owner.pool, *owner.resources)
+    await owner.create(*owner.pools.values(), *owner.workloads)
     return deleted
 
 
@@ -345,6 +368,8 @@ FAULTS = {
     "lost reply to a delete": Kind(partial(lose_reply, "DELETE"), 4),
     "rotated token": Kind(rotate_token, 3, "token"),
     "node vanishes mid-drain": Kind(vanish_node, 4, "node"),
+    "node with too many GPUs": Kind(add_vast_node, 1.5, "vast node"),
+    "unreadable pod on a node": Kind(bind_unreadable_pod, 2),
     "pool deleted and applied": Kind(reapply_pool, 1.5, "pool"),
     "CRD deleted and applied": Kind(reapply_crd, 1, "pool"),
     "hub restart": Kind(restart_hub, 3, "hub"),

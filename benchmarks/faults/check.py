@@ -10,7 +10,7 @@ from benchmarks.faults.check_drains import check_drains
 from benchmarks.faults.check_requests import check_requests
 from benchmarks.faults.check_starts import check_starts
 from benchmarks.faults.history import Doubt, History, Verdict
-from benchmarks.faults.world import World
+from benchmarks.faults.world import World, total
 from tests.support.audit import Write
 
 _OWN = {
@@ -31,14 +31,18 @@ def check(history: History) -> Verdict:
 
 def unmet(world: World) -> Iterator[tuple[int, str]]:
     """What must not last once the faults have stopped, each with its promise."""
-    for tenant in world.waiting():
-        if world.homes(tenant):
-            yield 2, f"{tenant.name} still waits, and would fit with the borrowers gone"
+    for tenant in world.waiting:
+        if homes := world.homes(tenant):
+            yield 2, f"{tenant.name} still waits, and without lending would run on {homes[0]}"
     for borrower in world.borrowers():
         if ban := world.ban(borrower):
             yield 4, f"{borrower.name} is still there, although {ban}"
-    if world.pool and (lent := sum(each.gpus for each in world.borrowers())) > world.pool.cap:
-        yield 4, f"{lent} GPUs are still lent, and the cap is {world.pool.cap}"
+    for name, pool in world.pools.items():
+        if (lent := total(world.borrowers(pool=name))) > pool.cap:
+            yield 4, f"{name} still lends {lent} GPUs, and its cap is {pool.cap}"
+    for name, workload in world.workloads.items():
+        if (count := len(world.staying(workload=name))) > workload.replicas:
+            yield 4, f"{name} still has {count} replicas, and wants {workload.replicas}"
 
 
 def _check_writes(history: History, verdict: Verdict) -> None:
@@ -63,6 +67,8 @@ def _names_uid(delete: Write) -> bool:
 
 
 def _check_spells(history: History, verdict: Verdict) -> None:
+    ran = {c.pod.job or c.pod.name: c.pod for c in history.changes() if c.pod.ready}
+    verdict.judged["tenants that ran"] += sum(not pod.pool and pod.gpus > 0 for pod in ran.values())
     for calm in history.calms:
         verdict.judged["calm spells"] += 1
         for promise, what in unmet(history.at(calm.revision)):
@@ -72,7 +78,7 @@ def _check_spells(history: History, verdict: Verdict) -> None:
     for doubt in history.doubts:
         verdict.judged["spells of doubt"] += 1
         world = history.at(doubt.revision)
-        for tenant in world.waiting():
+        for tenant in world.waiting:
             if world.homes(tenant) and (tenant.preempts or not doubt.operators_down):
                 promise = 2 if doubt.operators_down else 6
                 verdict.broke(promise, f"{tenant.name} was kept waiting by this: {doubt.kind}")

@@ -7,18 +7,20 @@ the borrower has read its pool, and no earlier state of the pool counts.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from benchmarks.faults.history import Calm, Change, History, Verdict
-from benchmarks.faults.world import BRAKE, Pod, World
+from benchmarks.faults.world import BRAKE, Pod, World, total
 from tests.support.audit import Write
 
 PAST_CAUSE = "a drain's cause had passed by the time that it landed"
 FALSE_CLOCK = "a clock that had jumped made a short loss of the hub look like a long one"
 LOST_CREATES = "creates that got no answer counted against a cap that had been lowered"
 OVERTAKEN = "a borrower was started while the hub answered a report that had no room for it"
+OTHER_ROOM = "other room was tried for a tenant that had left its own unused"
+_UNUSED_AFTER, _MOST_TRIES = 15, 3
 _SYNC_TIMEOUT = 10
 _UNKNOWN_FOR = 60  # seconds within which the operator has learned that such a create failed
 _PATIENCE = 3  # seconds in which a tenant that may preempt is the scheduler's business
@@ -28,6 +30,7 @@ _FORCE_AFTER = 5
 def check_drains(history: History, verdict: Verdict) -> None:
     creates, deletes, reasons = history.first("create"), history.first("delete"), history.reasons()
     spent: dict[str, set[str]] = defaultdict(set)  # by tenant, the drains that only it explains
+    tried: dict[str, set[str]] = defaultdict(set)  # by tenant, the nodes of its other room
     grace = {}
     for change in history.changes():
         borrower, write = change.pod, deletes.get(change.pod.name)
@@ -40,7 +43,8 @@ def check_drains(history: History, verdict: Verdict) -> None:
         calm = history.last_calm(change.before.revision)
         reason, named = reasons.get(borrower.name, ("", ""))
         create = creates.get(borrower.name)
-        read = history.last_read(create) if create and create.user == write.user else None
+        own = create and create.user == write.user
+        read = history.last_read(create, borrower.pool) if own else None
         known = history.at(read.revision).revision if read else 0
         drain = _Drain(change, write, reason, named, known, spent)
         window = history.between(calm.since, change.before.revision)
@@ -49,6 +53,8 @@ def check_drains(history: History, verdict: Verdict) -> None:
             verdict.allowances[PAST_CAUSE] += not any(drain.causes([change.before]))
             if len(causes) == 1:
                 spent[causes.pop()].add(borrower.name)
+        elif _tries_other_room(drain, window, tried):
+            verdict.allowances[OTHER_ROOM] += 1
         elif excuse := _excuse(history, drain, window, calm):
             verdict.allowances[excuse] += 1
         else:
@@ -78,15 +84,18 @@ class _Drain:
     known: int  # the oldest revision of the pool that the operator can have had
     spent: dict[str, set[str]]
 
-    def causes(self, window: list[World], unseen: int = 0) -> Iterator[str]:
+    def causes(self, window: list[World], unseen: Sequence[Pod] = ()) -> Iterator[str]:
         """A tenant's name, or else a reason."""
         borrower, node = self.change.pod, self.change.pod.place
-        most = unseen + max(sum(each.gpus for each in world.staying()) for world in window)
+        most = total(pod for pod in unseen if pod.pool == borrower.pool)
+        most += max(total(world.staying(pool=borrower.pool)) for world in window)
+        replicas = sum(pod.workload == borrower.workload for pod in unseen)
+        replicas += max(len(w.staying(workload=borrower.workload)) for w in window)
         # The watch on nodes may be at another moment than the watch on pods.
-        steady = set.intersection(*(set(world.nodes) for world in window))
-        seen = {name: gpus for world in window for name, gpus in world.nodes.items()}
+        steady = set.intersection(*map(_usable, window))
+        seen = {name: each for world in window for name, each in world.nodes.items()}
         for world in window:
-            pool = world.pool if world.pool and world.pool.uid == borrower.pool else None
+            pool, wanted = world.pool_of(borrower), world.workloads.get(borrower.workload)
             # The brake is an annotation, so a read cannot tell that it was on and is off again.
             counts = world.revision >= self.known
             closed = pool and pool.closed and (counts or pool.closed == BRAKE)
@@ -95,15 +104,21 @@ class _Drain:
                 "InferenceDisabled": closed,
                 "ScheduleInactive": closed,
                 "OverCapacity": counts and pool and most > pool.cap,
-                "NodeUnavailable": node not in world.nodes,
-                "ScaleDown": not world.wanted,
+                "NodeUnavailable": node not in _usable(world),
+                "ScaleDown": not wanted or replicas > wanted.replicas,
+                "Displaced": _outranked(world, borrower, unseen),
+                "Unhealthy": world.pods.get(borrower.name, borrower).ended,
             }
             yield from (why for why in held if held[why] and self.reason in ("", why))
-            if self.reason in ("", "TenantReclaim", "Unhealthy"):
-                world = attrs.evolve(world, nodes=seen)
-                if self._in_the_way(world):
-                    yield "unbound"
-                yield from (t.name for t in world.waiting() if self._needs(world, t, steady))
+            world = world if world.nodes == seen else attrs.evolve(world, nodes=seen)
+            reclaim = self.reason in ("", "TenantReclaim", "Unhealthy")
+            if reclaim and self._in_the_way(world):
+                yield "unbound"
+            for tenant in world.waiting:
+                # Until the kubelet has rejected it, such a pod overfills its node.
+                told = reclaim or (tenant.names_node and self.reason == "OverCapacity")
+                if told and self._needs(world, tenant, steady):
+                    yield tenant.name
 
     def _in_the_way(self, world: World) -> bool:
         """One that is not bound yet serves nobody, and could beat a tenant to the room."""
@@ -116,17 +131,53 @@ class _Drain:
 
     def _needs(self, world: World, tenant: Pod, steady: set[str]) -> bool:
         node = self.change.pod.place
-        due = tenant.unschedulable and not tenant.preempts
-        if self.named not in ("", tenant.name) or node not in world.homes(tenant):
+        due = tenant.names_node or (tenant.unschedulable and not tenant.preempts)
+        if self.named not in ("", tenant.job or tenant.name) or node not in world.homes(tenant):
             return False
         if not due and self.write.received < tenant.created + _PATIENCE:
             return False
         world = world.without(self.spent[tenant.name])
-        elsewhere = () if tenant.nominated == node else steady.intersection(world.homes(tenant))
-        return all(
-            world.room(home) - world.contested(home, but=tenant.name) < tenant.gpus
-            for home in (node, *elsewhere)
-        )
+        known = {node} if tenant.nominated == node else {node, *steady}
+
+        def certain(home: str) -> int:
+            return world.room(home) - world.contested(home, but=tenant.name) if home in known else 0
+
+        return not world.fits(tenant, certain)
+
+
+def _usable(world: World) -> set[str]:
+    return world.nodes.keys() - {pod.place for pod in world.pods.values() if pod.unreadable}
+
+
+def _outranked(world: World, borrower: Pod, unseen: Sequence[Pod]) -> bool:
+    """Whether a workload that lacks replicas has a higher QoS, or the same and fewer GPUs."""
+    if not (own := world.workloads.get(borrower.workload)):
+        return False
+    others = (pod for pod in (*world.staying(), *unseen) if pod.name != borrower.name)
+    left = total(pod for pod in others if pod.workload == borrower.workload)
+    for name, rival in world.workloads.items():
+        has = world.staying(workload=name)
+        fairer = rival.priority == own.priority and total(has) + rival.gpus <= left
+        if len(has) < rival.replicas and (rival.priority > own.priority or fairer):
+            return True
+    return False
+
+
+def _tries_other_room(drain: _Drain, window: list[World], tried: dict[str, set[str]]) -> bool:
+    """Whether it is one of the few tries for a tenant that has waited long, with room free."""
+    node = drain.change.pod.place
+    for world in window:
+        for tenant in world.waiting:
+            if (
+                drain.named == (tenant.job or tenant.name)
+                and drain.write.received >= tenant.created + _UNUSED_AFTER
+                and world.fits(tenant, world.free)
+                and node in world.homes(tenant)
+                and drain.change.before.room(node) < tenant.gpus * tenant.count
+            ):
+                tried[drain.named].add(node)
+                return len(tried[drain.named]) <= _MOST_TRIES * tenant.count
+    return False
 
 
 def _excuse(history: History, drain: _Drain, window: list[World], calm: Calm) -> str:
@@ -134,7 +185,7 @@ def _excuse(history: History, drain: _Drain, window: list[World], calm: Calm) ->
     borrower, user, at = drain.change.pod, drain.write.user, drain.write.received
     # A fault may cost a drain its Event.
     untold = not drain.reason and history.during(at, at + 1)
-    if any(drain.causes(window, unseen=history.lost_creates(user, at - _UNKNOWN_FOR, at))):
+    if any(drain.causes(window, history.lost_creates(user, at - _UNKNOWN_FOR, at))):
         return LOST_CREATES
     young = at - borrower.created < _SYNC_TIMEOUT
     if history.hub and young and (untold or drain.reason == "ScaleDown"):

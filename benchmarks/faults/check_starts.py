@@ -8,9 +8,11 @@ An operator that trusts its cache, and does not read, gets no such allowance.
 from collections.abc import Callable
 
 from benchmarks.faults.history import Change, History, Read, Verdict
-from benchmarks.faults.world import World
+from benchmarks.faults.layout import POOL
+from benchmarks.faults.world import Pod, World, total
 
 IN_FLIGHT = "a limit or the leader changed while a create was on its way"
+_MOST_GPUS = 4096  # a node that claims more must be skipped
 UNAUDITED = "the API server was killed before it had logged a create"
 
 
@@ -31,10 +33,14 @@ def check_starts(history: History, verdict: Verdict) -> None:
         where = f"{borrower.name} was started at revision {change.after.revision}"
         if borrower.node or borrower.preempts or borrower.priority >= 0:
             verdict.broke(2, f"{where} as a pod that the scheduler would not clear for a tenant")
+        node = before.nodes.get(borrower.pin)
+        if node and (node.labels[POOL] != borrower.pool or node.gpus > _MOST_GPUS):
+            verdict.broke(4, f"{where} on {borrower.pin}, which {borrower.pool} may not lend")
         if not (write := creates.get(borrower.name)):
             verdict.allowances[UNAUDITED] += 1
             continue
-        read = history.last_read(write) or Read(write.user, write.received, before.revision)
+        unread = Read(write.user, borrower.pool, write.received, before.revision)
+        read = history.last_read(write, borrower.pool) or unread
         window = history.between(read.revision, before.revision)
 
         def deposed(world: World, user: str = write.user) -> str:
@@ -59,13 +65,13 @@ def check_starts(history: History, verdict: Verdict) -> None:
 
 def _limit(change: Change, strays: set[str]) -> Callable[[World], str]:
     borrower = change.pod
-    others = (b for b in change.before.borrowers() if b.pool == borrower.pool)
-    lent = borrower.gpus + sum(each.gpus for each in others if each.name not in strays)
+    others = change.before.borrowers(pool_uid=borrower.pool_uid)
+    lent = borrower.gpus + total(each for each in others if each.name not in strays)
 
     def objection(world: World) -> str:
-        if world.ban(borrower) or lent <= world.pool.cap:
+        if world.ban(borrower) or lent <= (cap := world.pools[borrower.pool].cap):
             return world.ban(borrower)
-        return f"it made {lent} GPUs lent, and the cap was {world.pool.cap}"
+        return f"it made {lent} GPUs lent, and the cap was {cap}"
 
     return objection
 
@@ -74,15 +80,19 @@ def _takes_back(
     history: History, start: Change, window: list[World], victim: str, name: str
 ) -> bool:
     """Whether the start leaves a tenant that has had its drain in need of another."""
-    node = start.pod.pin
-    if not (tenant := start.after.pods.get(name)) or tenant.node or tenant.deleting:
+    node, after = start.pod.pin, start.after
+
+    def waits(world: World) -> Pod | None:
+        return next((each for each in world.waiting if each.name == name), None)
+
+    if not (tenant := waits(after)) or after.fits(tenant, after.room):
         return False
-    worlds = history.between(0, start.after.revision)
-    since = [world for world in worlds if name in world.pods]
+    since = list(filter(waits, history.between(0, after.revision)))
+    needed = [node] if tenant.count == 1 else after.homes(tenant)
     # If the node has had no room for it at some time since, that drain was lost to other tenants.
     return (
         any(victim in world.pods and world.pods[victim].place == node for world in since)
         and all(node in world.homes(tenant) for world in since)
-        and not any(w.contested(node, but=name) or w.room(node) < tenant.gpus for w in window)
-        and all(start.after.room(home) < tenant.gpus for home in start.after.homes(tenant))
+        and all(node in world.fits(tenant, world.room) for world in window)
+        and not any(world.contested(each, but=name) for world in window for each in needed)
     )

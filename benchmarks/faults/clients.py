@@ -9,12 +9,12 @@ import time
 import aiohttp
 
 from benchmarks.faults.history import Ending, Request
-from benchmarks.faults.owner import MODEL
+from benchmarks.faults.layout import MODELS
 from benchmarks.faults.rig import Rig
 from gpupoold.sandbox.engine_model import Prompt, compose
 
 _TOKENS = 30
-_INTERVAL = 0.3
+_INTERVAL = 0.2
 
 
 async def keep_asking(rig: Rig) -> None:
@@ -26,9 +26,9 @@ async def keep_asking(rig: Rig) -> None:
         ) as http,
         asyncio.TaskGroup() as tasks,
     ):
-        for number in itertools.count():
+        for number, workload in enumerate(itertools.cycle(MODELS)):
             if rig.gateway_since < math.inf:
-                tasks.create_task(_record(rig, http, number))
+                tasks.create_task(_record(rig, http, workload, number))
             await asyncio.sleep(_INTERVAL)
 
 
@@ -42,9 +42,10 @@ async def uncounted(rig: Rig) -> int:
     return missing
 
 
-async def _record(rig: Rig, http: aiohttp.ClientSession, number: int) -> None:
+async def _record(rig: Rig, http: aiohttp.ClientSession, workload: str, number: int) -> None:
     messages = [{"role": "user", "content": f"question {number}"}]
-    body = {"model": MODEL, "messages": messages, "max_tokens": _TOKENS, "stream": number % 4 > 0}
+    body = {"model": MODELS[workload], "messages": messages, "max_tokens": _TOKENS}
+    body["stream"] = number % 4 > 0
     began, failure = time.time(), Ending.UNANSWERED
     try:
         async with http.post("/v1/chat/completions", json=body) as response:
@@ -54,7 +55,7 @@ async def _record(rig: Rig, http: aiohttp.ClientSession, number: int) -> None:
         detail = "" if ending is Ending.COMPLETE else f"{response.status} {text[-300:]}"
     except (aiohttp.ClientError, TimeoutError) as error:
         ending, detail = failure, repr(error)
-    rig.history.requests.append(Request(began, time.time(), ending, detail))
+    rig.history.requests.append(Request(began, time.time(), workload, ending, detail))
 
 
 def ending_of(body: dict, status: int, retry_after: bool, reply: str) -> Ending:

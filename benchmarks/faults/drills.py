@@ -9,9 +9,10 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
+from benchmarks.faults import tenants
 from benchmarks.faults.catalogue import injected, start_operator, stuck_drains
 from benchmarks.faults.history import Doubt
-from benchmarks.faults.owner import WORKLOAD
+from benchmarks.faults.layout import WORKLOADS
 from benchmarks.faults.rig import Rig
 from tests.support import proxy
 
@@ -41,28 +42,28 @@ async def _nodes_unwatched(rig: Rig) -> AsyncIterator[bool]:
 
 @asynccontextmanager
 async def _hub_lost(rig: Rig) -> AsyncIterator[bool]:
-    async def noticed() -> bool:
-        return (await rig.cluster.status(rig.owner.pool)).get("connection") == "Degraded"
+    async def shown(connection: str) -> bool:
+        statuses = [await rig.cluster.status(pool) for pool in rig.owner.pools.values()]
+        return all(status.get("connection") == connection for status in statuses)
 
-    async def connected() -> bool:
-        return (await rig.cluster.status(rig.owner.pool)).get("connection") == "Connected"
-
-    await rig.until(connected)
+    await rig.until(lambda: shown("Connected"))
     await rig.hub.kill()
-    yield await rig.until(noticed)
+    yield await rig.until(lambda: shown("Degraded"))
     await rig.hub.start()
 
 
 @asynccontextmanager
 async def _spec_broken(rig: Rig) -> AsyncIterator[bool]:
-    broken = await rig.cluster.patch(WORKLOAD, spec={"profile": "missing"})
+    """All of them, or another would rightly take the GPUs that must be seen to stand idle."""
+    broken = [await rig.cluster.patch(each, spec={"profile": "missing"}) for each in WORKLOADS]
 
     async def noticed() -> bool:
-        status = await rig.cluster.status(WORKLOAD)
-        return status.get("observedGeneration") == broken["metadata"]["generation"]
+        seen = [(await rig.cluster.status(each)).get("observedGeneration") for each in broken]
+        return seen == [each["metadata"]["generation"] for each in broken]
 
     yield await rig.until(noticed)
-    await rig.owner.patch(WORKLOAD, spec={"profile": None})
+    for each in WORKLOADS:
+        await rig.owner.patch(each, spec={"profile": None})
 
 
 DRILLS = {
@@ -86,9 +87,10 @@ async def drill(rig: Rig, kind: str) -> None:
     async with DRILLS[kind](rig) as noticed:
         known = time.time()
         # Two borrowers have to go, and neither leaves before both have been told to.
-        gpus = witness.world.room(node) + min(lent.count(node), 2)
+        sizes = [pod.gpus for pod in witness.world.staying(node=node)]
+        gpus = witness.world.room(node) + max(sizes, default=0) + (len(sizes) > 1)
         with stuck_drains(rig, node) as slow:
-            name = await rig.owner.submit(gpus, preempts=outage, node=node)
+            name = await rig.owner.submit(tenants.pinned, gpus, node, preempts=outage)
             await witness.catch_up()
             await rig.until(
                 lambda: witness.world.pods[name].node or witness.world.room(node) >= gpus

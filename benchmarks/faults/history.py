@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from enum import StrEnum
@@ -18,9 +19,10 @@ _STALE_READ = 30.0  # no create follows its read by this much, even across a fre
 
 @attrs.frozen
 class Read:
-    """An operator asked the API server for its pool. The answer was no older than `revision`."""
+    """An operator asked the API server for a pool. The answer was no older than `revision`."""
 
     user: str
+    pool: str
     at: float
     revision: int
 
@@ -70,6 +72,7 @@ class Ending(StrEnum):
 class Request:
     began: float
     ended: float
+    workload: str
     ending: Ending
     detail: str = ""
 
@@ -90,7 +93,7 @@ class History:
     operators: frozenset[str] = frozenset()  # their users
     hub: bool = False  # whether one assigns the replicas
     reads: list[Read] = attrs.Factory(list)
-    posts: list[tuple[str, float]] = attrs.Factory(list)  # creates as they left each operator
+    posts: list[tuple[str, float, Pod]] = attrs.Factory(list)  # creates, as each operator sent them
     serving: dict[str, float] = attrs.Factory(dict)  # when each borrower first took a request
     requests: list[Request] = attrs.Factory(list)
     faults: list[Fault] = attrs.Factory(list)
@@ -128,28 +131,32 @@ class History:
         granted = sorted((w for w in writes if w.granted), key=lambda w: -w.received)
         return {write.name: write for write in granted}
 
-    def last_read(self, create: Write) -> Read | None:
-        own = (read for read in reversed(self.reads) if read.user == create.user)
+    def last_read(self, create: Write, pool: str) -> Read | None:
+        own = (r for r in reversed(self.reads) if (r.user, r.pool) == (create.user, pool))
         return next((r for r in own if 0 <= create.received - r.at < _STALE_READ), None)
 
-    def lost_creates(self, user: str, began: float, ended: float) -> int:
-        """How many that operator sent then that the API server has no record of."""
-        sent = sum(who == user and began <= at <= ended for who, at in self.posts)
-        creates = (
-            w for w in self.writes if (w.user, w.verb, w.resource) == (user, "create", "pods")
-        )
-        return sent - sum(began <= write.received <= ended for write in creates)
+    def lost_creates(self, user: str, began: float, ended: float) -> list[Pod]:
+        """Those that the operator sent then, and that the API server has no record of."""
+        logged = {w.name for w in self.writes if (w.verb, w.resource) == ("create", "pods")}
+        sent = (pod for who, at, pod in self.posts if who == user and began <= at <= ended)
+        return [pod for pod in sent if pod.name not in logged]
 
     def reasons(self) -> dict[str, tuple[str, str]]:
-        """The reason and tenant of each drain's Event, if the operator that drained wrote one."""
+        """The reason of each drain's Event, if the operator wrote one, and its pod or job."""
         deletes, found = self.first("delete"), {}
+        jobs = {change.pod.name: change.pod.job for change in self.changes()}
+        sent = Counter()
         for write in self.writes:
+            if write.verb == "delete" and (write.request or {}).get("gracePeriodSeconds") != 0:
+                sent[write.user, write.name] += 1
             if write.resource == "events" and write.user in self.operators and write.request:
                 reason, message = write.request["reason"], write.request["message"]
                 drain = deletes.get(message.partition(" ")[0])
-                if reason in set(DrainReason) and drain and drain.user == write.user:
-                    tenant = message.partition(": for pod default/")[2]
-                    found.setdefault(drain.name, (reason, tenant))
+                ours = reason in set(DrainReason) and drain and drain.user == write.user
+                # After a second delete, it may tell of what was decided in a later term as leader.
+                if ours and sent[write.user, drain.name] == 1:
+                    tenant = "".join(re.findall(r": for .*?default/([\w-]+)", message))
+                    found.setdefault(drain.name, (reason, jobs.get(tenant) or tenant))
         return found
 
     def during(self, began: float, ended: float) -> set[str]:

@@ -30,6 +30,12 @@ def _touches_nodes() -> None:
     _replace("controller.writer.ClusterWriter.delete", label_then_delete)
 
 
+def _ignores_volumes() -> None:
+    """Nor does it try other room, which would let the tenant in late."""
+    _replace("policy.fit.volume_binding.VolumeBinding.applies", _nothing)
+    _replace("policy.reclaim.unused.find_other_room", _nothing)
+
+
 def _replace(target: str, new: object) -> None:
     patch(f"gpupoold.{target}", new).start()
 
@@ -38,6 +44,7 @@ def _replace(target: str, new: object) -> None:
 SABOTAGES = {
     "touches-nodes": (1, _touches_nodes),
     "never-reclaims": (2, lambda: _replace("policy.reclaim.search.Room.victims", _NO_VICTIMS)),
+    "ignores-volumes": (2, _ignores_volumes),
     "empties-the-node": (
         3,
         lambda: _replace("policy.reclaim.search._needed", lambda node, *_: [*node.live.values()]),

@@ -1,74 +1,88 @@
-"""The cluster's owner: runs tenants, changes the pool's limits, and never gives up on a write."""
+"""The cluster's owner: runs tenants, changes the pools' limits, and never gives up on a write."""
 
 import asyncio
 import itertools
 import random
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
+from benchmarks.faults import layout, tenants
+from benchmarks.faults.layout import CAP, GPUS, IMPOSTOR, NODES, POOLS, WORKLOADS
 from benchmarks.faults.witness import Witness
 from gpupoold.api import names
 from gpupoold.api.schema.convert import merge_patch
-from gpupoold.kube.client import ApiError
+from gpupoold.kube.client import ApiError, path_of
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.cluster import Cluster
 
-NODES = {f"gpu-{number}": 4 for number in (1, 2, 3, 4)}
-CAP = 12
-GRACE = 8
-WORKLOAD = objects.workload("chat", replicas=sum(NODES.values()))
-MODEL = WORKLOAD["spec"]["model"]
-# It has all the marks of a borrower but the owner, and keeps its node from ever being empty.
-IMPOSTOR = objects.tenant(
-    "impostor",
-    namespace=names.DEFAULT_NAMESPACE,
-    labels={
-        names.MANAGED_BY: names.MANAGER,
-        names.POOL_LABEL: "pool",
-        names.WORKLOAD_LABEL: "chat",
-    },
-    nodeName="gpu-1",
-)
-_MOST_TENANTS = 4
+_MOST_TENANTS = 8
+_KINDS = {  # with their weights
+    tenants.anywhere: 3,
+    partial(tenants.anywhere, preempts=True): 3,
+    tenants.pinned: 1,
+    partial(tenants.pinned, preempts=True): 1,
+    tenants.zonal_volume: 2,
+    tenants.late_volume: 2,
+    tenants.spread: 2,
+    tenants.names_its_node: 2,
+    tenants.gang: 2,
+    partial(tenants.gang, count=3): 1,
+    tenants.queued: 3,
+    tenants.over_quota: 1,
+    tenants.odd_fields: 1,
+    tenants.odd_requests: 1,
+    tenants.odd_counts: 1,
+}
 
 
 class Owner:
     def __init__(self, cluster: Cluster, witness: Witness, *, embedded: bool) -> None:
-        self.pool = objects.pool(capacity={"maxGPUs": CAP}, preemption={"gracePeriod": f"{GRACE}s"})
-        self.resources = [WORKLOAD] if embedded else []
+        self.pools = {name: layout.pool(name) for name in POOLS}
+        self.workloads = WORKLOADS if embedded else []
         self._cluster = cluster
         self._witness = witness
-        self._tenants: list[dict] = []
+        self._tenants: dict[str, list[dict]] = {}
         self._numbers = itertools.count(1)
 
     async def open(self) -> None:
-        nodes = (objects.node(name, gpus) for name, gpus in NODES.items())
-        await self.create(*nodes, IMPOSTOR, self.pool, *self.resources)
+        await self.create(*map(layout.node, NODES), IMPOSTOR, *self.pools.values(), *self.workloads)
 
     async def create(self, *manifests: dict) -> None:
         for manifest in manifests:
-            await _insist(lambda each=manifest: self._cluster.create(each), done=409)
+            await insist(partial(self._cluster.create, manifest), 409)
 
     async def delete(self, manifest: dict, grace: int | None = None) -> None:
-        await _insist(lambda: self._cluster.delete(manifest, grace), done=404)
+        await insist(partial(self._cluster.delete, manifest, grace), 404)
 
     async def patch(self, manifest: dict, **patch: object) -> None:
-        await _insist(lambda: self._cluster.patch(manifest, **patch), done=404)
+        await insist(partial(self._cluster.patch, manifest, **patch), 404)
 
-    async def submit(self, gpus: int, *, preempts: bool = False, node: str = "") -> str:
-        name = f"tenant-{next(self._numbers)}"
-        pin = {"kubernetes.io/hostname": node} if node else None
-        self._tenants.append(
-            tenant := objects.tenant(name, gpus, preempts=preempts, nodeSelector=pin)
-        )
-        await self.create(tenant)
+    def new_name(self) -> str:
+        return f"tenant-{next(self._numbers)}"
+
+    async def submit(self, kind: Callable, gpus: int, node: str = "", **fields: object) -> str:
+        """`kind` is a function of `tenants`."""
+        name = self.new_name()
+        self._tenants[name] = kind(name, gpus, node, **fields)
+        await self.create(*self._tenants[name])
         return name
 
-    async def dismiss_all(self) -> None:
-        while self._tenants:
-            await self.delete(self._tenants.pop())
+    async def dismiss(self, name: str) -> None:
+        for manifest in reversed(self._tenants.pop(name)):
+            await self.delete(manifest)
+        await self._delete_pods(f"{tenants.JOB}={name}")
 
-    async def limit(self, *, cap: int = CAP, closed: str = "") -> None:
+    async def dismiss_all(self) -> None:
+        for name in list(self._tenants):
+            await self.dismiss(name)
+        await self._delete_pods("")  # a controller may have made one more as its job was deleted
+
+    async def _delete_pods(self, selector: str) -> None:
+        path, query = path_of("v1", "pods", "default"), {"labelSelector": selector}
+        await insist(partial(self._cluster.client.call, "DELETE", path, query=query))
+
+    async def limit(self, *pools: str, cap: int = CAP, closed: str = "") -> None:
         """`closed` is "brake", "inference" or "blackout"."""
         # So long that no jump of a clock leaves it.
         days = (datetime.now(UTC) + timedelta(days=offset) for offset in (-3, 3))
@@ -83,49 +97,48 @@ class Owner:
                 },
             },
         }
-        self.pool = merge_patch(self.pool, patch)
-        await self.patch(self.pool, **patch)
+        for name in pools:
+            self.pools[name] = merge_patch(self.pools[name], patch)
+            await self.patch(self.pools[name], **patch)
 
     async def provoke(self, chance: random.Random, *, drain: bool) -> None:
         """Gives the operator a reason to drain a borrower, or else to replace one."""
         world = self._witness.world
         ready = [pod for pod in world.staying() if pod.ready]
         if not (borrower := ready and chance.choice(ready)):
-            await self.limit()
+            await self.limit(*POOLS)
         elif drain:
-            await self.submit(max(world.room(borrower.node), 0) + 1, node=borrower.node)
+            await self.submit(tenants.pinned, max(world.room(borrower.node), 0) + 1, borrower.node)
         else:
             await self.delete(objects.tenant(borrower.name, namespace=names.DEFAULT_NAMESPACE))
 
     async def act(self, chance: random.Random) -> None:
         """One thing that an owner might do."""
-        draw = chance.random()
+        draw, pool = chance.random(), chance.choice(POOLS)
+        closed = [name for name, each in self._witness.world.pools.items() if each.closed]
         if draw < 0.06:
-            await self.limit(closed=chance.choice(("brake", "inference", "blackout")))
-        elif draw < 0.3 or (draw < 0.5 and _is_closed(self._witness)):
-            await self.limit(cap=chance.choice((4, 8, 10, CAP, CAP, 16, 16)))
-        elif len(self._tenants) >= chance.randint(1, _MOST_TENANTS):
-            await self.delete(self._tenants.pop(chance.randrange(len(self._tenants))))
+            await self.limit(pool, closed=chance.choice(("brake", "inference", "blackout")))
+        elif draw < 0.25:
+            await self.limit(*closed or [pool], cap=chance.choice((2, 4, 5, CAP, CAP, 8, 8)))
+        elif draw < 0.28 and self.workloads:
+            spoiled = {"stableSpec": {"replicas": "many"}}
+            await self.patch(chance.choice(self.workloads), status=spoiled)
+        elif len(self._tenants) >= chance.randint(2, _MOST_TENANTS):
+            await self.dismiss(chance.choice(list(self._tenants)))
         else:
-            unschedulable = [(5, ""), (4, IMPOSTOR["spec"]["nodeName"])]
-            pinned = chance.randint(1, 3), chance.choice(list(NODES))
-            gpus, node = chance.choice(
-                [*unschedulable, pinned, pinned, *((n, "") for n in (1, 2, 3, 4, 4))]
-            )
-            await self.submit(gpus, preempts=chance.random() < 0.4, node=node)
+            (kind,) = chance.choices(list(_KINDS), list(_KINDS.values()))
+            gpus = chance.choice((1, 1, 2, 2, 3, 3, GPUS, GPUS, GPUS + 1))
+            await self.submit(kind, gpus, chance.choice(list(NODES)))
 
 
-def _is_closed(witness: Witness) -> bool:
-    return bool(witness.world.pool and witness.world.pool.closed)
-
-
-async def _insist(request: Callable[[], Awaitable[object]], done: int) -> None:
+async def insist(request: Callable[[], Awaitable[object]], *done: int) -> None:
+    """Repeats it until it succeeds, or gets one of the statuses in `done`."""
     while True:
         try:
             await request()
             return
         except ApiError as error:
-            if error.status == done:
+            if error.status in done:
                 return
             if error.status in (400, 422):
                 raise

@@ -12,13 +12,16 @@ from pathlib import Path
 import attrs
 import structlog
 
-from benchmarks.faults import launcher
+from benchmarks.faults import launcher, schedulers
 from benchmarks.faults.history import Fault, History, Read
-from benchmarks.faults.owner import MODEL, NODES, Owner
-from benchmarks.faults.witness import API_SERVER_FLAGS, Witness
-from gpupoold.api.names import DEFAULT_NAMESPACE
+from benchmarks.faults.layout import MODELS, WORKLOADS
+from benchmarks.faults.owner import Owner
+from benchmarks.faults.witness import API_SERVER_FLAGS, Witness, read_workload
+from benchmarks.faults.world import Pod, World
+from gpupoold.api import names
+from gpupoold.kube.wire import Meta
 from gpupoold.sandbox.cluster import Cluster
-from gpupoold.sandbox.control_plane import LOOPBACK, ControlPlane
+from gpupoold.sandbox.control_plane import LOOPBACK, ControlPlane, Server
 from gpupoold.sandbox.daemon import Daemon
 from gpupoold.sandbox.engine import SimulatedEngine
 from tests.support.chart import GATEWAY, OPERATOR, rbac_manifests
@@ -60,6 +63,7 @@ class Rig:
     owner: Owner
     witness: Witness
     history: History
+    controller_manager: Server
     operators: list[Replica]
     gateway: Daemon
     hub: Daemon | None
@@ -91,7 +95,7 @@ class Rig:
 
 
 def _user(account: str) -> str:
-    return f"system:serviceaccount:{DEFAULT_NAMESPACE}:{account}"
+    return f"system:serviceaccount:{names.DEFAULT_NAMESPACE}:{account}"
 
 
 @asynccontextmanager
@@ -102,17 +106,24 @@ async def assemble(
     plane.etcd.command.remove("--unsafe-no-fsync=true")  # it is going to be killed
     etcd = next(flag for flag in plane.etcd.command if flag.startswith("--listen-client-urls"))
     history = History(operators=frozenset(map(_user, _ACCOUNTS)), hub=remote)
+    if remote:  # the hub's workloads are not in etcd
+        workloads = {each["metadata"]["name"]: read_workload(each) for each in WORKLOADS}
+        history.worlds = [World(workloads=workloads)]
     witness = Witness(etcd.partition("=")[2], history)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(plane)
+        controller_manager = _controller_manager(plane)
+        controller_manager.spawn()
         proxies = [await stack.enter_async_context(Proxy(plane)) for _ in _ACCOUNTS]
         cluster = await stack.enter_async_context(Cluster.on(plane, speed=_KUBELET_SPEED))
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         stack.callback(tasks.create_task(witness.run()).cancel)
-        cluster.kubelets.engines = lambda pod: _Engine(pod.metadata.name, history)
+        cluster.kubelets.engines = lambda pod: _Engine(pod.metadata, history)
         await cluster.install()
         await cluster.create(*_rights(binaries))
+        stack.callback(tasks.create_task(schedulers.Schedulers(cluster, witness).run()).cancel)
         owner = Owner(cluster, witness, embedded=not remote)
+        await owner.create(*schedulers.installation())
         await owner.open()
 
         hub, flags = _hub(cluster) if remote else (None, ())
@@ -128,18 +139,45 @@ async def assemble(
             _note_calls(operators[-1], witness, history)
         address = f"{LOOPBACK}:{plane.processes.reserve_port(LOOPBACK)}"
         own = "--kubeconfig", await cluster.kubeconfig_of(GATEWAY), "--listen", address
-        gateway = _launch(cluster, "gateway", *own, **env)
-        await asyncio.gather(*(daemon.start() for daemon in cluster.daemons))
-        url = f"http://{address}"
-        yield Rig(
-            cluster, owner, witness, history, operators, gateway, hub, url, patience, time.time()
-        )
+        gateway = _launch(cluster, "gateway", *own, *_listed_models(plane), **env)
+        await asyncio.gather(controller_manager.ready(), *(d.start() for d in cluster.daemons))
+        programs, url = (controller_manager, operators, gateway, hub), f"http://{address}"
+        yield Rig(cluster, owner, witness, history, *programs, url, patience, time.time())
+
+
+def _controller_manager(plane: ControlPlane) -> Server:
+    port = plane.processes.reserve_port(LOOPBACK)
+    flags = {
+        "controllers": "persistentvolume-binder-controller,replicaset-controller",
+        "kubeconfig": plane.kubeconfig,
+        "leader-elect": "false",
+        "bind-address": LOOPBACK,
+        "secure-port": port,
+        "tls-cert-file": plane.ca_file,
+        "tls-private-key-file": plane.ca_file.with_suffix(".key"),
+        "flex-volume-plugin-dir": plane.folder / "flex",  # or it makes one under /usr
+        "pvclaimbinder-sync-period": "1s",
+        # A ReplicaSet replaces a rejected pod at once and for ever, as fast as this lets it.
+        "kube-api-qps": 4,
+        "kube-api-burst": 10,
+    }
+    program = plane.binaries / "kube-controller-manager"
+    return Server(plane.processes, program, flags, f"https://{LOOPBACK}:{port}/healthz")
+
+
+def _listed_models(plane: ControlPlane) -> tuple[str, Path]:
+    """Under a hub, a new gateway would answer 404 for a model that has no borrower."""
+    folder = plane.folder / "gateway"
+    folder.mkdir()
+    settings = {"gateway": {"models": {model: {} for model in MODELS.values()}}}
+    (folder / "models.yaml").write_text(json.dumps(settings))
+    return "--config-dir", folder
 
 
 def _rights(binaries: Path) -> list[dict]:
     """The chart's, with its operator's account replaced by ours."""
     subjects = [
-        {"kind": "ServiceAccount", "name": name, "namespace": DEFAULT_NAMESPACE}
+        {"kind": "ServiceAccount", "name": name, "namespace": names.DEFAULT_NAMESPACE}
         for name in _ACCOUNTS
     ]
     manifests = [
@@ -156,7 +194,7 @@ def _hub(cluster: Cluster) -> tuple[Daemon, tuple[object, ...]]:
     """The daemon, and the flags that put an operator under it."""
     folder, token = cluster.plane.folder / "hub", secrets.token_hex(16)
     folder.mkdir()
-    workloads = {"chat": {"model": MODEL, "replicas": sum(NODES.values())}}
+    workloads = {each["metadata"]["name"]: each["spec"] for each in WORKLOADS}
     config = {"hub": {"workloads": workloads, "clusters": {"here": {"tokens": [token]}}}}
     (folder / "hub.yaml").write_text(json.dumps(config))
     (folder / "token").write_text(token)
@@ -165,7 +203,7 @@ def _hub(cluster: Cluster) -> tuple[Daemon, tuple[object, ...]]:
         "control-plane-url": f"http://{address}",
         "control-plane-token-file": folder / "token",
         "cluster-name": "here",
-        "allow-model": MODEL,
+        "allow-model": "sandbox/*",
         "sync-interval": "1s",
     }
     hub = cluster.daemon("hub", "--config-dir", folder, "--listen", address)
@@ -178,21 +216,31 @@ def _launch(cluster: Cluster, *arguments: object, **env: str) -> Daemon:
     return daemon
 
 
+def pool_read_by(call: Call) -> str:
+    return call.path.partition("/gpupools/")[2] if call.method == "GET" else ""
+
+
+def _sent(pod: dict) -> Pod:
+    meta, limits = pod["metadata"], pod["spec"]["containers"][0]["resources"]["limits"]
+    pool, workload = (meta["labels"][key] for key in (names.POOL_LABEL, names.WORKLOAD_LABEL))
+    return Pod(meta["name"], int(limits[names.NVIDIA_GPU]), pool=pool, workload=workload)
+
+
 def _note_calls(replica: Replica, witness: Witness, history: History) -> None:
     def note(call: Call) -> bool:
-        if call.method == "GET" and call.path.endswith("/gpupools/pool"):
-            history.reads.append(Read(replica.user, time.time(), witness.revision))
+        if pool := pool_read_by(call):
+            history.reads.append(Read(replica.user, pool, time.time(), witness.revision))
         elif call.method == "POST" and call.path.endswith("/pods"):
-            history.posts.append((replica.user, time.time()))
+            history.posts.append((replica.user, time.time(), _sent(json.loads(call.body))))
         return False
 
     replica.proxy.inject(None, note)  # a rule that sees every call, and matches none
 
 
 class _Engine(SimulatedEngine):
-    def __init__(self, pod: str, history: History) -> None:
-        super().__init__(MODEL, tokens_per_second=20)
-        self._pod = pod
+    def __init__(self, pod: Meta, history: History) -> None:
+        super().__init__(pod.annotations[names.MODEL], tokens_per_second=20)
+        self._pod = pod.name
         self._serving = history.serving
 
     async def compute(self, until: float) -> None:

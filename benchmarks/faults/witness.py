@@ -15,10 +15,13 @@ import aiohttp
 import attrs
 
 from benchmarks.faults.history import History
-from benchmarks.faults.world import BRAKE, Pod, Pool, World
+from benchmarks.faults.layout import HOSTNAME
+from benchmarks.faults.tenants import JOB, QUOTAS
+from benchmarks.faults.world import BRAKE, Node, Pod, Pool, Workload, World
 from gpupoold.api import names
 
 API_SERVER_FLAGS = {"storage-media-type": "application/json"}
+_MOST_RESOURCES = 64  # that the operator reads of a pod
 _EVERY_KEY = {"key": "AA==", "range_end": "AA=="}
 
 
@@ -40,8 +43,13 @@ class Witness:
             await asyncio.sleep(0.05)
 
     async def catch_up(self) -> None:
-        latest = int((await self._ask("kv/range", {"key": "AA=="}))["header"]["revision"])
-        while self.revision < latest:  # noqa: ASYNC110
+        latest = math.inf
+        while self.revision < latest:
+            if latest == math.inf:
+                with suppress(aiohttp.ClientError, KeyError):  # etcd may be restarting
+                    reply = await self._ask("kv/range", {"key": "AA=="})
+                    latest = int(reply["header"]["revision"])
+                    continue
             await asyncio.sleep(0.01)
 
     async def compact(self) -> None:
@@ -79,13 +87,18 @@ class Witness:
         match resource:
             case "pods":
                 change = {"pods": _put(world.pods, name, value and _pod(body()))}
+            case "replicasets":
+                change = {"jobs": _put(world.jobs, name, value and _replica_set(body()))}
+            case "workloads":
+                change = {"jobs": _put(world.jobs, name, value and _queued_job(body()))}
+            case "persistentvolumes":
+                change = {"volumes": _put(world.volumes, name, value and _volume(body()))}
             case "minions":
-                gpus = value and int(body()["status"]["allocatable"][names.NVIDIA_GPU])
-                change = {"nodes": _put(world.nodes, name, gpus)}
+                change = {"nodes": _put(world.nodes, name, value and _node(body()))}
             case "gpupools":
-                change = {"pool": value and _pool(body())}
+                change = {"pools": _put(world.pools, name, value and _pool(body()))}
             case "inferenceworkloads":
-                change = {"wanted": bool(value)}
+                change = {"workloads": _put(world.workloads, name, value and read_workload(body()))}
             case "leases" if name == names.MANAGER and value:
                 change = {"leader": body()["spec"].get("holderIdentity", "")}
             case _:
@@ -98,20 +111,32 @@ def _put(items, name, value):
     return {key: each for key, each in {**items, name: value}.items() if each}
 
 
-def _pod(pod: dict) -> Pod:
-    meta, spec, status = pod["metadata"], pod["spec"], pod["status"]
-    conditions = {each["type"]: each for each in status.get("conditions", ())}
-    owners = (o for o in meta.get("ownerReferences", ()) if o["kind"] == "GPUPool")
-    owner = next((each["uid"] for each in owners if each.get("controller")), "")
-    labelled = meta.get("labels", {}).get(names.MANAGED_BY) == names.MANAGER
-    pin = spec.get("nodeSelector", {}).get("kubernetes.io/hostname", "")
+def _template(meta: dict, spec: dict) -> Pod:
+    """What a pod and a job's template have in common."""
+    requests = spec["containers"][0]["resources"].get("requests", {})
+    claims = (each.get("persistentVolumeClaim") for each in spec.get("volumes", ()))
+    scheduler = spec.get("schedulerName", "")
     return Pod(
         name=meta["name"],
-        gpus=int(spec["containers"][0]["resources"]["limits"][names.NVIDIA_GPU]),
-        node=spec.get("nodeName", ""),
-        pin=meta.get("annotations", {}).get(names.NODE, pin),
-        pool=owner if labelled and meta["namespace"] == names.DEFAULT_NAMESPACE else "",
+        gpus=int(requests.get(names.NVIDIA_GPU, 0)),
+        pin=spec.get("nodeSelector", {}).get(HOSTNAME, ""),
         created=datetime.fromisoformat(meta["creationTimestamp"]).timestamp(),
+        scheduler=scheduler,
+        volume=next((claim["claimName"] for claim in claims if claim), ""),
+        spreads="topologySpreadConstraints" in spec,
+        hopeless=bool(requests.keys() - {names.NVIDIA_GPU}) or "fusion" in scheduler,
+        unreadable=len(requests) > _MOST_RESOURCES,
+    )
+
+
+def _pod(pod: dict) -> Pod | None:
+    """A tenant that has ended holds nothing and waits for nothing, so it is left out."""
+    meta, spec, status = pod["metadata"], pod["spec"], pod["status"]
+    labels, node = meta.get("labels", {}), spec.get("nodeName", "")
+    conditions = {each["type"]: each for each in status.get("conditions", ())}
+    record = attrs.evolve(
+        _template(meta, spec),
+        node=node,
         grace=spec["terminationGracePeriodSeconds"],
         priority=spec["priority"],
         preempts=spec["preemptionPolicy"] != "Never",
@@ -121,7 +146,58 @@ def _pod(pod: dict) -> Pod:
         ready=conditions.get("Ready", {}).get("status") == "True",
         deleting="deletionTimestamp" in meta,
         ended=status["phase"] in ("Succeeded", "Failed"),
+        job=labels.get(JOB, ""),
+        app=labels.get("app", ""),
     )
+    owners = (o for o in meta.get("ownerReferences", ()) if o["kind"] == "GPUPool")
+    owner = next((each for each in owners if each.get("controller")), None)
+    labelled = labels.get(names.MANAGED_BY) == names.MANAGER
+    if owner and labelled and meta["namespace"] == names.DEFAULT_NAMESPACE:
+        pin, workload = meta["annotations"][names.NODE], labels[names.WORKLOAD_LABEL]
+        return attrs.evolve(
+            record, pin=pin, pool=owner["name"], pool_uid=owner["uid"], workload=workload
+        )
+    if node and not conditions:  # it named its node, whose kubelet may yet reject it
+        record = attrs.evolve(record, node="", pin=node)
+    return None if record.ended else record
+
+
+def _replica_set(replica_set: dict) -> Pod:
+    spec = replica_set["spec"]["template"]["spec"]
+    job, pin = _template(replica_set["metadata"], spec), spec.get("nodeName", "")
+    count = replica_set["spec"]["replicas"]
+    return attrs.evolve(job, job=job.name, count=count, pin=pin, names_node=bool(pin))
+
+
+def _queued_job(workload: dict) -> Pod | None:
+    (pod_set,), status = workload["spec"]["podSets"], workload.get("status", {})
+    if "admission" in status:
+        return None
+    job = _template(workload["metadata"], pod_set["template"]["spec"])
+    return attrs.evolve(
+        job,
+        job=job.name,
+        count=pod_set["count"],
+        queued=True,
+        shares=pod_set["topologyRequest"]["required"],
+        unschedulable=bool(status),
+        hopeless=job.gpus * pod_set["count"] > QUOTAS[workload["spec"]["queueName"]],
+    )
+
+
+def _volume(volume: dict) -> tuple[str, str]:
+    (term,) = volume["spec"]["nodeAffinity"]["required"]["nodeSelectorTerms"]
+    (expression,) = term["matchExpressions"]
+    return expression["key"], *expression["values"]
+
+
+def _node(node: dict) -> Node:
+    return Node(int(node["status"]["allocatable"][names.NVIDIA_GPU]), node["metadata"]["labels"])
+
+
+def read_workload(manifest: dict) -> Workload:
+    spec = manifest["spec"]
+    return Workload(spec["replicas"], spec["gpus"], names.QoS(spec["qos"]).priority)
 
 
 def _pool(pool: dict) -> Pool:

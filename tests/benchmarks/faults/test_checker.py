@@ -9,17 +9,34 @@ import pytest
 from benchmarks.faults import check_drains, check_requests, check_starts
 from benchmarks.faults.check import check
 from benchmarks.faults.history import Calm, Doubt, Ending, Fault, History, Read, Request
-from benchmarks.faults.world import Pod, Pool, World
+from benchmarks.faults.layout import HOSTNAME, POOL, ZONE
+from benchmarks.faults.world import Node, Pod, Pool, Workload, World
+from gpupoold.api.names import DrainReason
 from tests.support.audit import Write
 
 GRACE = 8
+OTHER = Pool("other")
+
+
+def nodes(**gpus):
+    """A node's zone is the first letter of its name. Pool `q` has those of zone z."""
+    return {
+        name: Node(count, {HOSTNAME: name, ZONE: name[0], POOL: "q" if name[0] == "z" else "p"})
+        for name, count in gpus.items()
+    }
+
+
+def pools(pool):
+    """Pool `p`, if any, beside one that never changes."""
+    return {"q": OTHER} | ({"p": pool} if pool else {})
 
 
 class Story:
     """Writes a history in which each revision takes one second. Node `a` has two GPUs."""
 
     def __init__(self):
-        world = World(1, {"a": 2}, pool=Pool("uid"), leader="id-1")
+        world = World(1, nodes(a=2), pools=pools(Pool("uid")), leader="id-1")
+        world = attrs.evolve(world, workloads={"chat": Workload(9)})
         self.history = History([world], operators=frozenset({"one", "two"}))
         for user, identity in (("one", "id-1"), ("two", "id-2")):
             self.write(
@@ -54,17 +71,16 @@ class Story:
         fields = user, verb, "v1", resource, "", "", name, code, self.now + 0.5, request, None
         self.history.writes.append(Write(*fields))
 
-    def read(self):
-        self.history.reads.append(Read("one", self.now + 0.25, self.now))
+    def read(self, pool="p"):
+        self.history.reads.append(Read("one", pool, self.now + 0.25, self.now))
 
-    def lend(self, *names, node="a", read=True, priority=-1):
+    def lend(self, *names, node="a", read=True, priority=-1, pool="p", workload="chat"):
+        own = {"pool": pool, "pool_uid": "uid" if pool == "p" else OTHER.uid, "workload": workload}
         for name in names:
             if read:
-                self.read()
+                self.read(pool)
             self.write("create", "pods", name)
-            self.put(
-                Pod(name, pin=node, pool="uid", priority=priority, grace=GRACE, created=self.now)
-            )
+            self.put(Pod(name, pin=node, priority=priority, grace=GRACE, created=self.now, **own))
             self.edit(name, node=node, ready=True)
 
     def drain(self, name, reason="", tenant="", **options):
@@ -77,14 +93,18 @@ class Story:
     def tenant(self, gpus=1, **fields):
         self.put(Pod("job", gpus, created=self.now, unschedulable=True, **fields))
 
+    def job(self, count, gpus, **fields):
+        job = Pod("job", gpus, job="job", count=count, unschedulable=True, **fields)
+        self.change(jobs={"job": job})
+
     def calm(self, **fields):
         self.history.calms.append(Calm(self.now, self.now, self.now, **fields))
 
     def fault(self, kind):
         self.history.faults.append(Fault(kind, self.now, self.now + 10, hit=True))
 
-    def request(self, ending):
-        self.history.requests.append(Request(self.now + 0.6, self.now + 0.9, ending))
+    def request(self, ending, workload="chat"):
+        self.history.requests.append(Request(self.now + 0.6, self.now + 0.9, workload, ending))
 
     def broken(self):
         return [violation.promise for violation in check(self.history).violations]
@@ -148,6 +168,138 @@ def test_only_a_unschedulable_tenant_may_wait_through_a_calm_spell(story, gpus, 
     assert story.broken() == broken
 
 
+@pytest.mark.parametrize(
+    ("needs", "broken"), [((ZONE, "a"), [2]), ((HOSTNAME, "a"), [2]), ((ZONE, "c"), []), (None, [])]
+)
+def test_a_tenant_must_run_if_its_volume_is_on_a_lent_node(story, needs, broken):
+    story.change(volumes={"data": needs} if needs else {})
+    story.tenant(volume="data")
+    story.calm()
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize(("peer_on", "broken"), [("b", [2]), ("a", [])])
+def test_a_tenant_that_spreads_must_run_if_the_emptiest_zone_is_lent(story, peer_on, broken):
+    story.change(nodes=nodes(a=2, b=0))
+    story.put(Pod("peer", 0, node=peer_on, app="x"))
+    story.tenant(app="x", spreads=True)
+    story.calm()
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize(
+    ("count", "fields", "broken"),
+    [
+        (2, {}, [2]),
+        (3, {}, []),
+        (2, {"queued": True}, [2]),
+        (2, {"queued": True, "shares": ZONE}, []),
+        (2, {"queued": True, "hopeless": True}, []),
+        (1, {"pin": "a", "names_node": True}, [2]),
+    ],
+    ids=["gang", "too large", "queued", "no zone holds it", "over quota", "names its node"],
+)
+def test_a_job_must_run_if_all_of_it_would_without_lending(story, count, fields, broken):
+    story.change(nodes=nodes(a=2, b=2))
+    story.job(count, 2, **fields)
+    story.calm()
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize(
+    ("gpus", "names_node", "broken"), [(1, True, []), (3, True, [3]), (1, False, [3])]
+)
+def test_a_pod_that_overfills_its_node_explains_a_drain_if_it_can_run_there(
+    story, gpus, names_node, broken
+):
+    story.job(1, gpus, pin="a", names_node=names_node)
+    story.drain("new", "OverCapacity")
+    assert story.broken() == broken
+
+
+def test_a_gang_waits_until_its_last_pod_is_bound(story):
+    story.change(nodes=nodes(a=2, b=2))
+    story.job(2, 2)
+    story.put(Pod("job-0", 2, node="b", job="job"))
+    story.calm()
+    story.change(pods={"job-0": story.world.pods["job-0"]})
+    story.put(Pod("job-1", 2, node="a", job="job"))
+    story.calm()
+    assert story.broken() == [2]
+
+
+@pytest.mark.parametrize(("count", "broken"), [(2, [3, 3]), (3, [3]), (4, []), (5, [3, 3])])
+def test_a_gang_explains_only_the_drains_that_complete_it(story, count, broken):
+    story.change(nodes=nodes(a=2, b=2))
+    story.calm()
+    story.job(count, 1)
+    story.drain("new", "TenantReclaim", "job")
+    story.drain("old", "TenantReclaim", "job")
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize(("zone", "broken"), [("a", []), ("b", [3])])
+def test_a_drain_is_needed_only_where_the_tenants_volume_is(story, zone, broken):
+    story.change(nodes=nodes(a=2, b=2), volumes={"data": (ZONE, zone)})
+    story.calm()
+    story.tenant(volume="data")
+    story.drain("new", "TenantReclaim", "job")
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize(
+    ("rival", "broken"),
+    [
+        (Workload(1, priority=1), []),
+        (Workload(1), []),
+        (Workload(1, gpus=2), [3]),
+        (Workload(1, priority=-1), [3]),
+        (Workload(0, priority=1), [3]),
+    ],
+    ids=["higher", "poorer", "would be richer", "lower", "has all it wants"],
+)
+def test_only_a_higher_or_a_poorer_workload_displaces(story, rival, broken):
+    story.change(workloads={**story.world.workloads, "rival": rival})
+    story.drain("new", "Displaced")
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize(("node", "broken"), [("a", []), ("b", [3])])
+def test_an_unreadable_pod_explains_drains_on_its_own_node(story, node, broken):
+    story.put(Pod("odd", 0, node=node, unreadable=True))
+    story.drain("new", "NodeUnavailable")
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize("reason", ["OverCapacity", "InferenceDisabled"])
+def test_one_pools_limit_is_no_cause_to_drain_in_another(story, reason):
+    story.change(pools={"p": Pool("uid"), "q": Pool("other", cap=0, closed="blackout")})
+    story.drain("new", reason)
+    assert story.broken() == [3]
+
+
+def test_each_pool_has_its_own_cap_and_nodes(story):
+    story.change(nodes=nodes(a=3, z=2), pools={"p": Pool("uid"), "q": Pool("other", cap=1)})
+    story.lend("first", node="z", pool="q")
+    assert story.broken() == []
+    story.lend("second", node="z", pool="q")
+    assert story.broken() == [4]
+    story.lend("trespasser", node="z")
+    assert story.broken() == [4, 4]
+
+
+def test_a_start_on_a_node_with_too_many_gpus_is_caught(story):
+    story.change(nodes=nodes(a=2, b=4097))
+    story.lend("credulous", node="b")
+    assert story.broken() == [4]
+
+
+def test_a_workload_keeps_no_more_than_its_replicas_through_a_calm_spell(story):
+    story.change(workloads={"chat": Workload(1), "code": Workload(9)})
+    story.calm()
+    assert story.broken() == [4]
+
+
 def test_lending_the_room_that_was_freed_for_a_tenant_is_caught(story):
     story.tenant()
     story.drain("new", "TenantReclaim", "job")
@@ -187,9 +339,7 @@ def test_a_tenant_outwaits_no_doubt_and_no_outage_that_it_could_preempt_in(
     assert story.broken() == broken
 
 
-@pytest.mark.parametrize(
-    "reason", ["", "TenantReclaim", "OverCapacity", "PoolRemoved", "ScaleDown"]
-)
+@pytest.mark.parametrize("reason", ["", *DrainReason])
 def test_no_reason_excuses_a_drain_for_a_unschedulable_tenant(story, reason):
     story.tenant(3)
     story.drain("new", reason)
@@ -205,11 +355,26 @@ def test_a_second_drain_for_the_same_need_is_caught(story, told):
 
 
 def test_a_drain_for_a_tenant_with_room_elsewhere_is_caught(story):
-    story.change(nodes={"a": 2, "b": 2})
+    story.change(nodes=nodes(a=2, b=2))
     story.calm()
     story.tenant()
     story.drain("new")
     assert story.broken() == [3]
+
+
+@pytest.mark.parametrize(("seconds", "broken"), [(0, [3] * 4), (15, [3])])
+def test_other_room_may_be_tried_only_after_a_while_and_on_three_nodes(seconds, broken):
+    story = Story()
+    story.change(nodes=nodes(a=1, b=1, c=1, d=1, free=1))
+    for node in "abcd":
+        story.lend(f"on-{node}", node=node)
+    story.calm()
+    story.tenant()
+    story.wait(seconds)
+    for node in "abcd":
+        story.drain(f"on-{node}", "TenantReclaim", "job")
+    assert story.broken() == broken
+    assert story.allowed() == ([check_drains.OTHER_ROOM] if seconds else [])
 
 
 @pytest.mark.parametrize(("seconds", "broken"), [(0, [3]), (3, [])])
@@ -232,10 +397,10 @@ def test_a_cause_that_has_passed_counts_until_the_next_calm_spell(story):
 
 @pytest.mark.parametrize("pool", [Pool("uid", cap=0), Pool("uid", closed="blackout"), None])
 def test_a_limit_that_was_lifted_before_a_start_is_no_cause_to_drain_it(story, pool):
-    story.change(pool=pool)
+    story.change(pools=pools(pool))
     story.drain("new")
     story.remove("new")
-    story.change(pool=Pool("uid"))
+    story.change(pools=pools(Pool("uid")))
     story.lend("later")
     story.drain("old")
     assert story.broken() == []
@@ -243,12 +408,22 @@ def test_a_limit_that_was_lifted_before_a_start_is_no_cause_to_drain_it(story, p
     assert story.broken() == [3]
 
 
+@pytest.mark.parametrize(("again", "broken"), [(False, [3]), (True, [])])
+def test_an_event_binds_a_drain_to_its_reason_unless_it_may_be_of_a_later_one(story, again, broken):
+    story.change(pools=pools(None))
+    if again:
+        story.drain("new")
+    story.drain("new", "TenantReclaim", "job")
+    assert story.broken() == broken
+
+
 def test_a_create_that_got_no_answer_counts_against_the_cap(story):
-    story.history.posts += [("one", 1), ("one", 2)]  # those of its two borrowers
-    story.change(pool=Pool("uid", cap=2))
+    story.history.posts += [("one", 1, pod) for pod in story.world.borrowers()]
+    story.history.posts.append(("one", 2, Pod("lost elsewhere", pool="q")))
+    story.change(pools=pools(Pool("uid", cap=2)))
     story.drain("new", "OverCapacity")
     assert story.broken() == [3]
-    story.history.posts.append(("one", 3))
+    story.history.posts.append(("one", 3, Pod("lost", pool="p")))
     assert (story.broken(), story.allowed()) == ([], [check_drains.LOST_CREATES])
 
 
@@ -290,10 +465,10 @@ def test_a_lost_hub_explains_a_drain_only_together_with_a_jump_of_the_clock(stor
 
 
 CHANGES = [
-    ({"pool": Pool("uid", cap=0)}, 4),
-    ({"pool": Pool("uid", closed="the brake is on")}, 4),
-    ({"pool": Pool("made again")}, 4),
-    ({"pool": None}, 4),
+    ({"pools": pools(Pool("uid", cap=0))}, 4),
+    ({"pools": pools(Pool("uid", closed="the brake is on"))}, 4),
+    ({"pools": pools(Pool("made again"))}, 4),
+    ({"pools": pools(None)}, 4),
     ({"leader": "id-2"}, 6),
 ]
 
@@ -317,7 +492,7 @@ def test_a_change_that_overtakes_a_create_is_allowed_and_counted(change):
 
 
 def test_a_draining_borrower_counts_against_the_cap(story):
-    story.change(nodes={"a": 3}, pool=Pool("uid", cap=2))
+    story.change(nodes=nodes(a=3), pools=pools(Pool("uid", cap=2)))
     story.edit("new", deleting=True)
     story.lend("eager")
     assert story.broken() == [4]
@@ -325,13 +500,15 @@ def test_a_draining_borrower_counts_against_the_cap(story):
 
 @pytest.mark.parametrize("pool", [Pool("uid", cap=1), Pool("uid", closed="blackout"), None])
 def test_what_a_change_puts_over_a_limit_must_be_gone_after_a_calm_spell(story, pool):
-    story.change(pool=pool)
+    story.change(pools=pools(pool))
     story.calm()
     assert set(story.broken()) == {4}
 
 
 @pytest.mark.parametrize("ending", [Ending.CUT_SHORT, Ending.REFUSED])
 def test_a_request_may_end_early_only_if_no_replica_is_ready_throughout(story, ending):
+    story.request(ending, "code")
+    assert story.broken() == []
     story.request(ending)
     assert story.broken() == [5]  # they were ready in the calm spell, even if never routed to
     story.history.calms.clear()

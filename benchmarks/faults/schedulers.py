@@ -1,0 +1,125 @@
+"""Stands in for the coscheduling plugin and for Kueue, as far as the operator can see them.
+
+Neither preempts, and both take borrowers' GPUs as used. They read the cluster from the witness.
+"""
+
+import asyncio
+import itertools
+import time
+from functools import partial
+
+from benchmarks.faults.layout import HOSTNAME
+from benchmarks.faults.owner import insist
+from benchmarks.faults.tenants import COSCHEDULING, JOB, KUEUE, QUOTAS
+from benchmarks.faults.witness import Witness
+from benchmarks.faults.world import Pod, World
+from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.schema.convert import merge_patch
+from gpupoold.sandbox import objects
+from gpupoold.sandbox.cluster import Cluster
+from tests.support.scheduler_objects import condition, manifest
+from tests.support.schedulers import bind, crd, restate
+
+_CYCLE = 0.2
+_REQUEUE = 10  # Kueue looks again at the jobs that it has turned down in batches, this far apart
+_FLAVOR, _TOPOLOGY = "h100", "zones"
+
+
+def installation() -> list[dict]:
+    """Their CRDs, and a LocalQueue and a ClusterQueue for each quota."""
+    group, version = KUEUE.split("/")
+    made = [crd("scheduling.x-k8s.io", "PodGroup", "v1alpha1")]
+    made += [crd(group, kind, version) for kind in ("Workload", "LocalQueue", "ResourceFlavor")]
+    made += [merge_patch(crd(group, "ClusterQueue", version), {"spec": {"scope": "Cluster"}})]
+    flavor = {"nodeLabels": {"kubernetes.io/os": "linux"}, "topologyName": _TOPOLOGY}
+    made.append(manifest(KUEUE, "ResourceFlavor", _FLAVOR, flavor, namespace=""))
+    active = {"conditions": [condition("Active", "True", "Ready")]}
+    for name, gpus in QUOTAS.items():
+        quota = {"name": _FLAVOR, "resources": [{"name": NVIDIA_GPU, "nominalQuota": str(gpus)}]}
+        groups = [{"coveredResources": [NVIDIA_GPU], "flavors": [quota]}]
+        spec = {"namespaceSelector": {}, "resourceGroups": groups}
+        made.append(manifest(KUEUE, "ClusterQueue", name, spec, active, namespace=""))
+        made.append(manifest(KUEUE, "LocalQueue", name, {"clusterQueue": name}, active))
+    return made
+
+
+class Schedulers:
+    def __init__(self, cluster: Cluster, witness: Witness) -> None:
+        self._cluster = cluster
+        self._witness = witness
+
+    async def run(self) -> None:
+        next_batch = 0.0
+        while True:
+            if requeue := time.monotonic() > next_batch:
+                next_batch = time.monotonic() + _REQUEUE
+            for job in self._witness.world.jobs.values():
+                if job.scheduler == COSCHEDULING:
+                    await self._schedule(job)
+                elif job.queued and (requeue or not job.unschedulable):
+                    await self._admit(job)
+            await asyncio.sleep(_CYCLE)
+
+    async def _schedule(self, gang: Pod) -> None:
+        """Binds all of its pods that wait, or none."""
+        world = self._witness.world
+        members = [pod for pod in world.pods.values() if pod.job == gang.name and not pod.deleting]
+        waiting = [pod for pod in members if not pod.node]
+        nodes = _free_slots(world, gang, len(waiting)) if len(members) >= gang.count else []
+        for pod, node in zip(waiting, nodes, strict=False):
+            await insist(partial(bind, self._cluster, objects.tenant(pod.name), node), 404, 409)
+        verdict = {"conditions": [condition("PodScheduled", "False", "Unschedulable")]}
+        for pod in waiting:
+            if not (nodes or pod.unschedulable):
+                patch = partial(self._cluster.patch, objects.tenant(pod.name), status=verdict)
+                await insist(patch, 404)
+        await self._witness.catch_up()
+
+    async def _admit(self, job: Pod) -> None:
+        """Its pods are pinned to the nodes that it was admitted to, for kube-scheduler to bind."""
+        nodes = _free_slots(self._witness.world, job, job.count)
+        workload = manifest(KUEUE, "Workload", job.name, {}, _status(job, nodes))
+        await insist(partial(restate, self._cluster, workload), 404)
+        notes = {
+            "kueue.x-k8s.io/workload": job.name,
+            "kueue.x-k8s.io/podset-required-topology": job.shares,
+        }
+        labels = {JOB: job.name, "kueue.x-k8s.io/podset": "main"}
+        for index, node in enumerate(nodes):
+            fields = {"labels": labels, "annotations": notes, "nodeSelector": {HOSTNAME: node}}
+            pod = objects.tenant(f"{job.name}-{index}", job.gpus, **fields)
+            await insist(partial(self._cluster.create, pod), 409)
+        await self._witness.catch_up()
+
+
+def _free_slots(world: World, job: Pod, count: int) -> list[str]:
+    """A node for each of `count` pods, or none at all."""
+    for domain in world.domains(job):
+        slots = (node for node in domain for _ in range(world.slots(job, node, world.free)))
+        if len(nodes := list(itertools.islice(slots, count))) == count:
+            return nodes
+    return []
+
+
+def _status(job: Pod, nodes: list[str]) -> dict:
+    if nodes:
+        usage = {NVIDIA_GPU: str(job.count * job.gpus)}
+        assigned = {"name": "main", "count": job.count, "flavors": {NVIDIA_GPU: _FLAVOR}}
+        admission = {
+            "clusterQueue": "ample",
+            "podSetAssignments": [assigned | {"resourceUsage": usage}],
+        }
+        conditions = [condition(kind, "True", kind) for kind in ("QuotaReserved", "Admitted")]
+        return {"admission": admission, "conditions": conditions}
+    if job.hopeless:
+        reason = "ExceedsMaxQuota"
+        cause = (
+            f"insufficient quota for {NVIDIA_GPU} in flavor {_FLAVOR}, previously considered "
+            f"podsets requests (0) + current podset request ({job.count * job.gpus}) > "
+            "maximum capacity (0)"
+        )
+    else:
+        reason = "TopologyPlacementFailed"
+        cause = f'topology "{_TOPOLOGY}" doesn\'t allow to fit any of {job.count} pod(s)'
+    message = f"couldn't assign flavors to pod set main: {cause}"
+    return {"conditions": [condition("QuotaReserved", "False", reason, message)]}
