@@ -16,14 +16,21 @@ KAI_GROUP = "pod-group-name"
 KAI_FRACTION = "gpu-fraction"
 KAI_MEMORY = "gpu-memory"
 KAI_DEVICES = "gpu-fraction-num-devices"
+KAI_NODE_POOL = "kai.scheduler/node-pool"
 YUNIKORN_APP = "yunikorn.apache.org/app-id"
 # Since 1.6, and before.
 YUNIKORN_PLACEHOLDER = "internal.yunikorn.apache.org/placeholder", "yunikorn.apache.org/placeholder"
 YUNIKORN_TASK_GROUP = "yunikorn.apache.org/task-group-name"
 YUNIKORN_TASK_GROUPS = "yunikorn.apache.org/task-groups"
+FUSION_SCHEDULER = "tensor-fusion-scheduler"
+FUSION_VENDOR = "tensor-fusion.ai/vendor"
 FUSION_COUNT = "tensor-fusion.ai/gpu-count"
 FUSION_MODEL = "tensor-fusion.ai/gpu-model"
 FUSION_VRAM = "tensor-fusion.ai/vram-request"
+
+# Seconds. A scheduler built on kube-scheduler retries a pod that no event has woken after five
+# minutes, and looks for such pods every half minute.
+FLUSH = 340.0
 
 
 class Scheduler(StrEnum):
@@ -76,6 +83,7 @@ class SubGroup:
 class KaiGroup(Group):
     root: SubGroup
     preemptible: bool | None  # None: its priority decides
+    node_pool: str
 
 
 @attrs.frozen

@@ -79,6 +79,7 @@ def _group(meta: Meta, spec: _Spec, status: _Status) -> KaiGroup:
         reasons=reasons if last.status == "True" else (),
         root=_tree("", spec, children),
         preemptible=_PREEMPTIBILITY.get(spec.preemptibility, by_class),
+        node_pool=meta.labels.get(keys.KAI_NODE_POOL, ""),
     )
 
 
