@@ -13,6 +13,7 @@ from gpupoold.api.records import Borrower, Refused, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
 from gpupoold.objects.bounds import MAX_CLAIMS, within_bounds
 from gpupoold.objects.schedulers.integrations import read_annotations
+from gpupoold.objects.schedulers.tensorfusion import is_over_quota
 from gpupoold.objects.shapes import (
     ContainerResourceStatus,
     PodSpec,
@@ -221,13 +222,15 @@ def _gang(spec: PodSpec) -> str:
 
 def _waiting(pod: Pod) -> Waiting:
     conditions = _conditions.decode(pod.status.conditions) or ()
-    refusals = (c.reason for c in conditions if (c.type, c.status) == ("PodScheduled", "False"))
+    refusals = (c for c in conditions if (c.type, c.status) == ("PodScheduled", "False"))
+    refusal = next(refusals, Condition())
     owner = pod.metadata.controller
     return Waiting(
         scheduler=pod.spec.scheduler_name,
         preempts=pod.spec.preemption_policy != "Never",
         gated=bool(pod.spec.scheduling_gates),
-        verdict=next(refusals, "")[:_MAX_ERROR],
+        verdict=refusal.reason[:_MAX_ERROR],
         nominated=pod.status.nominated_node_name,
         owner=owner.uid if owner else "",
+        over_quota=is_over_quota(pod.spec.scheduler_name, refusal.message),
     )

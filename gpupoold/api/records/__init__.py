@@ -140,6 +140,7 @@ class Waiting:
     verdict: str = ""  # the reason of PodScheduled=False
     nominated: str = ""
     owner: str = ""  # UID of its controller
+    over_quota: bool = False  # by the message of that verdict
 
 
 @attrs.frozen
