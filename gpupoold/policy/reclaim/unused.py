@@ -30,11 +30,10 @@ class UnusedRoom:
         self._ledger = ledger
         self._tenants = tenants
         self._settings = settings
-        self._retry = min(_SCHEDULER_RETRY, settings.bind_timeout)
 
     def became_free(self, tenant: WaitingTenant, now: float) -> None:
         tenant.free_since = now
-        self._look_again(tenant, now + self._retry, now)
+        self._look_again(tenant, now + self._retry(tenant), now)
 
     def await_binding(self, tenant: WaitingTenant, now: float) -> tuple[Borrower, ...]:
         """Returns the borrowers on any other room that is to be tried."""
@@ -42,8 +41,8 @@ class UnusedRoom:
         if tenant.free_since is None or demand.nominated:
             return ()
         since = self._watched(tenant.free_since, now)
-        if now < since + self._retry:
-            self._look_again(tenant, since + self._retry, now)
+        if now < since + self._retry(tenant):
+            self._look_again(tenant, since + self._retry(tenant), now)
             return ()
         if tenant.state is State.RESERVED:
             self._tenants.hold(tenant, hard=False)
@@ -105,7 +104,7 @@ class UnusedRoom:
         if tenant.tries is None:
             start = max(tenant.backoff_until, self.backoff.until(demand.owner))
         else:
-            start = tenant.tried_at + self._retry if tenant.tries < MOST_TRIES else math.inf
+            start = tenant.tried_at + self._retry(tenant) if tenant.tries < MOST_TRIES else math.inf
         if not self._has_come(start, tenant, now):
             return ()
         if not (room := self._ledger.live and self._search(tenant)):
@@ -117,7 +116,7 @@ class UnusedRoom:
         tenant.other_room = {**tenant.other_room, **room.placement}
         self._tenants.hold(tenant, hard=False)
         self._tenants.version += 1
-        self._tenants.deadlines.set(demand.key, now + self._retry)
+        self._tenants.deadlines.set(demand.key, now + self._retry(tenant))
         return room.victims
 
     def _search(self, tenant: WaitingTenant) -> Room | None:
@@ -148,9 +147,10 @@ class UnusedRoom:
         """Room that needed no drain is kept, since nothing would show when to take it back."""
         key = tenant.demand.key
         if any(self._ledger.nodes[node].draining for node in tenant.other_room):
-            tenant.cleared_by = now + self._retry
+            tenant.cleared_by = now + self._retry(tenant)
             self._tenants.deadlines.set(key, tenant.cleared_by)
-        end = max(since, tenant.cleared_by, tenant.tried_at) + self._settings.bind_timeout
+        kept = max(self._settings.bind_timeout, tenant.demand.requeue)
+        end = max(since, tenant.cleared_by, tenant.tried_at) + kept
         if not (tenant.drained_for or tenant.other_room) or not self._has_come(end, tenant, now):
             return
         if tenant.drained_for:
@@ -165,6 +165,10 @@ class UnusedRoom:
         if any(depends_on_other_nodes(each.shape) for each in tenant.demand.pod_sets):
             at = min(at, now + max(self._settings.patience, 1))
         self._tenants.deadlines.set(tenant.demand.key, at)
+
+    def _retry(self, tenant: WaitingTenant) -> float:
+        """How long its scheduler has to see room that has become free."""
+        return max(min(_SCHEDULER_RETRY, self._settings.bind_timeout), tenant.demand.requeue)
 
     def _watched(self, since: float, now: float) -> float:
         return max(since, min(self.watched_since, now))
