@@ -25,12 +25,14 @@ def condition(kind, status, reason, message=""):
     return {"type": kind, "status": status, "reason": reason, "message": message}
 
 
-def pod(name, gpus=0, *, verdict="Unschedulable", nominated="", labels=(), notes=(), **spec):
+def pod(
+    name, gpus=0, *, verdict="Unschedulable", message="", nominated="", labels=(), notes=(), **spec
+):
     """A pod that its scheduler has turned down, unless it is gated, bound or has no `verdict`."""
     status = {"phase": "Pending"}
     if verdict and not spec.get("nodeName"):
         reason = "SchedulingGated" if spec.get("schedulingGates") else verdict
-        status["conditions"] = [condition("PodScheduled", "False", reason)]
+        status["conditions"] = [condition("PodScheduled", "False", reason, message)]
     if nominated:
         status["nominatedNodeName"] = nominated
     made = manifest("v1", "Pod", name, pod_spec(gpus, **spec), status)
@@ -89,8 +91,8 @@ def volcano_pod(group, index, gpus, *, task="worker", notes=(), **more):
     return pod(name, gpus, notes=notes, labels=labels, schedulerName="volcano", **more)
 
 
-def coscheduling_group(name, members):
-    spec = {"minMember": members, "scheduleTimeoutSeconds": 60}
+def coscheduling_group(name, members, **spec):
+    spec = {"minMember": members, "scheduleTimeoutSeconds": 60, **spec}
     return manifest("scheduling.x-k8s.io/v1alpha1", "PodGroup", name, spec, {"phase": "Pending"})
 
 

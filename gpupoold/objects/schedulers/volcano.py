@@ -4,12 +4,10 @@ from typing import Annotated
 
 from msgspec import field
 
-from gpupoold.api.records import Shape
 from gpupoold.api.records import schedulers as keys
 from gpupoold.api.records.demand import PodSet
 from gpupoold.api.records.schedulers import Group, Queue, Scheduler, VolcanoGroup
 from gpupoold.kube.wire import Condition, Meta, Wire
-from gpupoold.objects.bounds import within_bounds
 from gpupoold.objects.schedulers.wire import (
     Count,
     Integration,
@@ -17,6 +15,7 @@ from gpupoold.objects.schedulers.wire import (
     PodSets,
     Roles,
     Template,
+    read_totals,
     short,
 )
 from gpupoold.objects.shapes import Quantities, read_resources
@@ -49,7 +48,6 @@ def _group(meta: Meta, spec: _GroupSpec, status: _GroupStatus) -> Group | None:
         if not name.startswith(("limits.", "count/")) and name != "pods"
     }
     holding = (each for each in status.conditions or () if each.status == "True")
-    shape, _ = within_bounds(Shape(read_resources(totals)))
     owner = meta.controller
     return VolcanoGroup(
         Scheduler.VOLCANO,
@@ -59,7 +57,7 @@ def _group(meta: Meta, spec: _GroupSpec, status: _GroupStatus) -> Group | None:
         minimum=max(spec.min_member - status.succeeded, 0),  # pods that finished still count
         # As in Volcano, the tasks' own minimums hold only if the group's covers them all.
         roles=roles if sum(roles.values()) <= spec.min_member and not status.succeeded else {},
-        resources=shape.requests,
+        resources=read_totals(totals),
         queue=spec.queue,
         phase=status.phase,
         reasons=tuple(each.reason for each in holding if each.type == "Unschedulable"),

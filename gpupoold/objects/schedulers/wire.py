@@ -11,12 +11,12 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 import attrs
 import msgspec
 
-from gpupoold.api.records import Shape
+from gpupoold.api.records import Resources, Shape
 from gpupoold.api.records.demand import MAX_POD_SETS
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.kube.wire import Object, Wire
 from gpupoold.objects.bounds import within_bounds
-from gpupoold.objects.shapes import PodSpec, read_shape
+from gpupoold.objects.shapes import PodSpec, Quantities, read_resources, read_shape
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=150_000)]  # no cluster holds more pods
 Roles = msgspec.Meta(max_length=1000)
@@ -74,6 +74,11 @@ class Template(Wire):
         if cut:
             raise ValueError(f"a template's {cut[0]} is too long")
         return shape
+
+
+def read_totals(quantities: Quantities) -> Resources:
+    shape, _ = within_bounds(Shape(read_resources(quantities)))
+    return shape.requests
 
 
 def short(text: str) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Final, Literal, NamedTuple, TypeVar
 
 import attrs
@@ -10,7 +11,7 @@ import attrs
 from gpupoold.api.records import Labels, Tenant, Toleration
 from gpupoold.api.records.demand import MAX_POD_SETS, Demand, PodSet, TopologyRequest
 from gpupoold.api.records.schedulers import Group, Scheduler, Shared
-from gpupoold.policy.demand.quotas import Limit
+from gpupoold.policy.demand.quotas import Limit, within
 from gpupoold.policy.demand.reshape import devices, tolerating, with_labels
 
 # The job needs no more pods at once, so each that waits is a demand of its own.
@@ -94,7 +95,15 @@ def from_group(job: Job, group: Group, *, urgent: bool, near: Near = _APART) -> 
     # Any one pod can start alone, so the others need not wait for its drain before their own.
     if group.minimum <= 1 < job.pending.total() and not (group.roles or group.topology or near):
         return PER_POD
-    return from_pods(job, group.minimum, group, urgent=urgent or job.refused > 0, near=near)
+    up_to = partial(from_pods, job, group=group, urgent=urgent or job.refused > 0, near=near)
+    outcome = up_to(group.minimum)
+    if outcome != PER_POD or not (group.topology and job.pending):
+        return outcome
+    # Further pods must stay in the group's domain: all of them if they fit, or else one more.
+    one, every = up_to(job.placed.total() + 1), up_to(job.pods)
+    if isinstance(one, Demand) and isinstance(every, Demand) and within(job.limits, every):
+        return attrs.evolve(one, preferred=(every.pod_sets,))
+    return one
 
 
 def from_pods(

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import attrs
 
 from gpupoold.api.names import NVIDIA_GPU
-from gpupoold.api.records import Tenant, Waiting, schedulers
-from gpupoold.api.records.demand import PodSet, TopologyRequest
+from gpupoold.api.records import Requirement, Tenant, Waiting, schedulers
+from gpupoold.api.records.demand import Demand, PodSet, TopologyRequest
 from gpupoold.api.records.schedulers import KaiGroup, KaiQueue, KaiTopology, SubGroup
 from gpupoold.policy.demand.gangs import Job, JobDemand, from_group, from_pod_group
 from gpupoold.policy.demand.quotas import Limit, with_parents
-from gpupoold.policy.demand.reshape import on_cards
+from gpupoold.policy.demand.reshape import on_cards, preferring
 
 _NON_PREEMPTIBLE = 100  # the lowest priority that is
 _CARD = "runai-gpu-group"  # on a reservation pod and on the fractions that share its card
@@ -27,6 +27,14 @@ def job_of(pod: Tenant) -> tuple[str | None, str]:
 def demand(job: Job) -> JobDemand:
     if not isinstance(group := job.objects.get("PodGroup"), KaiGroup):
         return from_pod_group(job)
+    outcome = _from_group(job, group)
+    if not (isinstance(outcome, Demand) and group.node_pool):
+        return outcome
+    # Only KAI's settings say whether the label divides the cluster.
+    return preferring(outcome, Requirement(schedulers.KAI_NODE_POOL, "In", (group.node_pool,)))
+
+
+def _from_group(job: Job, group: KaiGroup) -> JobDemand:
     reasons = () if job.placed else group.reasons  # which KAI leaves as they are from then on
     if "NonPreemptibleOverQuota" in reasons or "QueueDoesNotExist" in reasons:
         return None

@@ -7,7 +7,7 @@ import attrs
 
 from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Requirement, Resources, Selector, Shape, Toleration
-from gpupoold.api.records.demand import PodSet
+from gpupoold.api.records.demand import Demand, PodSet
 
 _UNITS = {"cpu": 1000, "memory": 1 << 30}
 _MOST_DEVICES = 4  # kinds of them, each of which is a pod set to search for
@@ -43,13 +43,22 @@ def on_any(shape: Shape, choices: Iterable[Selector]) -> Shape:
     return attrs.evolve(shape, node_affinity=terms or shape.node_affinity)
 
 
+def preferring(demand: Demand, requirement: Requirement) -> Demand:
+    """Room is sought on other nodes only if those that meet the requirement have none."""
+    preferred = tuple(
+        tuple(attrs.evolve(each, shape=on_any(each.shape, [(requirement,)])) for each in pod_sets)
+        for pod_sets in (*demand.preferred, demand.pod_sets)
+    )
+    return attrs.evolve(demand, preferred=(*preferred, *demand.preferred))
+
+
 def if_labelled(shape: Shape, requirement: Requirement) -> Shape:
     """A node without the label gets the benefit of the doubt."""
     return on_any(shape, [(requirement,), (Requirement(requirement.key, "DoesNotExist"),)])
 
 
-def on_cards(shape: Shape, count: int, mebibytes: int) -> Shape:
-    shape = attrs.evolve(shape, requests={**shape.requests, NVIDIA_GPU: count})
+def on_cards(shape: Shape, count: int, mebibytes: int, resource: str = NVIDIA_GPU) -> Shape:
+    shape = attrs.evolve(shape, requests={**shape.requests, resource: count})
     large_enough = Requirement("nvidia.com/gpu.memory", "Gt", (str(mebibytes - 1),))
     return if_labelled(shape, large_enough) if mebibytes else shape
 

@@ -59,7 +59,7 @@ def limits(job: Job) -> tuple[Limit, ...]:
 def held(pod: Tenant, waiting: Waiting) -> bool:
     """Whether it waits for something that no drain can give."""
     gated = waiting.gated and not volcano.lifts_gate(pod, waiting)
-    return gated or yunikorn.holds(pod, waiting)
+    return gated or (waiting.over_quota and not waiting.nominated) or yunikorn.holds(pod, waiting)
 
 
 def refused(waiting: Waiting) -> bool:
@@ -78,7 +78,7 @@ def needs(pod: Tenant, waiting: Waiting) -> PodSet:
 
 def pod_demand(pod: Tenant, waiting: Waiting) -> Demand:
     name, owner = f"pod {pod.shape.namespace}/{pod.name}", waiting.owner or pod.uid
-    return Demand(
+    demand = Demand(
         pod.uid,
         name,
         owner,
@@ -88,3 +88,4 @@ def pod_demand(pod: Tenant, waiting: Waiting) -> Demand:
         pod.priority,
         refused=refused(waiting),
     )
+    return tensorfusion.refined(pod, waiting, demand)

@@ -7,6 +7,7 @@ from tests.support import kueue_objects as k
 from tests.support import scheduler_objects as o
 from tests.support.feed import Feed
 from tests.support.ledgers import admits
+from tests.support.scheduled_world import ScheduledWorld
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,14 @@ from tests.support.ledgers import admits
 )
 def test_a_required_topology_keeps_a_gang_together(objects):
     assert [pod_set.topology.key for pod_set in Feed(*objects).only.pod_sets] == ["rack"]
+
+
+@pytest.mark.parametrize(("pods", "expected"), [(2, {"b": 2}), (3, {"b": 1})])
+def test_pods_beyond_the_minimum_stay_in_its_domain(pods, expected):
+    racks = {"a": {"rack": "1"}, "b": {"rack": "2"}, "c": {"rack": "3"}, "own": {"rack": "2"}}
+    world = ScheduledWorld(racks, a=4, b=2, c=4, own=0).put(o.native_group("job", 1, "rack"))
+    further = (o.native_pod("job", index + 1, 1) for index in range(pods))
+    assert world.put(o.native_pod("job", 0, 0, nodeName="own"), *further).drained() == expected
 
 
 def test_a_member_that_is_bound_has_chosen_the_domain():

@@ -37,6 +37,15 @@ def test_a_subgroup_keeps_its_own_children_together():
     assert world.drained() == {"a": 2, "c": 2}
 
 
+@pytest.mark.parametrize("labelled", ["a", "b", "no node"])
+def test_a_job_gets_room_in_its_node_pool_or_else_anywhere(labelled):
+    pool = {"kai.scheduler/node-pool": "blue"}
+    group = o.kai_group("job", 1)
+    group["metadata"]["labels"] = pool
+    [node] = ScheduledWorld({labelled: pool}, a=2, b=2).put(group, PAIR[0]).drained()
+    assert labelled in (node, "no node")
+
+
 def test_a_job_draws_on_its_queue_and_on_each_parent():
     queues = o.kai_queue(limit=8, allocated=2), o.kai_queue("department", -1, 16, 11, parent="")
     quotas = Feed(o.kai_group("job", 2), *PAIR, *queues).only.quotas

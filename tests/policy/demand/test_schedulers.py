@@ -20,6 +20,10 @@ PINNED = {
 }
 GATE = "scheduling.volcano.sh/queue-allocation-gate"
 QUEUE_GATED = {"schedulingGates": [{"name": GATE}], "notes": {GATE: "true"}}
+FUSION_QUOTA = (
+    "0/2 nodes are available: quota exceeded in namespace default for total.max.tflops.limit:"
+    " requested 110, limit 100."
+)
 HALF = {"gpu-fraction": "0.5"}
 
 
@@ -426,6 +430,11 @@ CASES = {
         ["2x8 now"],
     ),
     "TensorFusion: its cards": ([o.fusion_pod("a", 2)], ["1x2 now"]),
+    "TensorFusion: over its namespace's quota": ([o.fusion_pod("a", message=FUSION_QUOTA)], []),
+    "TensorFusion: a plain GPU pod in progressive migration": (
+        [o.pod("a", 4, schedulerName="tensor-fusion-scheduler")],
+        ["1x4 now"],
+    ),
     "TensorFusion: a client of remote GPUs": (
         [o.pod("a", notes={"tensor-fusion.ai/gpu-count": "2"})],
         ["1x0 soon"],
