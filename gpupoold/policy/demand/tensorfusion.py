@@ -5,7 +5,7 @@ import attrs
 from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import PodTerm, Requirement, Shape, Tenant, Waiting, schedulers
 from gpupoold.api.records.demand import Demand, PodSet
-from gpupoold.policy.demand.reshape import devices, if_labelled, on_cards, preferring
+from gpupoold.policy.demand.reshape import AMD_GPU, devices, if_labelled, on_cards, preferring
 from gpupoold.policy.selectors import IS_MODEL
 from gpupoold.policy.state.nodes import FUSION_COMPONENT, PRODUCT
 from gpupoold.settings.units import parse_quantity
@@ -28,7 +28,7 @@ def needs(pod: Tenant, waiting: Waiting) -> PodSet | None:
     memory = parse_quantity(asked.get(schedulers.FUSION_VRAM, "0")) >> 20
     # Its webhook adds a token resource, only to learn from the kubelet which container is which.
     real = {r: n for r, n in pod.shape.requests.items() if not r.startswith("tensor-fusion.ai/")}
-    resource = "amd.com/gpu" if asked.get(schedulers.FUSION_VENDOR) == "AMD" else NVIDIA_GPU
+    resource = AMD_GPU if asked.get(schedulers.FUSION_VENDOR) == "AMD" else NVIDIA_GPU
     shape = attrs.evolve(pod.shape, requests=real)
     shape = on_cards(shape, int(asked.get(schedulers.FUSION_COUNT, 1)), memory, resource)
     if model := asked.get(schedulers.FUSION_MODEL):

@@ -4,13 +4,11 @@ Each second it marks `Unschedulable` the waiting pods that fit in their queue's 
 that do not, it says nothing.
 """
 
-from collections import Counter
-
+from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Borrower, Labels, Tenant, Waiting, schedulers
 from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, from_pods
 from gpupoold.policy.demand.quotas import Limit
-from gpupoold.policy.demand.reshape import devices
-from gpupoold.policy.state.ledger import add
+from gpupoold.policy.demand.reshape import AMD_GPU
 
 _PODS = "/pods"  # after an application's ID, this names the job of its pods that are no gang
 _UNSCHEDULABLE = "Unschedulable"
@@ -57,11 +55,12 @@ def limits(job: Job) -> tuple[Limit, ...]:
     """
     if not job.name.endswith(_PODS) or job.shared.taken_over or job.refused == job.pending.total():
         return ()
-    marked = Counter[str]()
-    for kind, count in job.pending.items():
-        add(marked, devices(kind.pod.shape.requests), count if kind.role == _UNSCHEDULABLE else 0)
+    marked = [(kind.pod.shape, n) for kind, n in job.pending.items() if kind.role == _UNSCHEDULABLE]
     where = f"YuniKorn application {job.namespace}/{job.name.removesuffix(_PODS)}"
-    return tuple(Limit(where, resource, left) for resource, left in sorted(marked.items()))
+    return tuple(
+        Limit(where, name, sum(shape.requests.get(name, 0) * n for shape, n in marked))
+        for name in (NVIDIA_GPU, AMD_GPU)
+    )
 
 
 def _application(labels: Labels, annotations: Labels) -> str | None:
