@@ -147,7 +147,7 @@ class Watched(World):
         meta["uid"] += sound["apiVersion"] * (sound["kind"] != "GPUPool")
         made = made | {"metadata": made.get("metadata", {}) | meta}
         group = sound["apiVersion"].rpartition("/")[0]
-        name = ".".join(filter(None, (f"{sound['kind'].lower()}s", group)))
+        name = ".".join(filter(None, (o.plural(sound["kind"]), group)))
         (informer,) = (each for each in self.informers.all if each.name == name)
         informer._apply_event(json.dumps({"type": kind, "object": made}).encode())
 
