@@ -15,7 +15,8 @@ from gpupoold.policy.fit.filters import still_fits
 from gpupoold.policy.fit.protected import Protected
 from gpupoold.policy.observed import Observed
 from gpupoold.policy.reasons import Why
-from gpupoold.policy.reclaim.reservations import is_free, repack, unbound_borrowers
+from gpupoold.policy.reclaim.repack import repack
+from gpupoold.policy.reclaim.reservations import is_free, unbound_borrowers
 from gpupoold.policy.reclaim.search import Room, find_room
 from gpupoold.policy.reclaim.settings import ReclaimSettings
 from gpupoold.policy.reclaim.states import State, WaitingTenant
@@ -316,10 +317,11 @@ class Reclaimer:
         }
         if not (places := repack(ledger, demand, movable)):
             return room
-        for other in movable:
+        own = places.pop(demand)
+        for other, placement in places.items():
             self.tenants[other.key].free_since = None
-            self._tenants.reserve(self.tenants[other.key], places[other.key], now)
-        return Room(places[demand.key], ())
+            self._tenants.reserve(self.tenants[other.key], placement, now)
+        return Room(own, ())
 
     def _unindex(self, demand: Demand, *, leaves_owner: bool) -> None:
         self._unschedulable.discard(demand)

@@ -42,6 +42,7 @@ def find_room(
     only: str = "",
     prefer: Collection[str] = (),
     avoid: Collection[str] = (),
+    drains: bool = True,
 ) -> Room | None:
     """Room for every pod, or None if there is none even with every borrower gone.
 
@@ -50,13 +51,18 @@ def find_room(
     """
     if ledger.uncertain and not only:
         certain = [name for name in prefer if name not in ledger.uncertain]
-        if room := _find_room(ledger, demand, "", certain, {*avoid, *ledger.uncertain}):
+        if room := _find_room(ledger, demand, "", certain, {*avoid, *ledger.uncertain}, drains):
             return room
-    return _find_room(ledger, demand, only, prefer, avoid)
+    return _find_room(ledger, demand, only, prefer, avoid, drains)
 
 
 def _find_room(
-    ledger: Ledger, demand: Demand, only: str, prefer: Collection[str], avoid: Collection[str]
+    ledger: Ledger,
+    demand: Demand,
+    only: str,
+    prefer: Collection[str],
+    avoid: Collection[str],
+    drains: bool,
 ) -> Room | None:
     cycle, nodes = CycleState(ledger, demand), ledger.nodes
 
@@ -68,7 +74,7 @@ def _find_room(
     if only or avoid:
         nodes = among([only] if only else (name for name in nodes if name not in avoid))
     search = _Search(cycle, nodes)
-    if room := search.run(()):
+    if (room := search.run(())) or not drains:
         return room
     local = (each for info in nodes.values() for each in info.live.values())
     room = search.run(in_victim_order(list(local) if only or avoid else ledger.live.values()))

@@ -195,6 +195,19 @@ def test_room_reserved_for_a_small_tenant_is_moved_to_spare_a_drain():
     ]
 
 
+def test_among_many_tenants_too_when_a_small_one_binds_in_a_large_ones_room():
+    world = full(**dict.fromkeys("abcd", 8))
+    world.tenant("large", 4, priority=1)
+    for index in range(20):
+        world.tenant(f"small-{index}", 1)
+    world.think()
+    rooms = {key: next(iter(each.placement)) for key, each in world.reclaim.tenants.items()}
+    thief = next(key for key, node in rooms.items() if node != rooms["large"])
+    world.end_drains(next(iter(world.ledger.nodes[rooms["large"]].draining)))
+    world.bind(thief, rooms["large"])
+    assert (world.think(), len(world.drains)) == ([], 24)
+
+
 def test_nobody_waits_for_a_drain_that_was_given_up_on():
     world = full(a=2)
     world.workload("chat", 1).think()
