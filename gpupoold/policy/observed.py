@@ -58,7 +58,7 @@ class Observed:
             if isinstance(each, Unreadable) or (isinstance(each, Tenant) and each.ignored):
                 self.set_aside.put("read", each.uid, _note(new))
         if isinstance(old, Tenant) and isinstance(new, Refused):
-            self.refusals.add(old, new.owner, now)
+            self.refusals.add(old, now)
         old, new = _stand_in(old), _stand_in(new)
         if isinstance(old, _Pod) and isinstance(new, _Pod):
             return self._pod_changed(old, new, now)
@@ -128,7 +128,7 @@ class Observed:
             self._volumes_changed(self.ledger.storage.pod_changed(old, new))
             new = new and self.ledger.storage.resolved(new)
         self.demands.tenant_changed(old, new)
-        if new and not old and self.refusals:
+        if new and not old:
             self.refusals.tried_again(new, self.ledger)
 
     def _count_on_node(self, old: Tenant | None, new: Tenant | None, now: float) -> None:

@@ -168,7 +168,6 @@ class Refused:
     """A tenant that its node's kubelet has failed for lack of room."""
 
     uid: str
-    owner: str = ""  # UID of its controller
 
 
 @attrs.frozen

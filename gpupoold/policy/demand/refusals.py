@@ -21,26 +21,24 @@ _WAITING = Waiting(preempts=False, verdict="Unschedulable")
 class _Refusal(NamedTuple):
     stand_in: Tenant
     until: float
-    signs: tuple[Hashable, ...]  # by which the next try is known
+    request: Hashable  # by which the next try is known
 
 
 class Refusals:
     def __init__(self, demands: Demands) -> None:
         self._demands = demands
         self._by_uid: dict[str, _Refusal] = {}  # oldest first
-        self._by_sign: dict[Hashable, dict[str, None]] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._by_uid)
+        self._by_request: dict[Hashable, dict[str, None]] = {}
 
     @property
     def next(self) -> float:
         """When `expire` next has something to do."""
         return next((each.until for each in self._by_uid.values()), math.inf)
 
-    def add(self, pod: Tenant, owner: str, now: float) -> None:
+    def add(self, pod: Tenant, now: float) -> None:
         """`pod` is the last record from before the refusal."""
-        if not pod.node or pod.terminating or pod.uid in self._by_uid:
+        # If a scheduler bound it, its next try waits like any other pod.
+        if not pod.unadmitted or pod.terminating or pod.uid in self._by_uid:
             return
         shape = Shape(
             pod.shape.requests,
@@ -48,19 +46,15 @@ class Refusals:
             node_selector=(Requirement("metadata.name", "In", (pod.node,)),),
             tolerations=(Toleration(operator="Exists"),),
         )
-        stand_in = Tenant(
-            f"{pod.uid}/next", pod.name, shape, waiting=_WAITING, priority=pod.priority
-        )
-        # A pod that a scheduler bound can be refused too. Its next try waits, like any other.
-        signs = (_place(pod), owner) if owner else (_place(pod),)
-        self._by_uid[pod.uid] = _Refusal(stand_in, now + _KEPT, signs)
-        for sign in signs:
-            self._by_sign.setdefault(sign, {})[pod.uid] = None
+        uid = f"{pod.uid}/next"
+        stand_in = Tenant(uid, pod.name, shape, waiting=_WAITING, priority=pod.priority)
+        self._by_uid[pod.uid] = _Refusal(stand_in, now + _KEPT, _request(pod))
+        self._by_request.setdefault(_request(pod), {})[pod.uid] = None
         self._demands.tenant_changed(None, stand_in)
 
     def tried_again(self, pod: Tenant, ledger: Ledger) -> None:
         """A new pod takes the place of one that was refused. If too early, it is refused too."""
-        if uids := self._by_sign.get(pod.waiting.owner if pod.waiting else _place(pod)):
+        if self._by_uid and (uids := self._by_request.get(_request(pod))):
             info = ledger.nodes.get(pod.node)
             has_room = info is not None and pod.uid in info.tenants and not info.draining
             self._remove(next(iter(uids)), bound_to=pod.node if has_room else "")
@@ -70,14 +64,13 @@ class Refusals:
             self._remove(next(iter(self._by_uid)))
 
     def _remove(self, uid: str, bound_to: str = "") -> None:
-        stand_in, _, signs = self._by_uid.pop(uid)
-        for sign in signs:
-            del self._by_sign[sign][uid]
-            if not self._by_sign[sign]:
-                del self._by_sign[sign]
+        stand_in, _, request = self._by_uid.pop(uid)
+        del self._by_request[request][uid]
+        if not self._by_request[request]:
+            del self._by_request[request]
         bound = attrs.evolve(stand_in, node=bound_to, waiting=None) if bound_to else None
         self._demands.tenant_changed(stand_in, bound)
 
 
-def _place(pod: Tenant) -> Hashable:
+def _request(pod: Tenant) -> Hashable:
     return pod.node, pod.shape.namespace, frozenset(pod.shape.requests.items())

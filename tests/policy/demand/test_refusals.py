@@ -1,13 +1,12 @@
 """Pods with `spec.nodeName` that the kubelet has failed."""
 
-import attrs
 import pytest
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Refused
 from tests.support import scheduler_objects as o
 from tests.support.feed import read
-from tests.support.world import NEVER, World
+from tests.support.world import World
 
 RECLAIM = DrainReason.TENANT_RECLAIM
 
@@ -17,8 +16,8 @@ def full():
 
 
 def refuse(world, name, gpus, node="a"):
-    world.tenant(name, gpus, node=node)
-    world.observe(world.tenants.pop(name), Refused(name, "job"))
+    world.tenant(name, gpus, node=node, unadmitted=True)
+    world.observe(world.tenants.pop(name), Refused(name))
     return world
 
 
@@ -42,7 +41,7 @@ def test_only_a_failure_for_lack_of_room_is_a_refusal(reason, refused):
 def test_its_room_is_cleared_and_kept_for_the_next_try():
     world = refuse(full(), "first", 2)
     assert world.think() == [RECLAIM] * 2
-    world.observe(Refused("first", "job"), None)  # as a DaemonSet deletes it
+    world.observe(Refused("first"), None)  # as a DaemonSet deletes it
     assert world.settle().settle(after=15).settle(after=40).lent("a") == 2
     world.tenant("second", 2, node="a").think()
     assert (world.reclaim.tenants, world.waits, len(world.drains)) == ({}, [55], 2)
@@ -50,9 +49,10 @@ def test_its_room_is_cleared_and_kept_for_the_next_try():
 
 def test_tries_that_come_too_early_cost_nothing_more_and_each_replica_has_room():
     world = refuse(full(), "first", 1)
-    world.tenant("x", 1, node="a").tenant("y", 1, node="a")
     for name in "xy":
-        world.observe(world.tenants.pop(name), Refused(name, "job"))
+        world.tenant(name, 1, node="a", unadmitted=True)
+    for name in "xy":
+        world.observe(world.tenants.pop(name), Refused(name))
     assert world.think() == [RECLAIM] * 2
     for index in range(50):
         assert refuse(world, f"try-{index}", 1).think(after=0.1) == []
@@ -77,7 +77,7 @@ def test_nor_while_the_kubelet_has_yet_to_refuse_a_pod_that_could_never_run_ther
     world = World(a=4).tenant("other", 3, node="a").pool().workload("chat", 8).settle()
     for name in ("first", "second"):
         assert world.tenant(name, gpus, node="a", unadmitted=True).think() == []
-        world.observe(world.tenants.pop(name), Refused(name, "job"))
+        world.observe(world.tenants.pop(name), Refused(name))
         assert world.think() == []
     assert len(world.reclaim.tenants) == 1
 
@@ -102,12 +102,11 @@ def test_a_pod_is_unadmitted_until_a_scheduler_or_a_kubelet_has_written_to_it(st
 
 def test_a_refusal_that_was_not_seen_to_happen_may_be_old():
     world = full()
-    world.observe(None, Refused("old", "job"))
+    world.observe(None, Refused("old"))
     assert world.think() == []
 
 
-def test_a_next_try_that_goes_through_a_scheduler_is_not_counted_twice():
-    world = refuse(full(), "first", 2)
-    world.think()
-    assert world.tenant("second", 2, waiting=attrs.evolve(NEVER, owner="job")).think() == []
-    assert list(world.reclaim.tenants) == ["second"]
+def test_the_next_try_of_a_pod_that_a_scheduler_bound_goes_to_that_scheduler():
+    world = full().tenant("first", 2, node="a")
+    world.observe(world.tenants.pop("first"), Refused("first"))
+    assert world.think() == []
