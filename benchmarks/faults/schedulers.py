@@ -58,7 +58,15 @@ class Schedulers:
                     await self._schedule(job)
                 elif job.queued and (requeue or not job.unschedulable):
                     await self._admit(job)
+            await self._collect_orphans()
             await asyncio.sleep(_CYCLE)
+
+    async def _collect_orphans(self) -> None:
+        """As the garbage collector would. A ReplicaSet can make a pod just after it is deleted."""
+        world = self._witness.world
+        for pod in world.waiting:
+            if pod.scheduler == COSCHEDULING and pod.job not in world.jobs:
+                await insist(partial(self._cluster.delete, objects.tenant(pod.name)), 404)
 
     async def _schedule(self, gang: Pod) -> None:
         """Binds all of its pods that wait, or none."""
