@@ -20,6 +20,8 @@ FALSE_CLOCK = "a clock that had jumped made a short loss of the hub look like a 
 LOST_CREATES = "creates that got no answer counted against a cap that had been lowered"
 OVERTAKEN = "a borrower was started while the hub answered a report that had no room for it"
 OTHER_ROOM = "other room was tried for a tenant that had left its own unused"
+PLANNED = "room elsewhere was held for a borrower that was about to be created"
+_PLANNED_AHEAD = 5  # seconds
 _UNUSED_AFTER, _MOST_TRIES = 15, 3
 _SYNC_TIMEOUT = 10
 _UNKNOWN_FOR = 60  # seconds within which the operator has learned that such a create failed
@@ -86,14 +88,15 @@ class _Drain:
 
     def causes(self, window: list[World], unseen: Sequence[Pod] = ()) -> Iterator[str]:
         """A tenant's name, or else a reason."""
+        yield from self._limits(window, unseen)
+        yield from self.tenants(window)
+
+    def _limits(self, window: list[World], unseen: Sequence[Pod]) -> Iterator[str]:
         borrower, node = self.change.pod, self.change.pod.place
         most = total(pod for pod in unseen if pod.pool == borrower.pool)
         most += max(total(world.staying(pool=borrower.pool)) for world in window)
         replicas = sum(pod.workload == borrower.workload for pod in unseen)
         replicas += max(len(w.staying(workload=borrower.workload)) for w in window)
-        # The watch on nodes may be at another moment than the watch on pods.
-        steady = set.intersection(*map(_usable, window))
-        seen = {name: each for world in window for name, each in world.nodes.items()}
         for world in window:
             pool, wanted = world.pool_of(borrower), world.workloads.get(borrower.workload)
             # The brake is an annotation, so a read cannot tell that it was on and is off again.
@@ -110,8 +113,14 @@ class _Drain:
                 "Unhealthy": world.pods.get(borrower.name, borrower).ended,
             }
             yield from (why for why in held if held[why] and self.reason in ("", why))
+
+    def tenants(self, window: list[World]) -> Iterator[str]:
+        # The watch on nodes may be at another moment than the watch on pods.
+        steady = set.intersection(*map(_usable, window))
+        seen = {name: each for world in window for name, each in world.nodes.items()}
+        reclaim = self.reason in ("", "TenantReclaim", "Unhealthy")
+        for world in window:
             world = world if world.nodes == seen else attrs.evolve(world, nodes=seen)
-            reclaim = self.reason in ("", "TenantReclaim", "Unhealthy")
             if reclaim and self._in_the_way(world):
                 yield "unbound"
             for tenant in world.waiting:
@@ -187,6 +196,12 @@ def _excuse(history: History, drain: _Drain, window: list[World], calm: Calm) ->
     untold = not drain.reason and history.during(at, at + 1)
     if any(drain.causes(window, history.lost_creates(user, at - _UNKNOWN_FOR, at))):
         return LOST_CREATES
+    sent = history.sent(user, at - _PLANNED_AHEAD, at + _PLANNED_AHEAD)
+    known = {name for world in window for name in world.pods}
+    planned = {pod.name: pod for pod in sent if pod.name not in known and pod.pin != borrower.place}
+    believed = [attrs.evolve(world, pods={**world.pods, **planned}) for world in window]
+    if drain.reason in ("", "TenantReclaim") and any(drain.tenants(believed)):
+        return PLANNED
     young = at - borrower.created < _SYNC_TIMEOUT
     if history.hub and young and (untold or drain.reason == "ScaleDown"):
         return OVERTAKEN

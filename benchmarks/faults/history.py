@@ -135,11 +135,13 @@ class History:
         own = (r for r in reversed(self.reads) if (r.user, r.pool) == (create.user, pool))
         return next((r for r in own if 0 <= create.received - r.at < _STALE_READ), None)
 
+    def sent(self, user: str, began: float, ended: float) -> list[Pod]:
+        return [pod for who, at, pod in self.posts if who == user and began <= at <= ended]
+
     def lost_creates(self, user: str, began: float, ended: float) -> list[Pod]:
         """Those that the operator sent then, and that the API server has no record of."""
         logged = {w.name for w in self.writes if (w.verb, w.resource) == ("create", "pods")}
-        sent = (pod for who, at, pod in self.posts if who == user and began <= at <= ended)
-        return [pod for pod in sent if pod.name not in logged]
+        return [pod for pod in self.sent(user, began, ended) if pod.name not in logged]
 
     def reasons(self) -> dict[str, tuple[str, str]]:
         """The reason of each drain's Event, if the operator wrote one, and its pod or job."""

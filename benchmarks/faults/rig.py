@@ -223,7 +223,8 @@ def pool_read_by(call: Call) -> str:
 def _sent(pod: dict) -> Pod:
     meta, limits = pod["metadata"], pod["spec"]["containers"][0]["resources"]["limits"]
     pool, workload = (meta["labels"][key] for key in (names.POOL_LABEL, names.WORKLOAD_LABEL))
-    return Pod(meta["name"], int(limits[names.NVIDIA_GPU]), pool=pool, workload=workload)
+    gpus, node = int(limits[names.NVIDIA_GPU]), meta["annotations"][names.NODE]
+    return Pod(meta["name"], gpus, pin=node, pool=pool, workload=workload)
 
 
 def _note_calls(replica: Replica, witness: Witness, history: History) -> None:

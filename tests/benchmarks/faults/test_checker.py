@@ -362,6 +362,16 @@ def test_a_drain_for_a_tenant_with_room_elsewhere_is_caught(story):
     assert story.broken() == [3]
 
 
+@pytest.mark.parametrize(("later", "broken"), [(1, []), (9, [3])])
+def test_room_elsewhere_does_not_count_if_a_start_was_planned_there(story, later, broken):
+    story.change(nodes=nodes(a=2, b=1))
+    story.calm()
+    story.tenant()
+    story.history.posts.append(("one", story.now + later, Pod("next", pin="b", pool="p")))
+    story.drain("new", "TenantReclaim", "job")
+    assert (story.broken(), story.allowed()) == (broken, [] if broken else [check_drains.PLANNED])
+
+
 @pytest.mark.parametrize(("seconds", "broken"), [(0, [3] * 4), (15, [3])])
 def test_other_room_may_be_tried_only_after_a_while_and_on_three_nodes(seconds, broken):
     story = Story()
