@@ -25,6 +25,7 @@ class PodSet:
     whole_node: bool = False  # they can use a node only once no borrower is on it
     shares_cards: bool = False  # with other fractions, under KAI
     topology: TopologyRequest | None = None
+    preempts: frozenset[str] = frozenset()  # Workloads that Kueue may evict, as NAMESPACE/NAME
 
 
 @attrs.frozen

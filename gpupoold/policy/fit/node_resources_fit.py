@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Resources, Shape
 from gpupoold.api.records.demand import PodSet
+from gpupoold.api.records.kueue import KUEUE_WORKLOAD
 from gpupoold.policy.demand.kai import unused_reservations
 from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Filter, Gone
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.ledger import NodeInfo, add
 
 
 class NodeResourcesFit(Filter):
@@ -42,7 +43,17 @@ def spare_for(info: NodeInfo, pod_set: PodSet) -> Resources:
     """KAI reserves a card some seconds before it binds the fraction that the card is for."""
     if pod_set.shares_cards and (cards := unused_reservations(info.tenants.values())):
         return info.spare | {NVIDIA_GPU: info.spare.get(NVIDIA_GPU, 0) + cards}
-    return info.spare
+    return _after_preemption(info, pod_set.preempts) if pod_set.preempts else info.spare
+
+
+def _after_preemption(info: NodeInfo, workloads: frozenset[str]) -> Resources:
+    """Kueue evicts nobody until that would be enough, so borrowers must leave first."""
+    spare = dict(info.spare)
+    for pod in info.tenants.values():
+        workload = f"{pod.shape.namespace}/{pod.annotations.get(KUEUE_WORKLOAD)}"
+        if workload in workloads and not pod.terminating:
+            add(spare, pod.shape.requests)
+    return spare
 
 
 def _count(requests: Resources, spare: Resources, gone: Gone, placed: Iterable[PodSet] = ()) -> int:

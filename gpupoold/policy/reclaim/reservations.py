@@ -1,6 +1,7 @@
 """Questions about the room that the ledger reserves for waiting tenants."""
 
 from gpupoold.api.records import Borrower
+from gpupoold.policy.fit.node_resources_fit import spare_for
 from gpupoold.policy.state.ledger import NodeInfo
 
 
@@ -8,7 +9,7 @@ def is_free(info: NodeInfo, key: str) -> bool:
     """Whether nothing that is still leaving the node holds the room."""
     return all(
         not (info.draining and (each.whole_node or each.shape.anti_affinity))
-        and all(info.spare.get(r, 0) >= info.releasing(r) for r in each.shape.requests)
+        and all(spare_for(info, each).get(r, 0) >= info.releasing(r) for r in each.shape.requests)
         for each in info.reservations[key].pod_sets
     )
 

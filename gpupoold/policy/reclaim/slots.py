@@ -25,7 +25,7 @@ def scarcest(pod_set: PodSet) -> tuple[bool, int, str]:
 def free_nodes(nodes: Nodes, pod_set: PodSet) -> Nodes:
     """The nodes that may take a pod with no drain. This visits them all, so it does little."""
     _, amount, resource = scarcest(pod_set)
-    if pod_set.shares_cards:
+    if pod_set.shares_cards or pod_set.preempts:
         return {n: i for n, i in nodes.items() if spare_for(i, pod_set).get(resource, 0) >= amount}
     return {name: info for name, info in nodes.items() if info.spare.get(resource, 0) >= amount}
 

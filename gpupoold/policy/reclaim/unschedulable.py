@@ -155,6 +155,8 @@ class Unschedulable:
         return equals
 
     def _needs_polls(self, equals: _Class, demand: Demand) -> bool:
+        if any(each.preempts for each in demand.pod_sets):
+            return True  # the quick test does not count on any tenant's leaving
         nodes = self._ledger.nodes.values()
         passed = (any(could_use(n, s, n.live.values()) for n in nodes) for s in equals.shapes)
         if not equals.indexed:
