@@ -6,7 +6,7 @@ from gpupoold.api import names
 from gpupoold.sandbox.cluster import path_to
 from tests.support.scheduler_objects import plural
 
-_CLUSTER_WIDE = ("Queue", "ResourceFlavor", "Topology")
+_CLUSTER_WIDE = ("ClusterQueue", "Cohort", "Queue", "ResourceFlavor", "Topology")
 _UNTIL_JUDGED = [{"name": "gpupoold.dev/test"}]
 
 
