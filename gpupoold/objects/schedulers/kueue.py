@@ -1,88 +1,155 @@
-"""Reads Kueue's Workloads and ResourceFlavors."""
+"""Reads Kueue's queues, flavors and topologies, and declares all that is watched of Kueue."""
 
 from typing import Annotated
 
+import msgspec
 from msgspec import field
 
-from gpupoold.api.records import Toleration
+from gpupoold.api.records import Taint, Toleration
 from gpupoold.api.records import kueue as keys
-from gpupoold.api.records.demand import PodSet, TopologyRequest
-from gpupoold.api.records.kueue import Flavor
-from gpupoold.api.records.schedulers import Group, Scheduler
+from gpupoold.api.records.kueue import (
+    ClusterQueue,
+    Cohort,
+    Flavor,
+    FlavorResource,
+    LocalQueue,
+    ResourceGroup,
+    ResourceQuota,
+    Topology,
+)
 from gpupoold.kube.wire import Condition, Meta, Wire
-from gpupoold.objects.schedulers.wire import Count, Integration, PodSets, Template, count
-from gpupoold.objects.shapes import equalities
+from gpupoold.objects.schedulers.kueue_workloads import read_workload
+from gpupoold.objects.schedulers.wire import Integration, count
+from gpupoold.objects.shapes import read_resources
 
 KUEUE = Integration(
     [keys.KUEUE_WORKLOAD, keys.KUEUE_GROUP, *keys.KUEUE_TOPOLOGY], {keys.KUEUE_GROUP_SIZE: count}
 )
-_VERSIONS = "v1", "v1beta2", "v1beta1"
-_MAX_MESSAGE = 2000
+_GROUP, _VERSIONS = "kueue.x-k8s.io", ("v1", "v1beta2", "v1beta1")
+_Few = msgspec.Meta(max_length=64)  # Kueue's own schemas allow none of these lists more
+_Quantity = str | int | float
 
-
-class _TopologyRequest(Wire):
-    required: str = ""
-    pod_set_group_name: str = ""
-
-
-class _PodSet(Wire):
-    name: str = "main"
-    count: Count = 1
-    min_count: Count | None = None
-    template: Template = field(default_factory=Template)
-    topology_request: _TopologyRequest = field(default_factory=_TopologyRequest)
-
-    @property
-    def topology(self) -> TopologyRequest | None:
-        asked = self.topology_request
-        name = asked.pod_set_group_name or self.name
-        return TopologyRequest(asked.required, name) if asked.required else None
-
-
-class _Spec(Wire):
-    pod_sets: Annotated[tuple[_PodSet, ...], PodSets] = ()
-    priority: int = 0
-    active: bool = True
-
-
-class _Status(Wire):
-    conditions: tuple[Condition, ...] = ()
-    reclaimable_pods: tuple[_PodSet, ...] = ()
-
-
-@KUEUE.watch("kueue.x-k8s.io", "workloads", *_VERSIONS)
-def _workload(meta: Meta, spec: _Spec, status: _Status) -> Group | None:
-    holding = {each.type for each in status.conditions if each.status == "True"}
-    if holding & {"Finished", "PodsReady"} or not spec.active or meta.deletion_timestamp:
-        return None
-    quota = next((each for each in status.conditions if each.type == "QuotaReserved"), Condition())
-    done = {each.name: each.count for each in status.reclaimable_pods}
-    templates = {
-        each.name: PodSet(each.template.shape(meta.namespace), pods, topology=each.topology)
-        for each in spec.pod_sets
-        if (pods := min(each.min_count or each.count, each.count - done.get(each.name, 0))) > 0
-    }
-    return Group(
-        Scheduler.KUEUE,
-        "Workload",
-        meta.namespace,
-        meta.name,
-        minimum=sum(each.count for each in templates.values()),
-        templates=templates,
-        priority=spec.priority,
-        phase="Admitted" if "QuotaReserved" in holding else "Pending",
-        reasons=(quota.reason,),
-        message=quota.message[:_MAX_MESSAGE],
-    )
+KUEUE.watch(_GROUP, "workloads", *_VERSIONS)(read_workload)
 
 
 class _FlavorSpec(Wire):
     topology_name: str = ""
-    node_labels: dict[str, str] = {}
-    tolerations: tuple[Toleration, ...] = ()
+    node_labels: Annotated[dict[str, str], _Few] = {}
+    node_taints: Annotated[tuple[Taint, ...], _Few] = ()
+    tolerations: Annotated[tuple[Toleration, ...], _Few] = ()
 
 
-@KUEUE.watch("kueue.x-k8s.io", "resourceflavors", *_VERSIONS)
-def _flavor(meta: Meta, spec: _FlavorSpec, _: Wire) -> Flavor | None:
-    flavor = Flavor(meta.name, spec.topology_name, equalities(spec.node_labels), spec.tolerations)
-    return flavor if flavor.topology else None
+@KUEUE.watch(_GROUP, "resourceflavors", *_VERSIONS)
+def _flavor(meta: Meta, spec: _FlavorSpec, _: Wire) -> Flavor:
+    taints = spec.node_taints
+    return Flavor(meta.name, spec.topology_name, spec.node_labels, taints, spec.tolerations)
+
+
+class _Level(Wire):
+    node_label: str = ""
+
+
+class _TopologySpec(Wire):
+    levels: Annotated[tuple[_Level, ...], _Few] = ()
+
+
+@KUEUE.watch(_GROUP, "topologies", *_VERSIONS)
+def _topology(meta: Meta, spec: _TopologySpec, _: Wire) -> Topology:
+    return Topology(meta.name, tuple(each.node_label for each in spec.levels))
+
+
+class _LocalQueueSpec(Wire):
+    cluster_queue: str = ""
+    stop_policy: str = "None"
+
+
+@KUEUE.watch(_GROUP, "localqueues", *_VERSIONS)
+def _local_queue(meta: Meta, spec: _LocalQueueSpec, _: Wire) -> LocalQueue:
+    name = f"{meta.namespace}/{meta.name}"
+    return LocalQueue(name, spec.cluster_queue, stopped=spec.stop_policy != "None")
+
+
+class _ResourceQuota(Wire):
+    name: str = ""
+    nominal_quota: _Quantity = 0
+    borrowing_limit: _Quantity | None = None
+    lending_limit: _Quantity | None = None
+
+    def read(self) -> ResourceQuota:
+        def amount(quantity: _Quantity) -> int:
+            return read_resources({self.name: quantity}).get(self.name, 0)
+
+        limits = self.borrowing_limit, self.lending_limit
+        borrowing, lending = (None if each is None else amount(each) for each in limits)
+        return ResourceQuota(amount(self.nominal_quota), borrowing, lending)
+
+
+class _FlavorQuotas(Wire):
+    name: str = ""
+    resources: Annotated[tuple[_ResourceQuota, ...], _Few] = ()
+
+
+class _ResourceGroup(Wire):
+    covered_resources: Annotated[tuple[str, ...], _Few] = ()
+    flavors: Annotated[tuple[_FlavorQuotas, ...], _Few] = ()
+
+
+class _QuotasSpec(Wire):
+    resource_groups: Annotated[tuple[_ResourceGroup, ...], _Few] = ()
+
+    @property
+    def quotas(self) -> dict[FlavorResource, ResourceQuota]:
+        flavors = (flavor for group in self.resource_groups for flavor in group.flavors)
+        return {(f.name, each.name): each.read() for f in flavors for each in f.resources}
+
+
+class _CohortSpec(_QuotasSpec):
+    parent_name: str = ""
+
+
+@KUEUE.watch(_GROUP, "cohorts", *_VERSIONS)
+def _cohort(meta: Meta, spec: _CohortSpec, _: Wire) -> Cohort:
+    return Cohort(meta.name, spec.parent_name, spec.quotas)
+
+
+class _BorrowWithinCohort(Wire):
+    policy: str = "Never"
+
+
+class _Preemption(Wire):
+    within_cluster_queue: str = "Never"
+    reclaim_within_cohort: str = "Never"
+    borrow_within_cohort: _BorrowWithinCohort = field(default_factory=_BorrowWithinCohort)
+
+
+class _ClusterQueueSpec(_QuotasSpec):
+    cohort_name: str = ""
+    cohort: str = ""  # its name in v1beta1
+    queueing_strategy: str = ""
+    stop_policy: str = "None"
+    preemption: _Preemption = field(default_factory=_Preemption)
+
+
+class _ClusterQueueStatus(Wire):
+    conditions: tuple[Condition, ...] = ()
+
+
+@KUEUE.watch(_GROUP, "clusterqueues", *_VERSIONS)
+def _cluster_queue(
+    meta: Meta, spec: _ClusterQueueSpec, status: _ClusterQueueStatus
+) -> ClusterQueue:
+    inactive = any((each.type, each.status) == ("Active", "False") for each in status.conditions)
+    return ClusterQueue(
+        meta.name,
+        spec.cohort_name or spec.cohort,
+        spec.quotas,
+        tuple(
+            ResourceGroup(frozenset(each.covered_resources), tuple(f.name for f in each.flavors))
+            for each in spec.resource_groups
+        ),
+        active=spec.stop_policy == "None" and not inactive,
+        strict_fifo=spec.queueing_strategy == "StrictFIFO",
+        within_cluster_queue=spec.preemption.within_cluster_queue.removeprefix("Never"),
+        reclaim_within_cohort=spec.preemption.reclaim_within_cohort.removeprefix("Never"),
+        borrow_within_cohort=spec.preemption.borrow_within_cohort.policy.removeprefix("Never"),
+    )

@@ -1,20 +1,22 @@
 """Kueue. With topologies, it counts borrowers' room as used, so jobs stay queued."""
 
-import re
+from collections.abc import Iterator, Sequence
 
 import attrs
 
 from gpupoold.api.records import Tenant
 from gpupoold.api.records import kueue as keys
-from gpupoold.api.records.demand import Demand, PodSet
-from gpupoold.api.records.kueue import Flavor
-from gpupoold.api.records.schedulers import Group
+from gpupoold.api.records.demand import Demand, PodSet, TopologyRequest
+from gpupoold.api.records.kueue import Flavor, PodSetRequest, Verdict, Workload
 from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, from_pods, from_templates
-from gpupoold.policy.demand.reshape import on_any, tolerating
+from gpupoold.policy.demand.kueue_assignments import Assignment
+from gpupoold.policy.demand.kueue_flavors import FlavorsByPodSet
+from gpupoold.policy.demand.kueue_queues import Queues
+from gpupoold.policy.demand.reshape import devices, on_any, tolerating
 
 _LINGER = 15.0  # it looks at freed room in batches, ten seconds apart
-_NO_FIT = re.compile(r'topology "([^"]+)" (?:doesn\'t allow|allows) to fit')
-_NO_QUOTA = re.compile(r"quota for \S+ in flavor ([\w.-]*\w)")
+_HOSTNAME = "kubernetes.io/hostname"
+_MOST_SLICES = 16  # of a Workload that are placed one by one: each is a pod set to the search
 
 
 def job_of(pod: Tenant) -> tuple[str | None, str]:
@@ -29,44 +31,93 @@ def places(pod: Tenant) -> bool:
 
 def demand(job: Job) -> JobDemand:
     workload = job.objects.get("Workload")
-    queued = workload is not None and _lacks_room(workload) and not job.pods
-    if workload and (queued or (job.has_demand and _starting(job, workload))):
-        outcome = from_templates(job, _templates(job, workload), workload.priority, urgent=queued)
-    elif job.held and job.pods < int(job.annotations.get(keys.KUEUE_GROUP_SIZE, 0)):
-        return None
-    elif job.has_demand or keys.KUEUE_GROUP_SIZE in job.annotations:
-        outcome = from_pods(job, job.pods, urgent=job.urgent > 0)
-    else:
-        return PER_POD if job.pods else None
+    outcome = (isinstance(workload, Workload) and _from_workload(job, workload)) or _from_pods(job)
     return attrs.evolve(outcome, linger=_LINGER) if isinstance(outcome, Demand) else outcome
 
 
-def _lacks_room(workload: Group) -> bool:
-    # Before 0.19 every wait has the reason Pending, and only the message tells them apart.
-    by_message = "Pending" in workload.reasons and bool(_NO_FIT.search(workload.message))
-    by_reason = "TopologyPlacementFailed" in workload.reasons
-    return workload.phase == "Pending" and (by_reason or by_message)
+def _from_pods(job: Job) -> JobDemand:
+    if job.held and job.pods < int(job.annotations.get(keys.KUEUE_GROUP_SIZE, 0)):
+        return None
+    if job.has_demand or keys.KUEUE_GROUP_SIZE in job.annotations:
+        return from_pods(job, job.pods, urgent=job.urgent > 0)
+    return PER_POD if job.pods else None
 
 
-def _starting(job: Job, workload: Group) -> bool:
-    """Whether to go on sizing the job by its templates: until all pods exist and one is refused."""
+def _from_workload(job: Job, workload: Workload) -> JobDemand:
+    """A job is sized by its templates until all of its pods exist and one is refused."""
+    admission = workload.admission
+    assignment = job.shared[Assignment].get(f"{job.namespace}/{job.name}")
+    if assignment and not job.pods:
+        return _queued(job, workload, assignment)
+    if admission and admission.delayed and not job.pods:
+        return _queued(job, workload, Assignment("", admission.flavors, Verdict.NO_FLAVOR))
     # Its pods can be seen before the admission that they follow from.
-    admitted = workload.phase == "Admitted" or _lacks_room(workload)
-    return admitted and (job.pods < workload.minimum or not job.refused)
+    source = admission or assignment
+    starting = job.has_demand and (job.pods < workload.minimum or not job.refused)
+    if not (source and workload.templates and starting):
+        return None
+    templates = _templates(job, workload, source.flavors)
+    return from_templates(job, templates, workload.priority, urgent=False)
 
 
-def _templates(job: Job, workload: Group) -> dict[str, PodSet]:
-    """Admission adds a flavor's selector and tolerations. The message hints at which flavor."""
-    topologies = _NO_FIT.findall(workload.message)
-    exhausted = _NO_QUOTA.findall(workload.message)
-    flavors = [
-        flavor
-        for name, flavor in sorted(job.shared[Flavor].items())
-        if name not in exhausted and (flavor.topology in topologies or not topologies)
-    ]
-    tolerations = [each for flavor in flavors for each in flavor.tolerations]
-    selectors = [flavor.node_selector for flavor in flavors]
-    return {
-        role: attrs.evolve(each, shape=on_any(tolerating(each.shape, tolerations), selectors))
-        for role, each in workload.templates.items()
+def _queued(job: Job, workload: Workload, assignment: Assignment) -> JobDemand:
+    templates = _templates(job, workload, assignment.flavors)
+    most = _MOST_SLICES // max(len(templates), 1)
+    pod_sets = {
+        f"{role}/{index}": part
+        for role, each in templates.items()
+        for index, part in enumerate(_slices(each, workload.requests[role], most))
     }
+    verdict = assignment.verdict
+    outcome = from_templates(job, pod_sets, workload.priority, urgent=verdict is Verdict.NO_ROOM)
+    if not isinstance(outcome, Demand):
+        return None
+    if victims := assignment.victims:  # a drain comes before an eviction
+        evicting = tuple(attrs.evolve(each, preempts=victims) for each in outcome.pod_sets)
+        outcome = attrs.evolve(outcome, pod_sets=evicting, preferred=(outcome.pod_sets,))
+    return attrs.evolve(outcome, refused=verdict is not Verdict.NONE, quotas=assignment.quotas)
+
+
+def _templates(job: Job, workload: Workload, assigned: FlavorsByPodSet) -> dict[str, PodSet]:
+    """Admission adds a flavor's selector and tolerations."""
+    queues = Queues(job.shared)
+    templates = {}
+    for role, each in workload.templates.items():
+        flavors = [
+            queues.flavors[name] for name in assigned.get(role, ()) if name in queues.flavors
+        ]
+        shape = tolerating(each.shape, (t for flavor in flavors for t in flavor.tolerations))
+        selectors = [queues.nodes_of(flavor) for flavor in flavors]
+        # A queued Workload gets one of the flavors, and an admitted one has all of them.
+        shape = on_any(shape, [sum(selectors, ())] if workload.admission and flavors else selectors)
+        count, topology = each.count, each.topology
+        if not (devices(shape.requests) or any(flavor.topology for flavor in flavors)):
+            count = 0  # Kueue seeks no room for it, and its nodes may be started on demand
+        elif not (topology or workload.admission) and (key := _telling_label(flavors)):
+            topology = TopologyRequest(key, workload.requests[role].group)
+        templates[role] = attrs.evolve(each, shape=shape, count=count, topology=topology)
+    return templates
+
+
+def _telling_label(flavors: Sequence[Flavor]) -> str:
+    """The label that best tells the flavors apart, which keeps a pod set within one of them."""
+    labels = [each.node_labels for each in flavors]
+    common = (key for key in sorted(labels[0] if labels else ()) if all(key in e for e in labels))
+    values = {key: len({each[key] for each in labels}) for key in common}
+    return max((key for key in values if values[key] > 1), key=values.__getitem__, default="")
+
+
+def _slices(pod_set: PodSet, request: PodSetRequest, most: int) -> Iterator[PodSet]:
+    """A pod set can be held to one domain, so slices in wider ones are pod sets of their own."""
+    level, size, shape = request.slice_level, request.slice_size, pod_set.shape
+    count = pod_set.count // size if level and size > 1 else 0
+    required = pod_set.topology and pod_set.topology.key in (request.levels or ())
+    if count and level == _HOSTNAME:
+        requests = {name: amount * size for name, amount in shape.requests.items()}
+        yield attrs.evolve(pod_set, shape=attrs.evolve(shape, requests=requests), count=count)
+    elif 0 < count <= most and not required:
+        for index in range(count):
+            topology = TopologyRequest(level, f"{request.group}/{index}")
+            yield attrs.evolve(pod_set, count=size, topology=topology)
+    else:
+        yield pod_set

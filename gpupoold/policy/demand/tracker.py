@@ -7,9 +7,11 @@ import attrs
 
 from gpupoold.api.records import Borrower, Shape, Tenant, Waiting
 from gpupoold.api.records.demand import Demand
+from gpupoold.api.records.kueue import LocalQueue
 from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject
 from gpupoold.policy.demand import kai, schedulers, volcano, yunikorn
 from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, PodSignature, SharedObjects
+from gpupoold.policy.demand.kueue_backlog import Backlog
 from gpupoold.policy.demand.overcommit import Overcommit
 from gpupoold.policy.demand.quotas import within
 from gpupoold.policy.demand.reshape import with_labels
@@ -39,6 +41,7 @@ class Demands:
         self._unbound: dict[str, tuple[Tenant, Job | None]] = {}  # by UID
         self._jobs: dict[str, Job] = {}
         self._shared = SharedObjects()
+        self.kueue = Backlog(self._shared, set_aside)
         self._stale_pods: set[str] = set()
         self._stale_jobs: set[str] = set()
         self._stale_schedulers: set[Scheduler] = set()
@@ -48,7 +51,8 @@ class Demands:
     @property
     def is_behind(self) -> bool:
         """Whether the last `refresh` left work for the next."""
-        return bool(self._later_jobs or self._later_pods or self._stale_schedulers)
+        later = self._later_jobs or self._later_pods or self._stale_schedulers
+        return bool(later) or self.kueue.is_behind
 
     def tenant_changed(self, old: Tenant | None, new: Tenant | None) -> None:
         if old:
@@ -88,6 +92,9 @@ class Demands:
         if new:
             records, name = self._home(new)
             records[name] = new
+        for record, step in ((old, -1), (new, 1)):
+            if record and record.scheduler is Scheduler.KUEUE:
+                self.kueue.changed(record, step)
 
     def refresh(self, most: int | None = None) -> set[str]:
         """Brings `current` up to date, and returns the keys that came, changed or went.
@@ -99,6 +106,9 @@ class Demands:
             self._later_jobs.add(k for k, job in self._jobs.items() if job.scheduler in stale)
             stale.clear()
         self._stale_jobs.update(key for key in self._later_jobs.take(most) if key in self._jobs)
+        names = self.kueue.refresh(all_queues=most is None)
+        assigned = (job_key(Scheduler.KUEUE, *name.split("/", 1)) for name in names)
+        self._stale_jobs.update(key for key in assigned if key in self._jobs)
         found = {key: self._job_demand(self._jobs[key]) for key in self._stale_jobs}
         self._stale_pods.update(self._later_pods.take(most))
         found |= {uid: self._pod_demand(uid) for uid in self._stale_pods}
@@ -155,7 +165,8 @@ class Demands:
         if isinstance(record, Group):
             job = self._job(record.scheduler, record.namespace, record.name)
             return job.objects, record.kind
-        self._stale_schedulers.add(record.scheduler)
+        if not isinstance(record, LocalQueue):  # they are many, and the backlog knows their jobs
+            self._stale_schedulers.add(record.scheduler)
         return self._shared[type(record)], record.name
 
     def _job(self, scheduler: Scheduler, namespace: str, name: str) -> Job:

@@ -1,0 +1,124 @@
+"""Picks the queued Workloads that Kueue would admit if its topologies had the room.
+
+Kueue's own word is not enough. It says nothing of the Workloads behind a like one, or behind the
+head of a StrictFIFO queue, and of the others only what it found in the last flavor that it tried.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import NamedTuple
+
+import attrs
+
+from gpupoold.api.records.demand import Quota
+from gpupoold.api.records.kueue import ClusterQueue, Verdict, Workload
+from gpupoold.api.records.schedulers import Scheduler, Shared
+from gpupoold.policy.demand import kueue_flavors as flavors
+from gpupoold.policy.demand.kueue_flavors import Choice, FlavorsByPodSet
+from gpupoold.policy.demand.kueue_queues import Member, Queues
+from gpupoold.policy.demand.kueue_quota import Left, Quotas
+from gpupoold.policy.demand.reshape import devices
+
+# Those that the quota has enough for may fit no node. So this many more kinds of Workload are
+# picked from next in line, and as many of the smallest. A cohort's queues share the number.
+SPARE, _FEWEST_SPARE = 16, 2
+
+
+@attrs.frozen
+class Assignment(Shared):
+    """The flavors that a queued Workload has the quota for. Named NAMESPACE/NAME."""
+
+    scheduler = Scheduler.KUEUE
+    flavors: FlavorsByPodSet
+    verdict: Verdict  # on it, or on one that it waits behind
+    quotas: tuple[Quota, ...] = ()
+    victims: frozenset[str] = frozenset()  # the Workloads that Kueue may preempt for it
+
+
+def as_told(queues: Queues, workload: Workload) -> Assignment:
+    """Without its ClusterQueue, there is only Kueue's word to go by."""
+    return Assignment(_name(workload), flavors.from_message(queues, workload), workload.verdict)
+
+
+class _Kind(NamedTuple):
+    """Like Workloads. Kueue judges one of them for all, and so does this."""
+
+    judged: Workload
+    choices: list[Choice]
+    devices: int  # in one pod, at most
+
+
+class Assigner:
+    """For one ClusterQueue, until the configuration changes."""
+
+    def __init__(self, queues: Queues, member: Member) -> None:
+        assert isinstance(member.record, ClusterQueue)
+        self._queues, self._member, self._queue = queues, member, member.record
+        self._kinds: dict[int, _Kind] = {}  # by scheduling hash, kept from the last time
+        self._spare = max(SPARE // sum(1 for _ in member.root.cluster_queues()), _FEWEST_SPARE)
+
+    def assign(self, workloads: Sequence[Workload], quotas: Quotas) -> Iterator[Assignment]:
+        """`workloads` are in the queue's order."""
+        queue, strict = self._queue, self._queue.strict_fifo
+        if not (queue.active and flavors.in_topology(self._queues, queue.flavors)):
+            return
+        found = self._by_kind(workloads, quotas)
+        taken = defaultdict[int, Counter[str]](Counter)  # by its kind, or by all if it is strict
+        blocked, ahead = False, Verdict.NONE
+        for workload in workloads:
+            assignment = found.get(key := workload.scheduling_hash)
+            if not (assignment and _take(assignment.quotas, taken[0 if strict else key])):
+                blocked = strict
+            elif not blocked or workload.verdict is Verdict.NO_ROOM:  # so it is Kueue's head
+                ahead = max(ahead, assignment.verdict) if strict else assignment.verdict
+                if any(flavors.in_topology(self._queues, f) for f in assignment.flavors.values()):
+                    yield attrs.evolve(assignment, name=_name(workload), verdict=ahead)
+
+    def _by_kind(self, workloads: Sequence[Workload], quotas: Quotas) -> dict[int, Assignment]:
+        judged = {
+            each.scheduling_hash: each for each in sorted(workloads, key=attrgetter("verdict"))
+        }
+        kinds = self._kinds = {key: self._kind(each) for key, each in judged.items()}
+        smallest = heapq.nsmallest(self._spare, kinds, key=lambda key: kinds[key].devices)
+        found, seen, spare, taken = {}, set[int](), 0, Counter[str]()
+        lefts: dict[int, Left] = {}  # by priority, for the oldest Workload of each
+        for workload in workloads:
+            if (key := workload.scheduling_hash) in seen:
+                continue
+            seen.add(key)
+            if spare >= self._spare and key not in smallest:
+                continue
+            if (priority := workload.priority) not in lefts:
+                lefts[priority] = Left(quotas, self._member, self._queue, workload)
+            if assignment := self._assignment(kinds[key], lefts[priority], quotas):
+                found[key] = assignment
+                spare += not _take(assignment.quotas, taken)
+        return found
+
+    def _kind(self, judged: Workload) -> _Kind:
+        if (known := self._kinds.get(judged.scheduling_hash)) and known.judged is judged:
+            return known
+        most = max(sum(devices(each.shape.requests).values()) for each in judged.templates.values())
+        return _Kind(judged, flavors.choices(self._queues, self._queue, judged), most)
+
+    def _assignment(self, kind: _Kind, left: Left, quotas: Quotas) -> Assignment | None:
+        chosen, verdict = flavors.within_quota(kind.choices, left), kind.judged.verdict
+        if chosen is None or verdict is Verdict.UNCOVERED:
+            return None
+        limits = flavors.quotas_of(chosen, left, quotas, self._member)
+        return Assignment("", flavors.placing(self._queues, chosen), verdict, limits, left.victims)
+
+
+def _name(workload: Workload) -> str:
+    return f"{workload.namespace}/{workload.name}"
+
+
+def _take(quotas: tuple[Quota, ...], taken: Counter[str]) -> bool:
+    """Adds to what is taken, unless that would be too much."""
+    if any(taken[each.name] + each.asked > each.left for each in quotas):
+        return False
+    for each in quotas:
+        taken[each.name] += each.asked
+    return True
