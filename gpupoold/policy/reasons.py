@@ -98,6 +98,10 @@ class Why(Enum):
     HELD_THROUGH_DRA = "a tenant holds devices on it through DRA"
     HELD_BY_UNREADABLE = "a pod on it cannot be read, and may hold any of its GPUs"
     TOO_MANY_GPUS = "it offers over {} GPUs, which cannot be whole cards"
+    KUEUE_PREEMPTS = (
+        "Kueue may preempt in its ResourceFlavor {}, and would evict a tenant in a borrower's"
+        " place; spec.preemption.allowKueueEvictions accepts that"
+    )
     TAINTED = "spec.tolerations does not cover its taint {}"
 
     # Why an object is set aside.
