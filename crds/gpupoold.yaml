@@ -265,6 +265,10 @@ spec:
                     description: 'Force-delete a borrower that is still there 5s after its grace period.
                       With false, only warn. Default: true.'
                     type: boolean
+                  allowKueueEvictions:
+                    description: 'Lend even on nodes where Kueue''s topology-aware preemption can evict
+                      a tenant in a borrower''s place. Default: false.'
+                    type: boolean
               cache:
                 description: Where model weights outlive a borrower.
                 type: object

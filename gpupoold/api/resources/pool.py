@@ -88,6 +88,11 @@ class Preemption:
         "Force-delete a borrower that is still there 5s after its grace period. "
         "With false, only warn. Default: true.",
     ] = True
+    allow_kueue_evictions: Annotated[
+        bool,
+        "Lend even on nodes where Kueue's topology-aware preemption can evict a tenant in a "
+        "borrower's place. Default: false.",
+    ] = False
 
 
 @attrs.frozen

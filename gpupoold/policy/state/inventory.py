@@ -1,18 +1,18 @@
 """Each pool's nodes, the state of their GPUs, and how many of those may be lent."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 import attrs
 
-from gpupoold.api.records import RESIZABLE, Node
+from gpupoold.api.records import RESIZABLE, Node, Selector
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import hardware
 from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo
-from gpupoold.policy.state.nodes import selects, skip_reason
+from gpupoold.policy.state.nodes import flavor_of, selects, skip_reason
 from gpupoold.policy.state.set_aside import SetAside
 
 
@@ -42,6 +42,7 @@ class PoolNode:
     resting: bool  # after a forced delete
     hardware: Hashable
     crowded: bool  # borrowers hold CPU or memory that a resized tenant needs
+    preempting_flavor: str  # in which Kueue may evict a tenant here, unless it is skipped anyway
 
     def lendable(self, resource: str, *, after_drains: bool) -> int:
         """What new borrowers may take here. It is negative if tenants are owed some."""
@@ -53,10 +54,11 @@ class PoolInventory:
     def __init__(self, record: GPUPool) -> None:
         self.record, self.name, self.spec = record, record.name, record.spec
         self.nodes: dict[str, PoolNode] = {}
-        # Three indexes of those, so that no plan has to visit them all.
+        # Indexes of those, so that no plan has to visit them all.
         self.with_room: dict[str, PoolNode] = {}  # GPUs to lend, now or after a drain
         self.withheld: dict[str, PoolNode] = {}  # idle GPUs that are not for lending
         self.overfull: dict[str, PoolNode] = {}
+        self.preempting: dict[str, PoolNode] = {}  # in such a flavor of Kueue's
         self.elsewhere: dict[str, str] = {}  # selected nodes, with the pool that they belong to
         self.allocatable = 0
         self._totals = Counter[str]()
@@ -102,11 +104,19 @@ class PoolInventory:
             self.withheld[name] = node
         if node.crowded or gpus.tenant + gpus.lent > node.allocatable:
             self.overfull[name] = node
+        if node.preempting_flavor:
+            self.preempting[name] = node
 
     def remove(self, name: str) -> PoolNode | None:
         if node := self.nodes.pop(name, None):
             self._count(node, -1)
-        for index in (self.with_room, self.withheld, self.overfull, self.elsewhere):
+        for index in (
+            self.with_room,
+            self.withheld,
+            self.overfull,
+            self.preempting,
+            self.elsewhere,
+        ):
             index.pop(name, None)
         return node
 
@@ -127,6 +137,7 @@ class Inventory:
         self._ledger = ledger
         self._set_aside = set_aside
         self._changed = ledger.subscribe()
+        self._preempting_flavors: Mapping[str, Selector] = {}
         # By node: its record, and the pools that selected it, each with its hardware there.
         self._selected: dict[str, tuple[Node, list[tuple[PoolInventory, Hashable]]]] = {}
 
@@ -142,6 +153,12 @@ class Inventory:
         self._ledger.gpu_resources |= {pool.spec.resource_name for pool in ordered}
         self._selected.clear()
         self._changed.update(self._ledger.nodes)
+
+    def set_preempting_flavors(self, flavors: Mapping[str, Selector]) -> None:
+        """The nodes of each ResourceFlavor in which Kueue preempts for room."""
+        if flavors is not self._preempting_flavors and flavors != self._preempting_flavors:
+            self._changed.update(self._ledger.nodes)
+        self._preempting_flavors = flavors
 
     def refresh(self, now: float, most: int | None = None) -> bool:
         """Counts up to `most` of the nodes that changed, and says whether that was all."""
@@ -187,6 +204,9 @@ class Inventory:
         skip = skip_reason(pool, node, info.tenants.values())
         if allocatable > MAX_GPUS:
             allocatable, skip = 0, skip or Why.TOO_MANY_GPUS(MAX_GPUS)
+        flavor = flavor_of(node, self._preempting_flavors) if allocatable and not skip else ""
+        if flavor and not pool.spec.preemption.allow_kueue_evictions:
+            skip = Why.KUEUE_PREEMPTS(flavor)
         tenant = min(allocatable, info.tenancy.get(resource, 0))
         lent = sum(b.gpus for b in info.live.values() if b.resource == resource)
         leaving = (*info.draining.values(), *info.stuck.values())
@@ -205,5 +225,5 @@ class Inventory:
             gpus = GPUs(tenant, lent, draining, unused - unreserved, cooling, unreserved - cooling)
         crowded = any(map(info.shortfall, RESIZABLE))
         return PoolNode(
-            node.name, node, info, resource, gpus, allocatable, skip, resting, kind, crowded
+            node.name, node, info, resource, gpus, allocatable, skip, resting, kind, crowded, flavor
         )

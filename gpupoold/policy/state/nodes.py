@@ -1,13 +1,13 @@
 """Which nodes a pool selects, and on which of them nothing may be lent."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from gpupoold.api import names
-from gpupoold.api.records import Labels, Node, Tenant, Toleration
+from gpupoold.api.records import Labels, Node, Selector, Tenant, Toleration
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import product_of
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.selectors import untolerated
+from gpupoold.policy.selectors import matches, untolerated
 from gpupoold.policy.state.ledger import UNKNOWN_SHAPE
 
 PRODUCT = "nvidia.com/gpu.product"
@@ -54,6 +54,11 @@ def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> Cause |
     tolerations = (Toleration(pool.spec.resource_name, "Exists"), *pool.spec.tolerations)
     taint = untolerated(node, tolerations)
     return Why.TAINTED(taint.key) if taint else None
+
+
+def flavor_of(node: Node, flavors: Mapping[str, Selector]) -> str:
+    """The first of these ResourceFlavors that has the node, if any."""
+    return next((name for name, nodes in flavors.items() if matches(nodes, node.labels)), "")
 
 
 def _unavailable(node: Node) -> Cause | None:
