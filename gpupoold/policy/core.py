@@ -161,6 +161,7 @@ class Core:
         if self._pools_changed:
             self._pools_changed = False
             inventory.set_pools(resources.served(GPUPool).values())
+        inventory.set_preempting_flavors(self.observed.demands.kueue.queues.preempting_flavors)
         return inventory.refresh(now, most)
 
     def is_plan_due(self, now: float) -> bool:

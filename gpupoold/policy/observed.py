@@ -82,6 +82,7 @@ class Observed:
 
     def watches_changed(self, watches: Watches) -> None:
         forbidden, self.watches = watches.forbidden != self.watches.forbidden, watches
+        self.demands.kueue.set_forbidden(watches.forbidden)
         storage, fresh = self.ledger.storage, watches.storage_fresh
         self._volumes_changed(storage.watches_changed(complete=fresh, forbidden=forbidden))
 
