@@ -3,9 +3,13 @@
 import time
 from collections.abc import Iterable
 
+import attrs
+
 from gpupoold.api import Json
 from gpupoold.api.records import Tenant, Unreadable
 from gpupoold.api.records.demand import Demand
+from gpupoold.api.records.kueue import Workload
+from gpupoold.api.records.schedulers import Scheduler
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.actions import Delete
 from gpupoold.policy.core import Core
@@ -18,8 +22,12 @@ from gpupoold.policy.reclaim.states import State
 from gpupoold.policy.report.tenants import describe_wait
 
 _ROUNDS = 3
+_OLD_KUEUE = (
+    "Kueue before 0.18.5, and 0.19.0, never looks at a queued job again when a borrower leaves;"
+    " if its room has been free for over 10 s, upgrade Kueue"
+)
 
-_Subject = Tenant | Demand | Unreadable
+_Subject = Tenant | Demand | Workload | Unreadable
 
 
 def tenants(core: Core, records: Iterable[object]) -> dict[str, _Subject]:
@@ -32,7 +40,7 @@ def tenants(core: Core, records: Iterable[object]) -> dict[str, _Subject]:
     for each in records:
         if isinstance(each, Tenant):
             found[f"{each.shape.namespace}/{each.name}"] = each
-        elif isinstance(each, Unreadable):
+        elif isinstance(each, Unreadable) or (isinstance(each, Workload) and not each.admission):
             found.setdefault(f"{each.namespace}/{each.name}", each)
     return found
 
@@ -46,7 +54,12 @@ def explain_tenant(core: Core, name: str, tenant: _Subject, settings: ReclaimSet
     return facts
 
 
-def _explain(core: Core, tenant: Tenant | Demand, settings: ReclaimSettings) -> Json:
+def _explain(core: Core, tenant: Tenant | Demand | Workload, settings: ReclaimSettings) -> Json:
+    if isinstance(tenant, Workload):
+        summary = (
+            "Kueue would not admit it yet even with every borrower gone, so nothing is drained"
+        )
+        return {"summary": summary, "schedulerSays": tenant.message}
     if isinstance(tenant, Demand):
         return _explain_demand(core, tenant, settings)
     if not (waiting := tenant.waiting):
@@ -75,8 +88,12 @@ def _explain_demand(core: Core, demand: Demand, settings: ReclaimSettings) -> Js
     said = next((note["message"] for note in notes if note["name"] == demand.name), "")
     if victims and not said:
         said = "draining these borrowers would make room; the operator has not reported doing so"
+    backing_off = describe_wait(attrs.evolve(tenant, state=State.BACKING_OFF))
+    left_unused = tenant.free_since is not None or said == backing_off
+    refused_by_kueue = demand.refused and demand.key.startswith(f"{Scheduler.KUEUE}/")
     return {
         "summary": said or describe_wait(tenant),
+        **({"suspect": _OLD_KUEUE} if left_unused and refused_by_kueue else {}),
         "waitsAs": demand.name,
         "needs": [
             {"pods": each.count, "eachRequests": dict(each.shape.requests)}
