@@ -9,7 +9,7 @@ from gpupoold.api.records import Selector, Shape, Toleration
 _RESOURCES = 64
 _LABELS = 1000
 _ENTRIES = 256  # of a list; an affinity's are its terms and their expressions
-_CONSTRAINTS = 8  # of topology spread, each of which is counted on every node
+_CONSTRAINTS = 4  # of topology spread, each of which is counted on every node
 MAX_CLAIMS = 64
 _VALUES = 10_000  # in one selector or affinity, such as names of nodes to avoid
 

@@ -1,10 +1,11 @@
 """The node must reach the pods' volumes, and have one for each claim that binds late."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
+from functools import cached_property
 
 from gpupoold.api.records import Node, NodeTerms, Shape, VolumeRequest
 from gpupoold.api.records.demand import PodSet
-from gpupoold.api.records.storage import Offer
+from gpupoold.api.records.storage import Offer, StorageClass
 from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Filter, Gone
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.selectors import matches, matches_any
@@ -28,22 +29,16 @@ class VolumeBinding(Filter):
 
     def count(self, info: NodeInfo, gone: Gone) -> int:
         count = self.quick_count(info, self.pod_set.shape, gone)
-        if not (count and info.node and (own := self._unprovisioned(info.node, self.pod_set))):
+        if not (count and info.node and self._classes):
             return count
-        available = self.cycle.cached(_Available, lambda: _Available(self.cycle.ledger.storage))
+        made = frozenset(each.name for each in self._classes if _provisions(each, info.node))
+        if len(made) == len(self._classes):
+            return count
         others = (*self.cycle.reserved(info), *self.placed.get(info.name, ()))
-        taken = tuple((self._unprovisioned(info.node, each), each.count) for each in others)
-        groups, wanted = available.near(info.node), self.pod_set.count
-
-        def pods_served() -> int:
-            offers = sorted((o for n in groups for o in available.offers[n]), key=lambda o: o.size)
-            for requests, pods in taken:
-                _serve(offers, [each for each in requests if not each.shared], pods)
-            if not _serve(offers, [each for each in own if each.shared], 1):
-                return 0
-            return _serve(offers, [each for each in own if not each.shared], wanted)
-
-        return self.cycle.cached((own, wanted, groups, taken), pods_served)
+        key = made, self._available.near(info.node), tuple(p for p in others if p.shape.volumes)
+        if key not in self._counts:
+            self._counts[key] = self._pods_served(*key)
+        return self._counts[key]
 
     def why(self, info: NodeInfo) -> Cause:
         shape = self.pod_set.shape
@@ -51,15 +46,41 @@ class VolumeBinding(Filter):
             return Why.CLAIM_UNBOUND()
         return Why.NO_VOLUME() if self.quick_count(info, shape, ()) else Why.VOLUME_ELSEWHERE()
 
-    def _unprovisioned(self, node: Node, pod_set: PodSet) -> tuple[VolumeRequest, ...]:
-        """The requests that a volume which exists must meet, since none can be made there."""
-        classes, volumes = self.cycle.ledger.storage.classes, pod_set.shape.volumes
-        return tuple(
-            request
-            for request in (volumes.requests if volumes else ())
-            if (its := classes.get(request.storage_class))
-            and not (its.provisions and matches_any(its.topologies, node))
+    def _pods_served(
+        self, made: Container[str], groups: Iterable[int], others: Iterable[PodSet]
+    ) -> int:
+        """`made` are the classes that can provision a volume, and so need none that exists."""
+
+        def requests(pod_set: PodSet, *, shared: bool) -> list[VolumeRequest]:
+            asked = pod_set.shape.volumes.requests if pod_set.shape.volumes else ()
+            return [
+                each for each in asked if each.shared == shared and each.storage_class not in made
+            ]
+
+        offers = sorted(
+            (o for n in groups for o in self._available.offers[n]), key=lambda o: o.size
         )
+        for each in others:
+            _serve(offers, requests(each, shared=False), each.count)
+        own = self.pod_set
+        if not _serve(offers, requests(own, shared=True), 1):
+            return 0
+        return _serve(offers, requests(own, shared=False), own.count)
+
+    @cached_property
+    def _classes(self) -> set[StorageClass]:
+        """Those of its claims that bind late."""
+        classes, volumes = self.cycle.ledger.storage.classes, self.pod_set.shape.volumes
+        names = {each.storage_class for each in volumes.requests} if volumes else set()
+        return {classes[name] for name in names & classes.keys()}
+
+    @cached_property
+    def _available(self) -> "_Available":
+        return self.cycle.cached(_Available, lambda: _Available(self.cycle.ledger.storage))
+
+    @cached_property
+    def _counts(self) -> dict[Hashable, int]:
+        return {}
 
 
 class _Available:
@@ -71,6 +92,9 @@ class _Available:
             assert volume.offer
             grouped.setdefault(volume.affinity, []).append(volume.offer)
         self.offers = list(grouped.values())
+        # Nodes with like disks share one answer, so a group goes by the first with its offers.
+        first: dict[tuple[Offer, ...], int] = {}
+        self._like = [first.setdefault(tuple(each), n) for n, each in enumerate(self.offers)]
         self._affinities = list(grouped)
         self._by_label: dict[tuple[str, str], list[int]] = {}
         for group, affinity in enumerate(grouped):
@@ -78,10 +102,10 @@ class _Available:
                 self._by_label.setdefault(label, []).append(group)
         self._keys = {key for key, _ in self._by_label}
 
-    def near(self, node: Node) -> frozenset[int]:
+    def near(self, node: Node) -> tuple[int, ...]:
         labels = ((key, node.labels.get(key, "")) for key in self._keys)
-        groups = (group for label in labels for group in self._by_label.get(label, ()))
-        return frozenset(each for each in groups if _reaches(node, self._affinities[each]))
+        groups = {group for label in labels for group in self._by_label.get(label, ())}
+        return tuple(self._like[each] for each in groups if _reaches(node, self._affinities[each]))
 
 
 def _labels_sought(affinity: _Affinity) -> Iterator[tuple[str, str]]:
@@ -89,6 +113,10 @@ def _labels_sought(affinity: _Affinity) -> Iterator[tuple[str, str]]:
     for term in affinity[0] if affinity else ((),):
         needed = next((each for each in term if each.operator == "In"), None)
         yield from ((needed.key, value) for value in needed.values) if needed else [("", "")]
+
+
+def _provisions(storage_class: StorageClass, node: Node) -> bool:
+    return storage_class.provisions and matches_any(storage_class.topologies, node)
 
 
 def _reaches(node: Node, affinity: Iterable[NodeTerms]) -> bool:

@@ -145,7 +145,7 @@ def test_a_pod_names_its_claims_and_those_of_its_ephemeral_volumes():
 
 
 def test_too_many_claims_or_constraints_are_left_out():
-    rules = [{"topologyKey": str(n), "whenUnsatisfiable": "DoNotSchedule"} for n in range(9)]
+    rules = [{"topologyKey": str(n), "whenUnsatisfiable": "DoNotSchedule"} for n in range(5)]
     pod = read(o.pod("a", topologySpreadConstraints=rules, **s.mounting(*map(str, range(65)))))
     assert (pod.claims, pod.shape.spread) == ((), ())
     assert pod.ignored == "spec.topologySpreadConstraints is too long; spec.volumes is too long"
