@@ -8,7 +8,7 @@ NAMESPACE = "default"
 
 
 def plural(kind):
-    return re.sub("y$", "ie", kind.lower()) + "s"
+    return re.sub("s$", "se", re.sub("y$", "ie", kind.lower())) + "s"
 
 
 def pod_spec(gpus=0, *, resource=GPU, cpu="100m", **spec):

@@ -4,8 +4,10 @@ import structlog
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.fuzz.test_core import Watched
+from tests.fuzz.test_core import APART, Watched, X
+from tests.support import namespace
 from tests.support import scheduler_objects as o
+from tests.support import storage as s
 from tests.support.fuzz import damaged
 
 SUBGROUPS = [
@@ -13,7 +15,34 @@ SUBGROUPS = [
     {"name": "a", "parent": "decode", "minMember": 1},
 ]
 GATE = "scheduling.volcano.sh/queue-allocation-gate"
+HOST = "kubernetes.io/hostname"
+SPREAD = {
+    "topologyKey": HOST,
+    "maxSkew": 1,
+    "minDomains": 2,
+    "whenUnsatisfiable": "DoNotSchedule",
+    "labelSelector": {"matchLabels": X},
+    "matchLabelKeys": ["app"],
+}
 JOBS = [
+    [
+        s.storage_class("local"),
+        s.volume("disk", (HOST, "a"), "local", labels=X),
+        s.claim("scratch", "local", selector={"matchLabels": X}),
+        *s.bound_pair("data", (HOST, "a", "b"), labels={s.ZONE: "y__z"}),
+        o.pod("a", 1, **s.mounting("scratch", "data")),
+    ],
+    [
+        s.storage_class("zonal", provisioner="example.com", zones=["y"]),
+        s.claim("late", "zonal", notes={"volume.kubernetes.io/selected-node": "a"}),
+        o.pod("a", 1, **s.mounting("late")),
+    ],
+    [
+        namespace("default"),
+        o.pod("alone", 1, labels=X, topologySpreadConstraints=[SPREAD], affinity=APART),
+        o.coscheduling_group("job", 2),
+        *(o.coscheduling_pod("job", n, 1, X, topologySpreadConstraints=[SPREAD]) for n in (0, 1)),
+    ],
     [
         o.kai_topology("cluster", node="kubernetes.io/hostname"),
         o.kai_queue(quota=4, limit=6.5, allocated="1500m", non_preemptible=1, parent="team"),
@@ -51,7 +80,7 @@ def with_one_damaged(objects):
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(st.sampled_from(JOBS).flatmap(with_one_damaged))
 def test_a_damaged_job_raises_nothing_and_leaves_nothing_behind(case):
     objects, sound, made = case
