@@ -19,7 +19,7 @@ from benchmarks.faults.drills import drill, drills_for
 from benchmarks.faults.history import History, Verdict, Violation
 from benchmarks.faults.launcher import SABOTAGES
 from benchmarks.faults.rig import Rig, assemble
-from benchmarks.faults.traps import JOBS, TIED, spring
+from benchmarks.faults.traps import HARMFUL, JOBS, TIED, spring
 from gpupoold.sandbox.binaries import find_binaries
 from gpupoold.telemetry.logs import configure_logs
 
@@ -43,7 +43,7 @@ async def campaign(name: str, faults: int, sabotage: str, keep: Path | None) -> 
     async with assemble(binaries, remote=remote, patience=_PATIENCE, sabotage=broken) as rig:
         try:
             async with clients(rig):
-                for trap in (TIED, JOBS):
+                for trap in (TIED, JOBS, HARMFUL):
                     stalls += not await reopen(rig)
                     await spring(rig, trap)
                 for kind in itertools.cycle(drills_for(rig)):

@@ -298,7 +298,7 @@ async def add_vast_node(rig: Rig, chance: Random) -> bool:
 
 
 async def bind_unreadable_pod(rig: Rig, chance: Random) -> bool:
-    pod = tenants.unreadable(rig.owner.new_name(), 0, nodeName=chance.choice(list(NODES)))
+    (pod,) = tenants.odd_and_bound(rig.owner.new_name(), 0, chance.choice(list(NODES)))
     await rig.owner.create(pod)
     await asyncio.sleep(chance.uniform(0.5, 2))
     await rig.owner.delete(pod)

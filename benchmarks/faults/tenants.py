@@ -126,7 +126,7 @@ def odd_requests(name: str, gpus: int, _node: str) -> list[dict]:
     return [
         _pod(f"{name}-vast", gpus, requests={"cpu": "1e400", "memory": "1e70"}),
         _pod(f"{name}-fusion", 0, schedulerName="tensor-fusion-scheduler", annotations=vram),
-        unreadable(name, gpus),
+        _unreadable(name, gpus),
     ]
 
 
@@ -134,7 +134,11 @@ def odd_counts(name: str, gpus: int, node: str) -> list[dict]:
     return [_pod_group(name, _TOO_MANY_PODS, gpus), *queued(name, gpus, node, _TOO_MANY_PODS)]
 
 
-def unreadable(name: str, gpus: int, **fields: object) -> dict:
+def odd_and_bound(name: str, gpus: int, node: str) -> list[dict]:
+    return [_unreadable(name, gpus, nodeName=node)]
+
+
+def _unreadable(name: str, gpus: int, **fields: object) -> dict:
     pod = _pod(name, gpus, **fields)
     pod["spec"]["containers"][0]["resources"]["limits"] |= _TOO_MANY_RESOURCES
     return pod

@@ -27,6 +27,11 @@ JOBS: Trap = (
     (tenants.queued, GPUS, ""),
     (partial(tenants.gang, count=3), 3, ""),
 )
+HARMFUL: Trap = (
+    (tenants.names_its_node, GPUS + 1, "gpu-6"),  # it must not have that node drained
+    (tenants.odd_and_bound, 0, "gpu-3"),  # nor this keep the gang off its node
+    (partial(tenants.gang, count=5), GPUS, ""),
+)
 
 
 async def spring(rig: Rig, trap: Trap) -> None:
