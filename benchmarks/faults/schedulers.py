@@ -8,39 +8,33 @@ import itertools
 import time
 from functools import partial
 
-from benchmarks.faults.layout import HOSTNAME
+from benchmarks.faults import tenants
+from benchmarks.faults.layout import HOSTNAME, ZONE
 from benchmarks.faults.owner import insist
-from benchmarks.faults.tenants import COSCHEDULING, JOB, KUEUE, QUOTAS
+from benchmarks.faults.tenants import COSCHEDULING, JOB, QUOTAS
 from benchmarks.faults.witness import Witness
 from benchmarks.faults.world import Pod, World
-from gpupoold.api.names import NVIDIA_GPU
-from gpupoold.api.schema.convert import merge_patch
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.cluster import Cluster
-from tests.support.scheduler_objects import condition, manifest
+from tests.support import kueue_objects as kueue
+from tests.support.scheduler_objects import condition
 from tests.support.schedulers import bind, crd, restate
 
 _CYCLE = 0.2
 _REQUEUE = 10  # Kueue looks again at the jobs that it has turned down in batches, this far apart
-_FLAVOR, _TOPOLOGY = "h100", "zones"
+_KUEUES_KINDS = ("Workload", "LocalQueue", "ClusterQueue", "ResourceFlavor", "Topology")
 
 
 def installation() -> list[dict]:
-    """Their CRDs, and a LocalQueue and a ClusterQueue for each quota."""
-    group, version = KUEUE.split("/")
-    made = [crd("scheduling.x-k8s.io", "PodGroup", "v1alpha1")]
-    made += [crd(group, kind, version) for kind in ("Workload", "LocalQueue", "ResourceFlavor")]
-    made += [merge_patch(crd(group, "ClusterQueue", version), {"spec": {"scope": "Cluster"}})]
-    flavor = {"nodeLabels": {"kubernetes.io/os": "linux"}, "topologyName": _TOPOLOGY}
-    made.append(manifest(KUEUE, "ResourceFlavor", _FLAVOR, flavor, namespace=""))
-    active = {"conditions": [condition("Active", "True", "Ready")]}
-    for name, gpus in QUOTAS.items():
-        quota = {"name": _FLAVOR, "resources": [{"name": NVIDIA_GPU, "nominalQuota": str(gpus)}]}
-        groups = [{"coveredResources": [NVIDIA_GPU], "flavors": [quota]}]
-        spec = {"namespaceSelector": {}, "resourceGroups": groups}
-        made.append(manifest(KUEUE, "ClusterQueue", name, spec, active, namespace=""))
-        made.append(manifest(KUEUE, "LocalQueue", name, {"clusterQueue": name}, active))
-    return made
+    """Their CRDs, one flavor for all nodes, and a queue for each quota."""
+    group, version = kueue.API.split("/")
+    return [
+        crd("scheduling.x-k8s.io", "PodGroup", "v1alpha1"),
+        *(crd(group, kind, version) for kind in _KUEUES_KINDS),
+        kueue.topology(levels=(ZONE, HOSTNAME)),
+        kueue.kueue_flavor("h100", {"kubernetes.io/os": "linux"}),
+        *(each for name, gpus in QUOTAS.items() for each in kueue.queue({"h100": gpus}, name)),
+    ]
 
 
 class Schedulers:
@@ -86,8 +80,7 @@ class Schedulers:
     async def _admit(self, job: Pod) -> None:
         """Its pods are pinned to the nodes that it was admitted to, for kube-scheduler to bind."""
         nodes = _free_slots(self._witness.world, job, job.count)
-        workload = manifest(KUEUE, "Workload", job.name, {}, _status(job, nodes))
-        await insist(partial(restate, self._cluster, workload), 404)
+        await insist(partial(restate, self._cluster, _judged(job, fits=bool(nodes))), 404)
         notes = {
             "kueue.x-k8s.io/workload": job.name,
             "kueue.x-k8s.io/podset-required-topology": job.shares,
@@ -109,25 +102,10 @@ def _free_slots(world: World, job: Pod, count: int) -> list[str]:
     return []
 
 
-def _status(job: Pod, nodes: list[str]) -> dict:
-    if nodes:
-        usage = {NVIDIA_GPU: str(job.count * job.gpus)}
-        assigned = {"name": "main", "count": job.count, "flavors": {NVIDIA_GPU: _FLAVOR}}
-        admission = {
-            "clusterQueue": "ample",
-            "podSetAssignments": [assigned | {"resourceUsage": usage}],
-        }
-        conditions = [condition(kind, "True", kind) for kind in ("QuotaReserved", "Admitted")]
-        return {"admission": admission, "conditions": conditions}
-    if job.hopeless:
-        reason = "ExceedsMaxQuota"
-        cause = (
-            f"insufficient quota for {NVIDIA_GPU} in flavor {_FLAVOR}, previously considered "
-            f"podsets requests (0) + current podset request ({job.count * job.gpus}) > "
-            "maximum capacity (0)"
-        )
-    else:
-        reason = "TopologyPlacementFailed"
-        cause = f'topology "{_TOPOLOGY}" doesn\'t allow to fit any of {job.count} pod(s)'
-    message = f"couldn't assign flavors to pod set main: {cause}"
-    return {"conditions": [condition("QuotaReserved", "False", reason, message)]}
+def _judged(job: Pod, *, fits: bool) -> dict:
+    """Its Workload with Kueue's verdict. Only the numbers in the message are not its own."""
+    (workload,) = tenants.queued(job.name, job.gpus, "", job.count)
+    if fits:
+        return kueue.admitted(workload, ready=False)
+    says = kueue.OVER_MAXIMUM if job.hopeless else kueue.NO_ROOM
+    return kueue.queued(job.name, *workload["spec"]["podSets"], says=says)

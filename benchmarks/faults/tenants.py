@@ -9,7 +9,6 @@ from gpupoold.sandbox import objects
 from tests.support.scheduler_objects import manifest
 
 COSCHEDULING = "scheduler-plugins-scheduler"
-KUEUE = "kueue.x-k8s.io/v1beta2"
 JOB = "example.com/job"  # the label that ties a pod to its ReplicaSet or Workload
 QUOTAS = {"ample": 1_000_000, "none": 0}  # in GPUs, by queue
 _TOO_MANY_PODS = 200_000
@@ -102,7 +101,7 @@ def queued(name: str, gpus: int, _node: str, count: int = 2, queue: str = "ample
     pod_set = {"name": "main", "count": count, "template": template}
     pod_set["topologyRequest"] = {"required": ZONE}
     spec = {"active": True, "queueName": queue, "priority": 0, "podSets": [pod_set]}
-    return [manifest(KUEUE, "Workload", name, spec)]
+    return [manifest("kueue.x-k8s.io/v1beta2", "Workload", name, spec)]
 
 
 def over_quota(name: str, gpus: int, node: str) -> list[dict]:
@@ -124,7 +123,7 @@ def odd_fields(name: str, gpus: int, node: str) -> list[dict]:
 def odd_requests(name: str, gpus: int, _node: str) -> list[dict]:
     vram = {"tensor-fusion.ai/vram-request": "1e70"}
     return [
-        _pod(f"{name}-vast", gpus, requests={"cpu": "1e400", "memory": "1e70"}),
+        _pod(f"{name}-vast", 0, requests={"cpu": "1e400", "memory": "1e70"}),
         _pod(f"{name}-fusion", 0, schedulerName="tensor-fusion-scheduler", annotations=vram),
         _unreadable(name, gpus),
     ]
