@@ -12,7 +12,7 @@ import structlog
 from benchmarks.faults.catalogue import FAULTS, WATCHED, start_operator, watch_of
 from benchmarks.faults.check import check, unmet
 from benchmarks.faults.clients import keep_asking, uncounted
-from benchmarks.faults.history import Calm, Verdict
+from benchmarks.faults.history import KEPT_FOR_NEXT_TRY, Calm, Verdict
 from benchmarks.faults.layout import MODELS, POOLS
 from benchmarks.faults.rig import Rig
 from tests.support.audit import audit_log
@@ -105,7 +105,7 @@ async def reopen(rig: Rig) -> bool:
         ready = [pod for pod in rig.witness.world.staying() if pod.ready]
         return {name for pod in ready for name in (pod.pool, pod.workload)} == {*POOLS, *MODELS}
 
-    return await rig.until(resumed)
+    return await rig.until(resumed, rig.patience + KEPT_FOR_NEXT_TRY)
 
 
 async def judge(rig: Rig) -> Verdict:

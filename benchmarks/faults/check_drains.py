@@ -21,6 +21,7 @@ LOST_CREATES = "creates that got no answer counted against a cap that had been l
 OVERTAKEN = "a borrower was started while the hub answered a report that had no room for it"
 OTHER_ROOM = "other room was tried for a tenant that had left its own unused"
 PLANNED = "room elsewhere was held for a borrower that was about to be created"
+NO_NEXT_TRY = "room was cleared for the next try of a rejected pod, which never came"
 _PLANNED_AHEAD = 5  # seconds
 _UNUSED_AFTER, _MOST_TRIES = 15, 3
 _SYNC_TIMEOUT = 10
@@ -199,9 +200,14 @@ def _excuse(history: History, drain: _Drain, window: list[World], calm: Calm) ->
     sent = history.sent(user, at - _PLANNED_AHEAD, at + _PLANNED_AHEAD)
     known = {name for world in window for name in world.pods}
     planned = {pod.name: pod for pod in sent if pod.name not in known and pod.pin != borrower.place}
-    believed = [attrs.evolve(world, pods={**world.pods, **planned}) for world in window]
-    if drain.reason in ("", "TenantReclaim") and any(drain.tenants(believed)):
-        return PLANNED
+    awaited = {
+        pod.name: Pod(pod.name, pod.gpus, pin=pod.place, job=pod.job, names_node=True)
+        for pod in history.abandoned(at, drain.change.before.revision)
+    }
+    for excuse, pods in ((PLANNED, planned), (NO_NEXT_TRY, awaited)):
+        believed = [attrs.evolve(world, pods={**world.pods, **pods}) for world in window]
+        if drain.reason in ("", "TenantReclaim") and any(drain.tenants(believed)):
+            return excuse
     young = at - borrower.created < _SYNC_TIMEOUT
     if history.hub and young and (untold or drain.reason == "ScaleDown"):
         return OVERTAKEN

@@ -14,6 +14,7 @@ from benchmarks.faults.world import Pod, World
 from gpupoold.api.names import DrainReason
 from tests.support.audit import Write
 
+KEPT_FOR_NEXT_TRY = 120  # seconds for which the operator keeps a rejected pod's room
 _STALE_READ = 30.0  # no create follows its read by this much, even across a freeze
 
 
@@ -78,6 +79,15 @@ class Request:
 
 
 @attrs.frozen
+class Rejection:
+    """A kubelet failed a tenant's pod for lack of room."""
+
+    pod: Pod
+    at: float
+    revision: int
+
+
+@attrs.frozen
 class Change:
     before: World
     after: World
@@ -95,6 +105,7 @@ class History:
     reads: list[Read] = attrs.Factory(list)
     posts: list[tuple[str, float, Pod]] = attrs.Factory(list)  # creates, as each operator sent them
     serving: dict[str, float] = attrs.Factory(dict)  # when each borrower first took a request
+    rejections: list[Rejection] = attrs.Factory(list)
     requests: list[Request] = attrs.Factory(list)
     faults: list[Fault] = attrs.Factory(list)
     calms: list[Calm] = attrs.Factory(list)
@@ -142,6 +153,16 @@ class History:
         """Those that the operator sent then, and that the API server has no record of."""
         logged = {w.name for w in self.writes if (w.verb, w.resource) == ("create", "pods")}
         return [pod for pod in self.sent(user, began, ended) if pod.name not in logged]
+
+    def abandoned(self, at: float, revision: int) -> Iterator[Pod]:
+        """The pods that were rejected shortly before then, and had no next try."""
+        for rejection in self.rejections:
+            # The operator may have heard of it late.
+            if 0 <= at - rejection.at < KEPT_FOR_NEXT_TRY + _STALE_READ:
+                then, *later = self.between(rejection.revision, revision)
+                new = (pod for w in later for pod in w.tenants if pod.name not in then.pods)
+                if not any(pod.job and pod.job == rejection.pod.job for pod in new):
+                    yield rejection.pod
 
     def reasons(self) -> dict[str, tuple[str, str]]:
         """The reason of each drain's Event, if the operator wrote one, and its pod or job."""

@@ -8,13 +8,14 @@ import asyncio
 import base64
 import json
 import math
+import time
 from contextlib import suppress
 from datetime import datetime
 
 import aiohttp
 import attrs
 
-from benchmarks.faults.history import History
+from benchmarks.faults.history import History, Rejection
 from benchmarks.faults.layout import HOSTNAME
 from benchmarks.faults.tenants import JOB, QUOTAS
 from benchmarks.faults.world import BRAKE, Node, Pod, Pool, Workload, World
@@ -87,6 +88,9 @@ class Witness:
         match resource:
             case "pods":
                 change = {"pods": _put(world.pods, name, value and _pod(body()))}
+                if value and name in world.pods.keys() - change["pods"] and _is_rejected(body()):
+                    rejection = Rejection(world.pods[name], time.time(), revision)
+                    self._history.rejections.append(rejection)
             case "replicasets":
                 change = {"jobs": _put(world.jobs, name, value and _replica_set(body()))}
             case "workloads":
@@ -160,6 +164,10 @@ def _pod(pod: dict) -> Pod | None:
     if node and not conditions:  # it named its node, whose kubelet may yet reject it
         record = attrs.evolve(record, node="", pin=node)
     return None if record.ended else record
+
+
+def _is_rejected(pod: dict) -> bool:
+    return pod["status"].get("message", "").startswith("Pod was rejected")
 
 
 def _replica_set(replica_set: dict) -> Pod:

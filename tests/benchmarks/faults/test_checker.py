@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.faults import check_drains, check_requests, check_starts
 from benchmarks.faults.check import check
-from benchmarks.faults.history import Calm, Doubt, Ending, Fault, History, Read, Request
+from benchmarks.faults.history import Calm, Doubt, Ending, Fault, History, Read, Rejection, Request
 from benchmarks.faults.layout import HOSTNAME, POOL, ZONE
 from benchmarks.faults.world import Node, Pod, Pool, Workload, World
 from gpupoold.api.names import DrainReason
@@ -360,6 +360,23 @@ def test_a_drain_for_a_tenant_with_room_elsewhere_is_caught(story):
     story.tenant()
     story.drain("new")
     assert story.broken() == [3]
+
+
+@pytest.mark.parametrize(
+    ("seconds", "tried_again", "broken"), [(100, False, []), (200, False, [3]), (100, True, [3])]
+)
+def test_a_rejected_pod_excuses_a_drain_for_two_minutes_unless_it_has_had_its_next_try(
+    story, seconds, tried_again, broken
+):
+    story.history.rejections.append(
+        Rejection(Pod("job-1", pin="a", job="job"), story.now, story.now)
+    )
+    if tried_again:
+        story.put(Pod("job-2", node="a", job="job"))
+    story.wait(seconds)
+    story.drain("new", "TenantReclaim", "job")
+    assert story.broken() == broken
+    assert story.allowed() == ([] if broken else [check_drains.NO_NEXT_TRY])
 
 
 @pytest.mark.parametrize(("later", "broken"), [(1, []), (9, [3])])
