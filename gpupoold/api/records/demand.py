@@ -34,7 +34,8 @@ class Quota:
 
     name: str  # for people, and the same for all of them, such as "nvidia.com/gpu in Queue team"
     asked: int
-    left: int  # for all of them together
+    # For all of them together. It changes often, and no search depends on it.
+    left: int = attrs.field(eq=False)
 
 
 @attrs.frozen
@@ -51,6 +52,8 @@ class Demand:
     linger: float = 0  # seconds that its room stays unlent if it goes without binding
     refused: bool = False  # its scheduler has turned it down, whether or not it will preempt
     quotas: tuple[Quota, ...] = ()
+    after: str = ""  # the key of a demand that its scheduler must admit first
+    created: float = 0  # Unix time, of a queued job
     # Narrower pod sets that its scheduler is likelier to use. Room is sought for these first.
     preferred: tuple[tuple[PodSet, ...], ...] = ()
     min_resources: Resources = attrs.field(factory=dict, hash=False)  # until Volcano enqueues it

@@ -57,6 +57,7 @@ class Group:
     topology: str = ""  # a node label whose value all of its pods must share
     priority: int = 0
     queue: str = ""
+    created: float = 0  # Unix time
     # The rest is its status, in its scheduler's own terms.
     phase: str = ""
     reasons: tuple[str, ...] = ()

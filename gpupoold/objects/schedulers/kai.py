@@ -76,6 +76,7 @@ def _group(meta: Meta, spec: _Spec, status: _Status) -> KaiGroup:
         meta.namespace,
         meta.name,
         queue=spec.queue,
+        created=meta.created,
         reasons=reasons if last.status == "True" else (),
         root=_tree("", spec, children),
         preemptible=_PREEMPTIBILITY.get(spec.preemptibility, by_class),

@@ -107,6 +107,7 @@ def read_workload(meta: Meta, spec: Spec, status: Status) -> Workload | None:
         meta.name,
         priority=spec.priority,
         queue=f"{meta.namespace}/{spec.queue_name}",
+        created=meta.created,
         order=(-spec.priority, meta.created, meta.uid),
         admission=_admission(status, left) if reserved else None,
     )

@@ -59,6 +59,7 @@ def _group(meta: Meta, spec: _GroupSpec, status: _GroupStatus) -> Group | None:
         roles=roles if sum(roles.values()) <= spec.min_member and not status.succeeded else {},
         resources=read_totals(totals),
         queue=spec.queue,
+        created=meta.created,
         phase=status.phase,
         reasons=tuple(each.reason for each in holding if each.type == "Unschedulable"),
         # Volcano makes one for the pods of a ReplicaSet or the like, and it can outlive them.

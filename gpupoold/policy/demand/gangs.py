@@ -57,6 +57,7 @@ class Job:
     pending: Counter[PodSignature] = attrs.Factory(Counter)  # pods that wait only for room
     placed: Counter[str] = attrs.Factory(Counter)  # bound or nominated pods, by role
     nodes: Counter[str] = attrs.Factory(Counter)  # the same pods, by node
+    allocated: Counter[str] = attrs.Factory(Counter)  # their requests, under Volcano
     held: int = 0  # pods that are gated, or wait for quota
     refused: int = 0  # pending pods that their scheduler has turned down
     urgent: int = 0  # those of them that it will not preempt for either

@@ -1,7 +1,8 @@
 """Volcano's overcommit plugin, which counts borrowers as used when it enqueues a job.
 
 It lets a job in if its `minResources`, and those of every Inqueue job, fit in 1.2 times the
-cluster less what is used. So an Inqueue job that fits nowhere must be made up for with other room.
+cluster less what is used. A running job counts too, for what it lacks of its own.
+So an Inqueue job that fits nowhere must be made up for with other room.
 """
 
 from collections import Counter

@@ -18,7 +18,7 @@ from gpupoold.policy.demand.reshape import with_labels
 from gpupoold.policy.demand.schedulers import SCHEDULERS, Membership, membership
 from gpupoold.policy.demand.stale import Stale
 from gpupoold.policy.selectors import selected_keys
-from gpupoold.policy.state.ledger import tally
+from gpupoold.policy.state.ledger import add, tally
 from gpupoold.policy.state.set_aside import SetAside
 
 _KEYS_KEPT = 10_000  # of labels that no pod selects on any more
@@ -34,6 +34,7 @@ class Demands:
     def __init__(self, set_aside: SetAside) -> None:
         self.current: dict[str, Demand] = {}
         self.served: set[str] = set()  # demands that the last refresh removed for having their room
+        self.requoted: list[Demand] = []  # of which it changed only what is left of their quotas
         self.selected = Counter[str]()  # label keys, and how many pods' affinities look at each
         self.overcommit = Overcommit()
         self._set_aside = set_aside
@@ -114,6 +115,9 @@ class Demands:
         found |= {uid: self._pod_demand(uid) for uid in self._stale_pods}
         self._stale_jobs, self._stale_pods = set(), set()
         changed = {key for key, demand in found.items() if demand != self.current.get(key)}
+        same = (each for key, each in found.items() if each and key not in changed)
+        self.requoted = [each for each in same if each.quotas]
+        self.current |= {each.key: each for each in self.requoted}
         for key in changed:
             if demand := found[key]:
                 self.current[key] = demand
@@ -137,7 +141,10 @@ class Demands:
             job.limits = schedulers.limits(job)
             outcome = demand(job)
         if isinstance(outcome, Demand):
-            outcome = within(job.limits, outcome)
+            created = min(
+                (each.created for each in job.objects.values() if each.created), default=0
+            )
+            outcome = within(job.limits, attrs.evolve(outcome, created=created))
         if outcome == job.outcome == PER_POD and limits != job.limits:
             self._later_pods.add(job.unbound)
         if (outcome == PER_POD) != (job.outcome == PER_POD):
@@ -186,6 +193,8 @@ class Demands:
         if not waiting or waiting.nominated:
             if not pod.terminating:
                 tally(job.placed, member.role, step)
+                if job.scheduler is Scheduler.VOLCANO:
+                    add(job.allocated, pod.shape.requests, step)
                 tally(job.nodes, waiting.nominated if waiting else pod.node, step)
         elif schedulers.held(pod, waiting):
             job.held += step

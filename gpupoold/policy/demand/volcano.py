@@ -1,5 +1,7 @@
 """Volcano, which creates most jobs' pods only once it has enqueued their PodGroup."""
 
+from collections import Counter
+
 import attrs
 
 from gpupoold.api.records import Resources, Shape, Tenant, Toleration, Waiting
@@ -51,7 +53,8 @@ def demand(job: Job) -> JobDemand:
     if not isinstance(outcome, Demand):
         return outcome
     # To stay Pending is all the verdict that it may ever get.
-    return attrs.evolve(outcome, min_resources=group.resources, refused=True)
+    refused = outcome.refused or group.phase == "Pending"
+    return attrs.evolve(outcome, min_resources=group.resources, refused=refused)
 
 
 def limits(job: Job) -> tuple[Limit, ...]:
@@ -66,9 +69,11 @@ def limits(job: Job) -> tuple[Limit, ...]:
 
 def inqueue(job: Job) -> Resources:
     """What the job counts for when Volcano asks whether the cluster has room to enqueue another."""
-    group = job.objects.get("PodGroup")
-    waits = group and group.phase == "Inqueue" and not (job.placed or job.held)
-    return group.resources if group and waits else {}
+    if not (group := job.objects.get("PodGroup")):
+        return {}
+    if group.phase == "Running" and job.placed.total() >= group.minimum:
+        return Counter(group.resources) - job.allocated  # such as a Spark driver's executors
+    return group.resources if group.phase == "Inqueue" and not (job.placed or job.held) else {}
 
 
 def _before_pods(job: Job, group: Group, *, urgent: bool) -> JobDemand:

@@ -51,14 +51,22 @@ def limits(job: Job) -> tuple[Limit, ...]:
     """The quota has room for at least what the marked pods ask.
 
     One of those may fit on no node. It then uses that room up only in YuniKorn's marking, and an
-    unmarked pod that fits would be bound.
+    unmarked pod that fits would be bound, however large.
     """
     if not job.name.endswith(_PODS) or job.shared.taken_over or job.refused == job.pending.total():
         return ()
     marked = [(kind.pod.shape, n) for kind, n in job.pending.items() if kind.role == _UNSCHEDULABLE]
+    shapes = [kind.pod.shape for kind in job.pending]
     where = f"YuniKorn application {job.namespace}/{job.name.removesuffix(_PODS)}"
     return tuple(
-        Limit(where, name, sum(shape.requests.get(name, 0) * n for shape, n in marked))
+        Limit(
+            where,
+            name,
+            max(
+                sum(shape.requests.get(name, 0) * n for shape, n in marked),
+                *(shape.requests.get(name, 0) for shape in shapes),
+            ),
+        )
         for name in (NVIDIA_GPU, AMD_GPU)
     )
 

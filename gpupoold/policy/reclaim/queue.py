@@ -14,7 +14,7 @@ class TenantQueue:
     """By priority and then by age, except that a backlog waits only behind itself."""
 
     def __init__(self) -> None:
-        self._heap: list[tuple[int, int, int, float, str]] = []
+        self._heap: list[tuple[int, int, int, float, float, str]] = []
         self._queued: dict[str, tuple[str, str]] = {}  # each key's owner and namespace
         self._owners, self._namespaces = Counter[str](), Counter[str]()
 
@@ -29,7 +29,8 @@ class TenantQueue:
         if demand.key not in self._queued:
             owner, namespace = self._queued[demand.key] = demand.owner, demand.namespace
             turns = self._owners[owner] // _TURN, self._namespaces[namespace] // _TURN
-            heapq.heappush(self._heap, (*turns, -demand.priority, tenant.since, demand.key))
+            age = tenant.since, demand.created
+            heapq.heappush(self._heap, (*turns, -demand.priority, *age, demand.key))
             self._count(owner, namespace, 1)
 
     def pop(self) -> str:

@@ -30,8 +30,8 @@ _AFTER_AN_ERROR = 10.0
 _AT_ONCE = 20  # jobs that one step looks at again after a change to their queue
 
 
-def _by_priority(demand: Demand) -> tuple[int, str]:
-    return -demand.priority, demand.key
+def _by_priority(demand: Demand) -> tuple[int, float, str]:
+    return -demand.priority, demand.created, demand.key
 
 
 class Reclaimer:
@@ -53,6 +53,7 @@ class Reclaimer:
         self._inqueue_changes = 0
         self._unschedulable = self._tenants.unschedulable
         self._backoff = self.unused.backoff
+        self._turns = self._tenants.turns
         self._queue = self._tenants.queue
         self._deadlines = self._tenants.deadlines
         # Nothing is decided while a scheduler has nominated a node and its victims are unknown.
@@ -82,7 +83,7 @@ class Reclaimer:
             return -math.inf
         if self._queue:
             return min(self._preempting.values(), default=-math.inf)
-        retry = self._unschedulable.next
+        retry = min(self._unschedulable.next, self._turns.deadlines.next)
         return min(
             self._deadlines.next, retry, self._refusals.next, self._terminating_due or math.inf
         )
@@ -111,6 +112,7 @@ class Reclaimer:
         """Takes in what has changed, without searching for room."""
         self._refusals.expire(now)
         self._demands_changed(self._demands.refresh(_AT_ONCE), now)
+        self._quotas_changed(now)
         self._terminating_due = self._ledger.expire_terminating(now)
         nodes = [info for name in self._changed_nodes if (info := self._ledger.nodes.get(name))]
         self._changed_nodes.clear()
@@ -134,6 +136,15 @@ class Reclaimer:
                 self._queue.add(tenant)
         self._preempting = {key: end for key, end in self._preempting.items() if now < end}
 
+    def _quotas_changed(self, now: float) -> None:
+        for demand in self._demands.requoted:
+            if tenant := self.tenants.get(demand.key):
+                tenant.demand = demand
+                if tenant.state is State.BEHIND and not self._turns.must_wait(demand):
+                    self._queue.add(tenant)
+        for tenant in self._turns.due(now):
+            self._queue.add(tenant)
+
     def _demands_changed(self, keys: Collection[str], now: float) -> None:
         current = self._demands.current
         # In order, since an owner's first tenants are queued ahead of its others.
@@ -150,6 +161,8 @@ class Reclaimer:
         if demand.nominated != tenant.demand.nominated or tenant.state is State.GONE:
             tenant.patient_until, tenant.free_since = patient_until, None
         first_heard = demand.heard and (tenant.demand is demand or not tenant.demand.heard)
+        if tenant.demand.quotas and not demand.quotas:
+            self._turns.started(demand.key, now)
         self._tenants.set_demand(tenant, demand)
         if first_heard:
             self.unused.first_heard(tenant, now)
@@ -177,8 +190,10 @@ class Reclaimer:
         demand = tenant.demand
         self._unindex(demand, leaves_owner=True)
         self._set_aside.put("reclaim", demand.key, None)
+        if served := demand.key in self._demands.served:
+            self._turns.started(demand.key, now)
         self._tenants.move(tenant, State.GONE)
-        if demand.key in self._demands.served:
+        if served:
             if tenant.drained_for or tenant.other_room:
                 self.waits.append(now - tenant.since)
             self.unused.bound(tenant)
@@ -259,13 +274,13 @@ class Reclaimer:
         tenant.placement = {}
         until = max(tenant.backoff_until, self._backoff.until(demand.owner))
         backing_off = now < until and not demand.nominated
-        over_quota = self._tenants.quotas.is_used_up(demand)
+        behind = self._turns.must_wait(demand)
         if demand.owner in self._backoff.unheard and not demand.heard:
             self._tenants.put_off(tenant, State.UNHEARD, now)
         elif backing_off and not before:
             self._tenants.put_off(tenant, State.BACKING_OFF, now, until)
-        elif over_quota and not before:
-            self._tenants.put_off(tenant, State.OVER_QUOTA, now)
+        elif behind and not before:
+            self._tenants.put_off(tenant, State.BEHIND, now)
         elif not (room := self._search(tenant, before, now)):
             if demand.nominated:  # the scheduler counts on that node, so we do too
                 self._tenants.reserve(tenant, {demand.nominated: demand.pod_sets}, now)
@@ -277,8 +292,8 @@ class Reclaimer:
             self._tenants.put_off(
                 tenant, State.BACKING_OFF, now, max(until, now + self._settings.patience)
             )
-        elif room.victims and over_quota:
-            self._tenants.put_off(tenant, State.OVER_QUOTA, now)
+        elif room.victims and behind:
+            self._tenants.put_off(tenant, State.BEHIND, now)
         else:
             self._unschedulable.discard(demand)
             if room.victims or room.placement.keys() - before.keys():

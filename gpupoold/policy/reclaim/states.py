@@ -16,7 +16,7 @@ class State(Enum):
     RESERVED = auto()  # a search found it room, or its scheduler nominated a node
     UNUSED = auto()  # that room has stood free so long that other tenants may count on it
     UNSCHEDULABLE = auto()  # it would not fit with every borrower gone
-    OVER_QUOTA = auto()  # jobs ahead of it have room reserved, and will use up its quota
+    BEHIND = auto()  # the jobs ahead of it will use up its quota, or must be admitted first
     BACKING_OFF = auto()  # it or another tenant of its owner did not use a drain
     UNHEARD = auto()  # it or another of its owner fitted, and their scheduler never said a word
     SET_ASIDE = auto()  # a decision for it raised an exception
@@ -27,7 +27,7 @@ _CHANGED = {State.UNDECIDED, State.RESERVED, State.SET_ASIDE}  # after a change 
 _SEARCHED = {
     State.RESERVED,
     State.UNSCHEDULABLE,
-    State.OVER_QUOTA,
+    State.BEHIND,
     State.BACKING_OFF,
     State.UNHEARD,
 }
@@ -36,7 +36,7 @@ TRANSITIONS = {
     State.RESERVED: _CHANGED | _SEARCHED | {State.GONE, State.UNUSED},
     State.UNUSED: _CHANGED | _SEARCHED | {State.GONE},
     State.UNSCHEDULABLE: _CHANGED | _SEARCHED | {State.GONE},
-    State.OVER_QUOTA: _CHANGED | _SEARCHED | {State.GONE},
+    State.BEHIND: _CHANGED | _SEARCHED | {State.GONE},
     State.BACKING_OFF: _CHANGED | _SEARCHED | {State.GONE},
     State.UNHEARD: _CHANGED | _SEARCHED | {State.GONE},
     State.SET_ASIDE: _CHANGED | _SEARCHED | {State.GONE},

@@ -7,8 +7,8 @@ from gpupoold.api.records.demand import Demand
 from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.observed import Observed
 from gpupoold.policy.reclaim.queue import TenantQueue
-from gpupoold.policy.reclaim.quotas import Quotas
 from gpupoold.policy.reclaim.states import State, WaitingTenant
+from gpupoold.policy.reclaim.turns import Turns
 from gpupoold.policy.reclaim.unschedulable import Unschedulable
 from gpupoold.policy.state.ledger import Placement
 
@@ -20,7 +20,7 @@ class Tenants:
         self.queue = TenantQueue()
         self.deadlines = Deadlines[str]()  # when to queue each tenant again
         self.unschedulable = Unschedulable(observed.ledger, observed.demands.selected)
-        self.quotas = Quotas()
+        self.turns = Turns(self.by_key)
         self.awaited: set[str] = set()  # draining borrowers that a tenant counts on
         self.version = 0  # grows whenever what may be lent has changed
         self._ledger = observed.ledger
@@ -47,7 +47,7 @@ class Tenants:
             self.active[tenant.demand.key] = tenant
         else:
             self.active.pop(tenant.demand.key, None)
-        for other in self.quotas.moved(tenant):
+        for other in self.turns.moved(tenant):
             self.queue.add(other)
 
     def reserve(self, tenant: WaitingTenant, placement: Placement, now: float) -> None:

@@ -107,7 +107,8 @@ class UnusedRoom:
             start = tenant.tried_at + self._retry(tenant) if tenant.tries < MOST_TRIES else math.inf
         if not self._has_come(start, tenant, now):
             return ()
-        if not (room := self._ledger.live and self._search(tenant)):
+        hopeful = self._ledger.live and not self._tenants.turns.is_blocked(demand)
+        if not (room := hopeful and self._search(tenant)):
             self._tenants.deadlines.set(demand.key, now + _LOOK_AGAIN)
             return ()
         if tenant.tries is None:

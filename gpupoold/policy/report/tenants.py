@@ -3,7 +3,7 @@
 from gpupoold.policy.reclaim.states import State, WaitingTenant
 from gpupoold.policy.state.ledger import Placement
 
-PUT_OFF = (State.BACKING_OFF, State.UNHEARD, State.OVER_QUOTA)  # listed without room
+PUT_OFF = (State.BACKING_OFF, State.UNHEARD, State.BEHIND)  # listed without room
 
 
 def describe_wait(tenant: WaitingTenant) -> str:
@@ -13,8 +13,8 @@ def describe_wait(tenant: WaitingTenant) -> str:
             return "its scheduler has the first word"
         case State.UNSCHEDULABLE:
             return "it would not fit with every borrower gone, so nothing is drained"
-        case State.OVER_QUOTA:
-            return "the jobs ahead of it will use up its quota, so nothing is drained for it yet"
+        case State.BEHIND:
+            return "the jobs ahead of it will use up its quota, or block its queue"
         case State.BACKING_OFF:
             return "it or a sibling did not bind after a drain, so nothing more is drained for now"
         case State.UNHEARD:

@@ -54,4 +54,4 @@ def test_nor_does_one_that_fits_nowhere_or_has_a_lower_priority(world):
 def test_nothing_is_left_behind(world):
     drained_for(world.tenant("x1", 3).tenant("x2", 3))
     drained_for(world.remove("x2").remove("x1"))
-    assert not any(vars(world.reclaim._tenants.quotas).values())
+    assert not any(each for each in vars(world.reclaim._turns).values() if isinstance(each, dict))
