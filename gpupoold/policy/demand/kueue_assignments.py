@@ -7,7 +7,6 @@ head of a StrictFIFO queue, and of the others only what it found in the last fla
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 import attrs
@@ -56,18 +55,30 @@ class Assigner:
     def __init__(self, queues: Queues, member: Member) -> None:
         assert isinstance(member.record, ClusterQueue)
         self._queues, self._member, self._queue = queues, member, member.record
-        self._kinds: dict[int, _Kind] = {}  # by scheduling hash, kept from the last time
+        self._workloads: Sequence[Workload] = ()
+        self._kinds: dict[int, _Kind] = {}  # by scheduling hash, in the order of their first
+        self._smallest: list[int] = []
+        self._oldest: dict[int, Workload] = {}  # by priority
         self._spare = max(SPARE // sum(1 for _ in member.root.cluster_queues()), _FEWEST_SPARE)
 
-    def assign(self, workloads: Sequence[Workload], quotas: Quotas) -> Iterator[Assignment]:
-        """`workloads` are in the queue's order."""
-        queue, strict = self._queue, self._queue.strict_fifo
-        if not (queue.active and flavors.in_topology(self._queues, queue.flavors)):
+    def line_up(self, workloads: Sequence[Workload]) -> None:
+        """Takes the queue's Workloads in order, and works out all that quota has no part in."""
+        if not (self._queue.active and flavors.in_topology(self._queues, self._queue.flavors)):
             return
-        found = self._by_kind(workloads, quotas)
+        judged: dict[int, Workload] = {}
+        for each in workloads:
+            if each.verdict > judged.setdefault(each.scheduling_hash, each).verdict:
+                judged[each.scheduling_hash] = each
+        kinds = self._kinds = {key: self._kind(each) for key, each in judged.items()}
+        self._smallest = heapq.nsmallest(self._spare, kinds, key=lambda key: kinds[key].devices)
+        self._oldest = {each.priority: each for each in reversed(workloads)}
+        self._workloads = workloads
+
+    def assign(self, quotas: Quotas) -> Iterator[Assignment]:
+        found, strict = self._by_kind(quotas), self._queue.strict_fifo
         taken = defaultdict[int, Counter[str]](Counter)  # by its kind, or by all if it is strict
         blocked, ahead = False, Verdict.NONE
-        for workload in workloads:
+        for workload in self._workloads if found else ():
             assignment = found.get(key := workload.scheduling_hash)
             if not (assignment and _take(assignment.quotas, taken[0 if strict else key])):
                 blocked = strict
@@ -76,23 +87,15 @@ class Assigner:
                 if any(flavors.in_topology(self._queues, f) for f in assignment.flavors.values()):
                     yield attrs.evolve(assignment, name=_name(workload), verdict=ahead)
 
-    def _by_kind(self, workloads: Sequence[Workload], quotas: Quotas) -> dict[int, Assignment]:
-        judged = {
-            each.scheduling_hash: each for each in sorted(workloads, key=attrgetter("verdict"))
-        }
-        kinds = self._kinds = {key: self._kind(each) for key, each in judged.items()}
-        smallest = heapq.nsmallest(self._spare, kinds, key=lambda key: kinds[key].devices)
-        found, seen, spare, taken = {}, set[int](), 0, Counter[str]()
-        lefts: dict[int, Left] = {}  # by priority, for the oldest Workload of each
-        for workload in workloads:
-            if (key := workload.scheduling_hash) in seen:
+    def _by_kind(self, quotas: Quotas) -> dict[int, Assignment]:
+        found, spare, taken = {}, 0, Counter[str]()
+        lefts: dict[int, Left] = {}  # by priority
+        for key, kind in self._kinds.items():
+            if spare >= self._spare and key not in self._smallest:
                 continue
-            seen.add(key)
-            if spare >= self._spare and key not in smallest:
-                continue
-            if (priority := workload.priority) not in lefts:
-                lefts[priority] = Left(quotas, self._member, self._queue, workload)
-            if assignment := self._assignment(kinds[key], lefts[priority], quotas):
+            if (priority := kind.judged.priority) not in lefts:
+                lefts[priority] = Left(quotas, self._member, self._queue, self._oldest[priority])
+            if assignment := self._assignment(kind, lefts[priority], quotas):
                 found[key] = assignment
                 spare += not _take(assignment.quotas, taken)
         return found

@@ -50,6 +50,7 @@ class Backlog:
         self._judged_in: dict[str, str] = {}
         self._lines_of = defaultdict[str, set[str]](set)
         self._assigners: dict[str, Assigner] = {}
+        self._lined_up: set[str] = set()  # whose assigners have their present Workloads
         self._later = Stale()
         self._picked: dict[str, list[Assignment]] = {}
         self._published: dict[str, dict[str, Assignment]] = {}
@@ -104,14 +105,14 @@ class Backlog:
             return set()
         members = self.queues.members
         stale = {queue for line in self._stale for queue in self._rejoin(line)}
+        self._lined_up -= stale
         for root in {members[name].root for name in self._stale_usage if name in members}:
             stale.update(each.name for each in root.cluster_queues() if each.name in self._lines_of)
         self._stale, self._stale_usage = set(), set()
         # An assignment that is out of date can cost a drain. One that is late costs a moment.
         self._later.add(stale - self._picked.keys())
-        stale = (stale & self._picked.keys()).union(
-            self._later.take(None if all_queues else _AT_ONCE)
-        )
+        stale &= self._picked.keys()
+        stale.update(self._later.take(None if all_queues else _AT_ONCE))
         trees = {members[name].root for name in stale if name in members}
         quotas = {root: Quotas(root, self._usage) for root in trees}
         for name in stale:
@@ -152,10 +153,12 @@ class Backlog:
         if not (lines := [self._lines[line] for line in self._lines_of.get(name, ())]):
             return []
         self._assigners[name] = assigner
-        first = _first([each.pending for each in lines])
-        without_room = _first([each.without_room for each in lines])
-        behind = [each for each in without_room if each.order > first[-1].order]
-        return list(assigner.assign(first + behind, quotas))
+        if name not in self._lined_up:
+            first = _first([each.pending for each in lines])
+            without_room = _first([each.without_room for each in lines])
+            assigner.line_up(first + [w for w in without_room if w.order > first[-1].order])
+            self._lined_up.add(name)
+        return list(assigner.assign(quotas))
 
     def _publish(self, groups: list[list[str]]) -> set[str]:
         """Each group is the queues of one cohort.
