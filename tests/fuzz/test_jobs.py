@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.fuzz.test_core import APART, Watched, X
+from tests.support import kueue_objects as k
 from tests.support import namespace
 from tests.support import scheduler_objects as o
 from tests.support import storage as s
@@ -24,7 +25,19 @@ SPREAD = {
     "labelSelector": {"matchLabels": X},
     "matchLabelKeys": ["app"],
 }
+PREEMPTS = {"withinClusterQueue": "LowerOrNewerEqualPriority", "reclaimWithinCohort": "Any"}
+SLICES = {"podSetSliceRequiredTopology": "kubernetes.io/os", "podSetSliceSize": 2, "minCount": 2}
 JOBS = [
+    [
+        k.topology(levels=["kubernetes.io/os", HOST]),
+        k.kueue_flavor("h100", {"kubernetes.io/arch": "amd64"}, nodeTaints=[]),
+        k.cohort("all", "root", h100={"nominalQuota": 2, "borrowingLimit": 1, "lendingLimit": 1}),
+        *k.queue({"h100": 4}, preemption=PREEMPTS, cohortName="all"),
+        k.admitted(k.job("low", priority=-1), ready=False),
+        k.kueue_pod("low", 0, 2, nodeName="a"),
+        k.job("sliced", 4, 1, asks=SLICES),
+        k.job("behind", says="", second=1),
+    ],
     [
         s.storage_class("local"),
         s.volume("disk", (HOST, "a"), "local", labels=X),
