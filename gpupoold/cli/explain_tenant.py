@@ -13,8 +13,8 @@ from gpupoold.api.records.schedulers import Scheduler
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.actions import Delete
 from gpupoold.policy.core import Core
+from gpupoold.policy.demand.gangs import job_key
 from gpupoold.policy.demand.schedulers import membership
-from gpupoold.policy.demand.tracker import job_key
 from gpupoold.policy.fit.filters import why_unschedulable
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.settings import ReclaimSettings
@@ -57,7 +57,7 @@ def explain_tenant(core: Core, name: str, tenant: _Subject, settings: ReclaimSet
 def _explain(core: Core, tenant: Tenant | Demand | Workload, settings: ReclaimSettings) -> Json:
     if isinstance(tenant, Workload):
         summary = (
-            "Kueue would not admit it yet even with every borrower gone, so nothing is drained"
+            "its queue does not seem ready to admit it, or others come first, so nothing is drained"
         )
         return {"summary": summary, "schedulerSays": tenant.message}
     if isinstance(tenant, Demand):

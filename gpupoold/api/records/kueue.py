@@ -55,6 +55,7 @@ class Workload(Group):
     scheduling_hash: int = 0  # equal for those that Kueue judges as one
     verdict: Verdict = Verdict.NONE
     held: bool = False  # Kueue does not consider it, whatever the quota and the room
+    replaces: bool = False  # it is the next slice of an elastic job
     admission: Admission | None = None
 
 

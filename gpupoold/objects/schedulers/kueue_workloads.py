@@ -108,6 +108,7 @@ def read_workload(meta: Meta, spec: Spec, status: Status) -> Workload | None:
         priority=spec.priority,
         queue=f"{meta.namespace}/{spec.queue_name}",
         created=meta.created,
+        replaces="kueue.x-k8s.io/workload-slice-replacement-for" in meta.annotations,
         order=(-spec.priority, meta.created, meta.uid),
         admission=_admission(status, left) if reserved else None,
     )

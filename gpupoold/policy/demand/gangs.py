@@ -85,6 +85,10 @@ class Job:
         return isinstance(self.outcome, Demand)
 
 
+def job_key(scheduler: Scheduler, namespace: str, name: str) -> str:
+    return f"{scheduler}/{namespace}/{name}"
+
+
 def from_pod_group(job: Job) -> JobDemand:
     if group := job.objects.get("PodGroup"):
         return from_group(job, group, urgent=False)

@@ -1,6 +1,7 @@
 """Kueue. With topologies, it counts borrowers' room as used, so jobs stay queued."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import attrs
 
@@ -8,7 +9,8 @@ from gpupoold.api.records import Tenant
 from gpupoold.api.records import kueue as keys
 from gpupoold.api.records.demand import Demand, PodSet, TopologyRequest
 from gpupoold.api.records.kueue import Flavor, PodSetRequest, Verdict, Workload
-from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, from_pods, from_templates
+from gpupoold.api.records.schedulers import Scheduler
+from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, from_pods, from_templates, job_key
 from gpupoold.policy.demand.kueue_assignments import Assignment
 from gpupoold.policy.demand.kueue_flavors import FlavorsByPodSet
 from gpupoold.policy.demand.kueue_queues import Queues
@@ -17,12 +19,18 @@ from gpupoold.policy.demand.reshape import devices, on_any, tolerating
 _LINGER = 15.0  # it looks at freed room in batches, ten seconds apart
 _HOSTNAME = "kubernetes.io/hostname"
 _MOST_SLICES = 16  # of a Workload that are placed one by one: each is a pod set to the search
+_MOST_FLAVORS = 8  # that are each searched alone
 
 
 def job_of(pod: Tenant) -> tuple[str | None, str]:
     labels, notes = pod.shape.labels, pod.annotations
     name = notes.get(keys.KUEUE_WORKLOAD) or notes.get(keys.KUEUE_GROUP)
     return name or labels.get(keys.KUEUE_GROUP), labels.get("kueue.x-k8s.io/podset", "")
+
+
+def key_of(workload: str) -> str:
+    """Of the job of a Workload that is named NAMESPACE/NAME."""
+    return job_key(Scheduler.KUEUE, *workload.split("/", 1))
 
 
 def places(pod: Tenant) -> bool:
@@ -61,21 +69,43 @@ def _from_workload(job: Job, workload: Workload) -> JobDemand:
 
 
 def _queued(job: Job, workload: Workload, assignment: Assignment) -> JobDemand:
-    templates = _templates(job, workload, assignment.flavors)
-    most = _MOST_SLICES // max(len(templates), 1)
-    pod_sets = {
-        f"{role}/{index}": part
-        for role, each in templates.items()
-        for index, part in enumerate(_slices(each, workload.requests[role], most))
-    }
+    def on(flavors: FlavorsByPodSet) -> JobDemand:
+        templates = _templates(job, workload, flavors)
+        most = _MOST_SLICES // max(len(templates), 1)
+        pod_sets = {
+            f"{role}/{index}": part
+            for role, each in templates.items()
+            for index, part in enumerate(_slices(each, workload.requests[role], most))
+        }
+        return from_templates(job, pod_sets, workload.priority, urgent=verdict is Verdict.NO_ROOM)
+
     verdict = assignment.verdict
-    outcome = from_templates(job, pod_sets, workload.priority, urgent=verdict is Verdict.NO_ROOM)
-    if not isinstance(outcome, Demand):
+    if not isinstance(outcome := on(assignment.flavors), Demand):
         return None
+    narrower = map(on, _one_by_one(workload, assignment.flavors))
+    preferred = tuple(each.pod_sets for each in narrower if isinstance(each, Demand))
     if victims := assignment.victims:  # a drain comes before an eviction
+        preferred += (outcome.pod_sets,)
         evicting = tuple(attrs.evolve(each, preempts=victims) for each in outcome.pod_sets)
-        outcome = attrs.evolve(outcome, pod_sets=evicting, preferred=(outcome.pod_sets,))
-    return attrs.evolve(outcome, refused=verdict is not Verdict.NONE, quotas=assignment.quotas)
+        outcome = attrs.evolve(outcome, pod_sets=evicting)
+    return attrs.evolve(
+        outcome,
+        preferred=preferred,
+        refused=verdict is not Verdict.NONE,
+        quotas=assignment.quotas,
+        after=assignment.after and key_of(assignment.after),
+    )
+
+
+def _one_by_one(workload: Workload, assigned: FlavorsByPodSet) -> Iterator[FlavorsByPodSet]:
+    """A pod set has one topology request. If that is its own, it cannot keep it in one flavor."""
+    open_ = {
+        role: flavors
+        for role, flavors in assigned.items()
+        if len(flavors) > 1 and role in workload.templates and workload.templates[role].topology
+    }
+    for name in [*dict.fromkeys(chain(*open_.values()))][:_MOST_FLAVORS]:
+        yield {**assigned, **{role: (name,) for role, flavors in open_.items() if name in flavors}}
 
 
 def _templates(job: Job, workload: Workload, assigned: FlavorsByPodSet) -> dict[str, PodSet]:

@@ -21,7 +21,8 @@ from gpupoold.policy.demand.kueue_quota import Left, Quotas
 from gpupoold.policy.demand.reshape import devices
 
 # Those that the quota has enough for may fit no node. So this many more kinds of Workload are
-# picked from next in line, and as many of the smallest. A cohort's queues share the number.
+# picked from next in line, as many of the smallest, and all that Kueue has found no room for.
+# A cohort's queues share the number.
 SPARE, _FEWEST_SPARE = 16, 2
 
 
@@ -34,6 +35,7 @@ class Assignment(Shared):
     verdict: Verdict  # on it, or on one that it waits behind
     quotas: tuple[Quota, ...] = ()
     victims: frozenset[str] = frozenset()  # the Workloads that Kueue may preempt for it
+    after: str = ""  # the one before it in a StrictFIFO queue
 
 
 def as_told(queues: Queues, workload: Workload) -> Assignment:
@@ -77,21 +79,24 @@ class Assigner:
     def assign(self, quotas: Quotas) -> Iterator[Assignment]:
         found, strict = self._by_kind(quotas), self._queue.strict_fifo
         taken = defaultdict[int, Counter[str]](Counter)  # by its kind, or by all if it is strict
-        blocked, ahead = False, Verdict.NONE
+        blocked, ahead, after = False, Verdict.NONE, ""
         for workload in self._workloads if found else ():
             assignment = found.get(key := workload.scheduling_hash)
             if not (assignment and _take(assignment.quotas, taken[0 if strict else key])):
                 blocked = strict
-            elif not blocked or workload.verdict is Verdict.NO_ROOM:  # so it is Kueue's head
+            elif not blocked or workload.verdict is not Verdict.NONE:  # it may be Kueue's head
+                after = "" if workload.verdict is Verdict.NO_ROOM else after
                 ahead = max(ahead, assignment.verdict) if strict else assignment.verdict
                 if any(flavors.in_topology(self._queues, f) for f in assignment.flavors.values()):
-                    yield attrs.evolve(assignment, name=_name(workload), verdict=ahead)
+                    yield attrs.evolve(assignment, name=_name(workload), verdict=ahead, after=after)
+                    after = _name(workload) if strict else ""
 
     def _by_kind(self, quotas: Quotas) -> dict[int, Assignment]:
         found, spare, taken = {}, 0, Counter[str]()
         lefts: dict[int, Left] = {}  # by priority
         for key, kind in self._kinds.items():
-            if spare >= self._spare and key not in self._smallest:
+            told = kind.judged.verdict is Verdict.NO_ROOM
+            if spare >= self._spare and key not in self._smallest and not told:
                 continue
             if (priority := kind.judged.priority) not in lefts:
                 lefts[priority] = Left(quotas, self._member, self._queue, self._oldest[priority])
@@ -108,6 +113,8 @@ class Assigner:
 
     def _assignment(self, kind: _Kind, left: Left, quotas: Quotas) -> Assignment | None:
         chosen, verdict = flavors.within_quota(kind.choices, left), kind.judged.verdict
+        if chosen is None and kind.judged.replaces and verdict is Verdict.NO_ROOM:
+            return as_told(self._queues, kind.judged)  # Kueue charges it only the difference
         if chosen is None or verdict is Verdict.UNCOVERED:
             return None
         limits = flavors.quotas_of(chosen, left, quotas, self._member)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterator
 from itertools import islice
 from operator import attrgetter
+from typing import NamedTuple
 
 import attrs
 
@@ -23,6 +24,13 @@ from gpupoold.policy.state.set_aside import SetAside
 WINDOW = 256
 _AT_ONCE = 4  # of the queues that can wait, in one refresh
 _ORDER = attrgetter("order")
+
+
+class Changes(NamedTuple):
+    """The names of some assignments."""
+
+    came_or_went: list[str]
+    changed: list[str]
 
 
 @attrs.define
@@ -99,10 +107,9 @@ class Backlog:
         if not line.pending:
             del self._lines[workload.queue]
 
-    def refresh(self, *, all_queues: bool) -> set[str]:
-        """Returns the names of the assignments that came, changed or went."""
+    def refresh(self, *, all_queues: bool) -> Changes:
         if not (self._stale or self._stale_usage or self._later):
-            return set()
+            return Changes([], [])
         members = self.queues.members
         stale = {queue for line in self._stale for queue in self._rejoin(line)}
         self._lined_up -= stale
@@ -160,7 +167,7 @@ class Backlog:
             self._lined_up.add(name)
         return list(assigner.assign(quotas))
 
-    def _publish(self, groups: list[list[str]]) -> set[str]:
+    def _publish(self, groups: list[list[str]]) -> Changes:
         """Each group is the queues of one cohort.
 
         A quota that has enough for all is left out, or every admission would change every demand.
@@ -184,7 +191,13 @@ class Backlog:
         for name in old.keys() - new.keys():
             assignments.pop(name, None)
         assignments |= new
-        return {name for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
+        both = [name for name in new if name in old]
+        came_or_went = [*(name for name in new if name not in old), *(old.keys() - new.keys())]
+        return Changes(came_or_went, [n for n in both if _stated(old[n]) != _stated(new[n])])
+
+
+def _stated(assignment: Assignment) -> tuple[Assignment, list[int]]:
+    return assignment, [each.left for each in assignment.quotas]
 
 
 def _first(lines: list[list[Workload]]) -> list[Workload]:

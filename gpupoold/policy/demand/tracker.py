@@ -9,8 +9,15 @@ from gpupoold.api.records import Borrower, Shape, Tenant, Waiting
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.records.kueue import LocalQueue
 from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject
-from gpupoold.policy.demand import kai, schedulers, volcano, yunikorn
-from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, PodSignature, SharedObjects
+from gpupoold.policy.demand import kai, kueue, schedulers, volcano, yunikorn
+from gpupoold.policy.demand.gangs import (
+    PER_POD,
+    Job,
+    JobDemand,
+    PodSignature,
+    SharedObjects,
+    job_key,
+)
 from gpupoold.policy.demand.kueue_backlog import Backlog
 from gpupoold.policy.demand.overcommit import Overcommit
 from gpupoold.policy.demand.quotas import within
@@ -22,10 +29,6 @@ from gpupoold.policy.state.ledger import add, tally
 from gpupoold.policy.state.set_aside import SetAside
 
 _KEYS_KEPT = 10_000  # of labels that no pod selects on any more
-
-
-def job_key(scheduler: Scheduler, namespace: str, name: str) -> str:
-    return f"{scheduler}/{namespace}/{name}"
 
 
 class Demands:
@@ -106,10 +109,10 @@ class Demands:
         if (stale := self._stale_schedulers) and (most is None or not self._later_jobs):
             self._later_jobs.add(k for k, job in self._jobs.items() if job.scheduler in stale)
             stale.clear()
-        self._stale_jobs.update(key for key in self._later_jobs.take(most) if key in self._jobs)
-        names = self.kueue.refresh(all_queues=most is None)
-        assigned = (job_key(Scheduler.KUEUE, *name.split("/", 1)) for name in names)
-        self._stale_jobs.update(key for key in assigned if key in self._jobs)
+        assignments = self.kueue.refresh(all_queues=most is None)
+        self._later_jobs.add(map(kueue.key_of, assignments.changed))
+        keys = *map(kueue.key_of, assignments.came_or_went), *self._later_jobs.take(most)
+        self._stale_jobs.update(key for key in keys if key in self._jobs)
         found = {key: self._job_demand(self._jobs[key]) for key in self._stale_jobs}
         self._stale_pods.update(self._later_pods.take(most))
         found |= {uid: self._pod_demand(uid) for uid in self._stale_pods}

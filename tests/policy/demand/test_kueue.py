@@ -17,15 +17,15 @@ def pods(make, count, *args, first=0, **more):
 
 CASES = {
     "Kueue: no room in the topology": ([k.kueue_workload("job", 2, o.pod_spec(8))], ["2x8 now"]),
-    "Kueue: no room, as said before 0.19": (
-        [k.kueue_workload("job", 2, o.pod_spec(8), "Pending")],
+    "Kueue: no room, by its newer reasons": (
+        [k.kueue_workload("job", 2, o.pod_spec(8), "TopologyPlacementFailed", "")],
         ["2x8 now"],
     ),
     "Kueue: no quota": (
         [k.kueue_workload("job", 2, o.pod_spec(8), "WaitingForQuota", k.NO_QUOTA)],
         [],
     ),
-    "Kueue: no quota, as said before 0.19": (
+    "Kueue: no quota, by its default reason": (
         [k.kueue_workload("job", 2, o.pod_spec(8), "Pending", k.NO_QUOTA)],
         [],
     ),

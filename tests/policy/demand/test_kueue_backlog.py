@@ -303,9 +303,26 @@ def test_a_job_that_kueue_found_no_room_for_is_seen_behind_any_backlog():
 
 
 def test_beyond_the_quota_only_the_next_jobs_and_the_smallest_ask():
-    backlog = [k.job(f"j{n}", 1, 4, cpu=f"{n + 1}m", second=n) for n in range(100)]
-    feed = Feed(*BASE, *TEAM, *backlog, k.job("small", 1, 1, second=100))
+    backlog = [k.job(f"j{n}", 1, 4, cpu=f"{n + 1}m", second=n, says="") for n in range(100)]
+    feed = Feed(*BASE, *TEAM, *backlog, k.job("small", 1, 1, second=100, says=""))
     assert set(names(feed)) == {"small", *(f"j{n}" for n in range(1 + SPARE))}
+    feed.put(k.job("told", 1, 4, cpu="1", second=101))
+    assert "told" in names(feed)
+
+
+def test_kueue_s_word_counts_for_the_next_slice_of_an_elastic_job():
+    grown = k.job("second", 2, 2)
+    feed = Feed(*BASE, *TEAM, k.admitted(k.job("first", 1, 2)), grown)
+    assert names(feed) == []
+    replaces = {"kueue.x-k8s.io/workload-slice-replacement-for": "default/first"}
+    feed.put(grown | {"metadata": grown["metadata"] | {"annotations": replaces}})
+    assert names(feed) == ["second"]
+
+
+def test_a_strict_queue_s_head_may_be_a_younger_job_that_kueue_has_judged():
+    requeued = k.job("old", 8, says="")
+    head = k.job("head", says=k.NO_QUOTA, second=1)
+    assert names(Feed(*BASE, *team(4, queueingStrategy="StrictFIFO"), requeued, head)) == ["head"]
 
 
 def test_a_cohort_s_queues_are_judged_a_few_at_a_step_but_give_up_their_demands_at_once():

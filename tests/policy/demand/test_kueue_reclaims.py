@@ -1,4 +1,4 @@
-"""What is lent and drained beside Kueue. Each story was also played on Kueue 0.19.2 itself.
+"""What is lent and drained beside Kueue. The objects are as Kueue 0.19.2 writes them.
 
 Nodes have two GPUs, and are named for their flavor. Each two of a flavor share a rack.
 """
@@ -250,3 +250,26 @@ def test_a_held_queue_gets_nothing_until_it_is_resumed():
     assert not world.put(*(k.job(f"j{n}", **inactive) for n in range(3))).drained(after=10)
     # Kueue corrects its word only on the first.
     assert sum(world.put(*k.queue({"h100": 8}), k.job("j0")).drained().values()) == 6
+
+
+def test_nothing_is_drained_behind_a_strict_queue_s_head_until_that_has_room():
+    world = Kueue(*k.queue({"h100": 8}, queueingStrategy="StrictFIFO")).add("h100-0", "h100-1")
+    behind = (k.job(f"j{n}", says="", second=1 + n) for n in range(2))
+    assert world.put(k.job("head", 1, 4), *behind).drained(after=4) == {}
+    world.node("h100-2", 4, labels={"card": "h100", "rack": "far", k.HOST: "h100-2"})
+    assert world.drained(after=4) == {"h100-0": 2, "h100-1": 2}
+
+
+@pytest.mark.parametrize(("older", "younger"), ["az", "za"])
+def test_quota_that_is_freed_goes_to_the_older_job(older, younger):
+    world = Kueue(*k.queue({"h100": 0})).add("h100-0", "h100-1")
+    world.put(k.job(older, 1, 2), k.job(younger, 1, 1, second=1)).drained()
+    assert sum(world.put(*k.queue({"h100": 2})).drained().values()) == 2
+
+
+def test_a_pod_set_with_a_required_level_gets_its_room_in_one_flavor():
+    world = Kueue(*k.queue({"h100": 4, "a100": 4}))
+    for name in ("h100-0", "a100-0", "h100-1", "a100-1"):
+        world.node(name, 2, labels={"card": name[:4], "rack": "one", k.HOST: name}).settle(after=1)
+    drained = world.put(k.job("job", 2, asks={"required": "rack"})).drained()
+    assert drained == {"h100-0": 2, "h100-1": 2}

@@ -374,9 +374,9 @@ CASES = {
         [o.pod("a", 2, schedulerName="yunikorn", verdict="")],
         [],
     ),
-    "YuniKorn: a pod that asks more than those within quota": (
+    "YuniKorn: an unmarked pod, which a smaller one may be keeping unmarked": (
         [o.yunikorn_pod("job", 0, 1), o.yunikorn_pod("job", 1, 2, verdict="")],
-        ["1x1 now"],
+        ["1x1 now", "1x2 soon"],
     ),
     "YuniKorn: a DaemonSet's pod is never marked": (
         [o.pod("a", schedulerName="yunikorn", verdict="", affinity=PINNED)],

@@ -76,6 +76,35 @@ def test_jobs_that_fit_their_queue_only_one_at_a_time_cost_one_drain():
     assert world.put(pending("a", 1, 8), pending("b", 1, 8)).drained().total() == 8
 
 
+def test_what_a_running_job_lacks_of_its_minimum_is_made_up_for():
+    world = ScheduledWorld(**FOUR_NODES).put(o.volcano_group("spark", 1, 16, phase="Running"))
+    world.put(o.volcano_pod("spark", 0, 0, nodeName=next(iter(FOUR_NODES))), pending("job", 1, 4))
+    assert world.drained().total() == 14  # 16 + 4 <= 1.2 x 32 - 18
+
+
+def test_a_group_that_volcano_has_not_touched_gets_no_other_room_tried():
+    untouched = pending("job", 1, 4) | {"status": {}}
+    world = ScheduledWorld(**FOUR_NODES).put(untouched)
+    for _ in range(10):
+        world.settle(after=5)
+    assert len(world.drains) == 4
+
+
+def test_a_job_that_has_started_counts_until_its_queue_says_so():
+    world = ScheduledWorld(**FOUR_NODES).put(o.volcano_queue("default", 8), pending("b", 1, 8))
+    world.put(o.volcano_group("a", 1, 8), o.volcano_pod("a", 0, 8))
+    [node] = world.drained()
+    world.end_drains()
+    assert world.put(o.volcano_pod("a", 0, 8, nodeName=node)).think() == []
+    assert world.put(o.volcano_queue("default", 8, 8)).drained() == {node: 8}
+
+
+def test_a_job_with_a_verdict_does_not_wait_for_the_quota_behind_those_without():
+    world = ScheduledWorld(**FOUR_NODES).put(o.volcano_queue("default", 8), pending("b", 1, 8))
+    assert world.drained().total() == 8
+    assert world.put(o.volcano_group("a", 1, 8), o.volcano_pod("a", 0, 8)).drained().total() == 16
+
+
 def test_pods_beyond_the_minimum_get_what_their_queue_has_left():
     world = ScheduledWorld(**FOUR_NODES).put(o.volcano_queue("default", 3))
     replicas = (o.volcano_pod("web", index, 1) for index in range(10))

@@ -14,6 +14,18 @@ def test_a_marked_pod_that_fits_nowhere_does_not_strand_the_next():
     assert world.drained() == {"a": 1}
 
 
+def test_nor_a_larger_one():
+    stuck = o.yunikorn_pod("app", 0, 1, nodeSelector={"no": "such"})
+    world = ScheduledWorld(a=4).put(stuck, o.yunikorn_pod("app", 1, 4, verdict=""))
+    assert world.drained() == {"a": 4}
+
+
+def test_but_an_unmarked_pod_waits_behind_a_marked_one_that_has_room():
+    world = ScheduledWorld(a=4)
+    world.put(o.yunikorn_pod("app", 0, 1), o.yunikorn_pod("app", 1, 2, verdict=""))
+    assert world.drained() == {"a": 1}
+
+
 def test_unmarked_pods_share_what_the_marked_ones_ask():
     marked = [o.yunikorn_pod("app", index, 2) for index in (0, 1)]
     feed = Feed(*marked, o.yunikorn_pod("app", 2, 2, verdict=""))
