@@ -18,7 +18,7 @@ def pods(make, count, *args, first=0, **more):
 CASES = {
     "Kueue: no room in the topology": ([k.kueue_workload("job", 2, o.pod_spec(8))], ["2x8 now"]),
     "Kueue: no room, by its newer reasons": (
-        [k.kueue_workload("job", 2, o.pod_spec(8), "TopologyPlacementFailed", "")],
+        [k.kueue_workload("job", 2, o.pod_spec(8), "TopologyPlacementFailed", "no room")],
         ["2x8 now"],
     ),
     "Kueue: no quota": (

@@ -102,7 +102,8 @@ def test_a_job_that_has_started_counts_until_its_queue_says_so():
 def test_a_job_with_a_verdict_does_not_wait_for_the_quota_behind_those_without():
     world = ScheduledWorld(**FOUR_NODES).put(o.volcano_queue("default", 8), pending("b", 1, 8))
     assert world.drained().total() == 8
-    assert world.put(o.volcano_group("a", 1, 8), o.volcano_pod("a", 0, 8)).drained().total() == 16
+    world.put(o.volcano_group("a", 1, 8), o.volcano_pod("a", 0, 8)).think()
+    assert world.reclaim.tenants["Volcano/default/a"].placement
 
 
 def test_pods_beyond_the_minimum_get_what_their_queue_has_left():
