@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import attrs
 
 from gpupoold.api import Json
-from gpupoold.api.records import Tenant, Unreadable
+from gpupoold.api.records import Refused, Tenant, Unreadable
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.records.kueue import Workload
 from gpupoold.api.records.schedulers import Scheduler
@@ -27,7 +27,7 @@ _OLD_KUEUE = (
     " if its room has been free for over 10 s, upgrade Kueue"
 )
 
-_Subject = Tenant | Demand | Workload | Unreadable
+_Subject = Tenant | Demand | Workload | Refused | Unreadable
 
 
 def tenants(core: Core, records: Iterable[object]) -> dict[str, _Subject]:
@@ -40,6 +40,8 @@ def tenants(core: Core, records: Iterable[object]) -> dict[str, _Subject]:
     for each in records:
         if isinstance(each, Tenant):
             found[f"{each.shape.namespace}/{each.name}"] = each
+        elif isinstance(each, Refused):
+            found[each.name] = each
         elif isinstance(each, Unreadable) or (isinstance(each, Workload) and not each.admission):
             found.setdefault(f"{each.namespace}/{each.name}", each)
     return found
@@ -54,7 +56,12 @@ def explain_tenant(core: Core, name: str, tenant: _Subject, settings: ReclaimSet
     return facts
 
 
-def _explain(core: Core, tenant: Tenant | Demand | Workload, settings: ReclaimSettings) -> Json:
+def _explain(
+    core: Core, tenant: Tenant | Demand | Workload | Refused, settings: ReclaimSettings
+) -> Json:
+    if isinstance(tenant, Refused):
+        failed = "its node's kubelet failed it for lack of room, and it will not run"
+        return {"summary": _said(core, f"pod {tenant.name}") or failed}
     if isinstance(tenant, Workload):
         summary = (
             "its queue does not seem ready to admit it, or others come first, so nothing is drained"
@@ -82,10 +89,7 @@ def _explain_demand(core: Core, demand: Demand, settings: ReclaimSettings) -> Js
     tenant = core.leadership.reclaimer.tenants[demand.key]
     fits_nowhere = tenant.state is State.UNSCHEDULABLE
     ruled_out = why_unschedulable(core.ledger, demand).most_common(10) if fits_nowhere else []
-    pools = core.observed.resources.served(GPUPool).values()
-    notes = (note for pool in pools for note in pool.status.get("tenants", ()))
-    # The operator also knows what was tried before, so what it has written comes first.
-    said = next((note["message"] for note in notes if note["name"] == demand.name), "")
+    said = _said(core, demand.name)
     if victims and not said:
         said = "draining these borrowers would make room; the operator has not reported doing so"
     backing_off = describe_wait(attrs.evolve(tenant, state=State.BACKING_OFF))
@@ -110,6 +114,13 @@ def _explain_demand(core: Core, demand: Demand, settings: ReclaimSettings) -> Js
             if borrower.deleting
         ],
     }
+
+
+def _said(core: Core, name: str) -> str:
+    """The operator also knows what was tried before, so what it has written comes first."""
+    pools = core.observed.resources.served(GPUPool).values()
+    notes = (note for pool in pools for note in pool.status.get("tenants", ()))
+    return next((note["message"] for note in notes if note["name"] == name), "")
 
 
 def _victims(core: Core, demand: Demand, settings: ReclaimSettings) -> list[str]:

@@ -163,7 +163,7 @@ def _failure(status: _Status) -> tuple[bool, str]:
 def _read_tenant(pod: Pod) -> Tenant | Refused | None:
     meta, spec = pod.metadata, pod.spec
     if pod.status.phase == "Failed" and pod.status.reason.startswith(_NO_ROOM):
-        return Refused(meta.uid)
+        return Refused(meta.uid, f"{meta.namespace}/{meta.name}")
     terminating = meta.deletion_timestamp is not None
     if pod.status.phase in ("Failed", "Succeeded") or (terminating and not spec.node_name):
         return None

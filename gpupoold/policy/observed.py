@@ -1,5 +1,6 @@
 """Takes in what the watches show. A standby keeps this much up to date, and nothing else."""
 
+import math
 from collections import Counter
 
 import attrs
@@ -34,6 +35,7 @@ Record = (
     | Unreadable
 )
 _Pod = Tenant | Borrower | None
+_STORAGE_OUTAGE = 10.0  # seconds after which a claim that was unbound may be bound by now
 _PLACE = "workload", "node", "pool_uid"
 
 
@@ -50,6 +52,7 @@ class Observed:
         self.altered: list[Drain] = []  # that are called for; the reader empties it
         self._disowned = set[str]()  # UIDs of our own pods that admission made look like tenants
         self._unfit = set[str]()  # UIDs of pods that their kubelet is bound to refuse
+        self._doubt_claims_at = math.inf
         self._priority_classes = Counter[QoS]()
 
     def update(self, old: Record | None, new: Record | None, now: float) -> Drain | None:
@@ -81,17 +84,32 @@ class Observed:
         return None
 
     def watches_changed(self, watches: Watches) -> None:
-        forbidden, self.watches = watches.forbidden != self.watches.forbidden, watches
         self.demands.kueue.set_forbidden(watches.forbidden)
-        storage, fresh = self.ledger.storage, watches.storage_fresh
-        self._volumes_changed(storage.watches_changed(complete=fresh, forbidden=forbidden))
+        # While pods are not seen either, the API server is down and no claim can have changed.
+        before, after = (w.pods_fresh and not w.storage_fresh for w in (self.watches, watches))
+        if before != after:
+            self._doubt_claims_at = -math.inf if after else math.inf
+        self.watches = watches
+        self._volumes_changed(self.ledger.storage.watches_changed(complete=watches.storage_fresh))
+
+    @property
+    def next_expiry(self) -> float:
+        return min(self.refusals.next, self._doubt_claims_at)
+
+    def expire(self, now: float) -> None:
+        self.refusals.expire(now)
+        if self._doubt_claims_at == -math.inf:  # the watch has just broken
+            self._doubt_claims_at = now + _STORAGE_OUTAGE
+        elif now >= self._doubt_claims_at:
+            self._doubt_claims_at = math.inf
+            self._volumes_changed(self.ledger.storage.every_pod())
 
     def missing_priority_classes(self) -> str:
         return ", ".join(qos.priority_class for qos in QoS if qos not in self._priority_classes)
 
     def tidy(self, now: float) -> None:
         """A standby makes no plan, so it calls this to keep its to-do lists from growing."""
-        self.refusals.expire(now)
+        self.expire(now)
         self.demands.refresh()
         self.inventory.refresh(now)
         borrowers = self.ledger.live.values()

@@ -84,5 +84,10 @@ async def test_a_pod_that_the_kubelet_refuses_has_room_at_its_next_try(cluster):
 
     await eventually(reason, "OutOfcpu")
     await cluster.lent(2)
+
+    async def explained():
+        return "next try" in (await cluster.cli("explain", "tenant", "default/first")).stdout
+
+    await eventually(explained)
     await cluster.running(await cluster.create(pinned("second")))
     assert drained(cluster) == {"a": 2}

@@ -168,6 +168,7 @@ class Refused:
     """A tenant that its node's kubelet has failed for lack of room."""
 
     uid: str
+    name: str = ""  # NAMESPACE/NAME
 
 
 @attrs.frozen

@@ -146,7 +146,9 @@ def from_pods(
     # Some schedulers wrap each replica of a Deployment in a group of its own.
     lone = job.sample.waiting if job.sample and job.pods == 1 else None
     owner = lone.owner if lone else ""
-    return from_pod_sets(job, pod_sets, kinds[0].priority if kinds else 0, urgent, owner)
+    return from_pod_sets(
+        job, pod_sets, max((kind.priority for kind in kinds), default=0), urgent, owner
+    )
 
 
 def _merged(pending: Counter[PodSignature]) -> Counter[PodSignature]:
@@ -186,9 +188,11 @@ def from_pod_sets(
     return attrs.evolve(demand, priority=priority, refused=job.refused > 0)
 
 
-def _scheduling_order(kind: PodSignature) -> tuple[int, int, str, int]:
+def _scheduling_order(kind: PodSignature) -> tuple[bool, int, int, str, int]:
+    shape = kind.pod.shape
+    unbound = bool(shape.volumes and shape.volumes.unbound)
     # The hash only keeps the order, and so the demand, the same whichever pod changed last.
-    return -kind.priority, sum(devices(kind.pod.shape.requests).values()), kind.role, hash(kind)
+    return unbound, -kind.priority, sum(devices(shape.requests).values()), kind.role, hash(kind)
 
 
 def _pod_set(kind: PodSignature, count: int, placed: int) -> PodSet:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import attrs
 
 from gpupoold.api.records import Requirement, Shape, Tenant, Toleration, Waiting
+from gpupoold.api.records.demand import Demand
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.state.ledger import Ledger
 
 _KEPT = 120.0  # seconds: a drain, and then a Job's pause after its third failure
+_NEXT = "/next"
 # It names no owner, so that a next try which comes late finds no back-off.
 _WAITING = Waiting(preempts=False, verdict="Unschedulable")
 
@@ -46,7 +48,7 @@ class Refusals:
             node_selector=(Requirement("metadata.name", "In", (pod.node,)),),
             tolerations=(Toleration(operator="Exists"),),
         )
-        uid = f"{pod.uid}/next"
+        uid = pod.uid + _NEXT
         stand_in = Tenant(uid, pod.name, shape, waiting=_WAITING, priority=pod.priority)
         self._by_uid[pod.uid] = _Refusal(stand_in, now + _KEPT, _request(pod))
         self._by_request.setdefault(_request(pod), {})[pod.uid] = None
@@ -70,6 +72,10 @@ class Refusals:
             del self._by_request[request]
         bound = attrs.evolve(stand_in, node=bound_to, waiting=None) if bound_to else None
         self._demands.tenant_changed(stand_in, bound)
+
+
+def stands_in(demand: Demand) -> bool:
+    return demand.key.endswith(_NEXT)
 
 
 def _request(pod: Tenant) -> Hashable:

@@ -95,12 +95,16 @@ def depends_on_other_nodes(shape: Shape) -> bool:
     return bool(shape.affinity or shape.anti_affinity or shape.spread or late_binding)
 
 
-def still_fits(ledger: Ledger, demand: Demand, info: NodeInfo) -> bool:
-    """Whether the room that is reserved for a demand on a node will be there for it."""
+def still_fits(ledger: Ledger, demand: Demand, info: NodeInfo, *, quick: bool = False) -> bool:
+    """Whether the room that is reserved for a demand on a node will be there for it.
+
+    `quick` leaves out topology spread, which counts the pods of the whole cluster.
+    """
     cycle = CycleState(ledger, demand)
     for pod_set in info.reservations[demand.key].pod_sets:
         fit = Fit(cycle, pod_set, {}, meets_own_affinity(cycle, pod_set.shape))
-        if not all(each.still_fits(info) for each in fit.filters) or blockers(cycle, info, pod_set):
+        filters = (f for f in fit.filters if not (quick and isinstance(f, PodTopologySpread)))
+        if not all(each.still_fits(info) for each in filters) or blockers(cycle, info, pod_set):
             return False
     return True
 

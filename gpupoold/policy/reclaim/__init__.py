@@ -2,5 +2,5 @@
 
 Start with `states`, then `reclaimer`. `search` finds the room, and `victims` has the one rule
 for who is drained. `unschedulable` keeps those that fit nowhere, with `polls` and `sweep`. `unused`
-follows those that do not take their room, with `other_room` and `backoff`.
+follows those that do not take their room, with `tries`, `other_nodes` and `backoff`.
 """

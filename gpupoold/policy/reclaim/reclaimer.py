@@ -45,7 +45,7 @@ class Reclaimer:
         self.awaited = self._tenants.awaited  # likewise
         self._ledger = observed.ledger
         self._demands = observed.demands
-        self._refusals = observed.refusals
+        self._observed = observed
         self._set_aside = observed.set_aside
         self._settings = settings
         self._changed_nodes: set[str] = set()
@@ -85,7 +85,10 @@ class Reclaimer:
             return min(self._preempting.values(), default=-math.inf)
         retry = min(self._unschedulable.next, self._turns.deadlines.next)
         return min(
-            self._deadlines.next, retry, self._refusals.next, self._terminating_due or math.inf
+            self._deadlines.next,
+            retry,
+            self._observed.next_expiry,
+            self._terminating_due or math.inf,
         )
 
     def protected(self) -> Protected:
@@ -110,7 +113,7 @@ class Reclaimer:
 
     def notice(self, now: float) -> None:
         """Takes in what has changed, without searching for room."""
-        self._refusals.expire(now)
+        self._observed.expire(now)
         self._demands_changed(self._demands.refresh(_AT_ONCE), now)
         self._quotas_changed(now)
         self._terminating_due = self._ledger.expire_terminating(now)
@@ -170,9 +173,7 @@ class Reclaimer:
             with self._guard(tenant, now):
                 self._nominated(tenant, now)
         else:
-            self._tenants.move(
-                tenant, State.UNDECIDED
-            )  # any reservation stands until the next decision
+            self._tenants.move(tenant, State.UNDECIDED)  # its reservation stands until a decision
         if demand.urgent or demand.nominated or now >= tenant.patient_until:
             self._queue.add(tenant)
         else:
@@ -214,7 +215,7 @@ class Reclaimer:
         if clearing and not tenant.drained_for and not is_free(info, key):
             reasons = (self._ledger.drains[name].reason for name in info.draining)
             tenant.drained_for = DrainReason.TENANT_RECLAIM in reasons
-        if still_fits(self._ledger, tenant.demand, info):
+        if still_fits(self._ledger, tenant.demand, info, quick=True):
             self._preempting.pop(key, None)
             if clearing and all(is_free(self._ledger.nodes[n], key) for n in tenant.placement):
                 self.unused.became_free(tenant, now)
@@ -283,6 +284,7 @@ class Reclaimer:
             self._tenants.put_off(tenant, State.BEHIND, now)
         elif not (room := self._search(tenant, before, now)):
             if demand.nominated:  # the scheduler counts on that node, so we do too
+                tenant.free_since = None
                 self._tenants.reserve(tenant, {demand.nominated: demand.pod_sets}, now)
             else:
                 self._tenants.release_unused(tenant, now)
@@ -296,12 +298,20 @@ class Reclaimer:
             self._tenants.put_off(tenant, State.BEHIND, now)
         else:
             self._unschedulable.discard(demand)
-            if room.victims or room.placement.keys() - before.keys():
-                tenant.free_since = None
-            tenant.drained_for |= bool(room.victims)
-            self._tenants.reserve(tenant, room.placement, now)
+            if room.victims:
+                tenant.free_since, tenant.drained_for, tenant.moves = None, True, 0
+            self._reserve(tenant, before, room.placement, now)
             return room.victims
         return ()
+
+    def _reserve(
+        self, tenant: WaitingTenant, before: Placement, room: Placement, now: float
+    ) -> None:
+        self._tenants.reserve(tenant, room, now)
+        if before and room.keys() - before.keys():
+            self.unused.moved(tenant)
+        elif not before:
+            tenant.free_since = None
 
     def _search(self, tenant: WaitingTenant, before: Placement, now: float) -> Room | None:
         """Tries its nominated node, then any other, then moving other tenants to spare a drain."""
@@ -334,8 +344,7 @@ class Reclaimer:
             return room
         own = places.pop(demand)
         for other, placement in places.items():
-            self.tenants[other.key].free_since = None
-            self._tenants.reserve(self.tenants[other.key], placement, now)
+            self._reserve(self.tenants[other.key], movable[other], placement, now)
         return Room(own, ())
 
     def _unindex(self, demand: Demand, *, leaves_owner: bool) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import attrs
 
 from gpupoold.api.records.demand import Demand
-from gpupoold.policy.fit.filters import could_use
+from gpupoold.policy.fit.filters import could_use, still_fits
 from gpupoold.policy.reclaim.search import find_room
 from gpupoold.policy.reclaim.slots import scarcest
 from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement
@@ -37,6 +37,9 @@ def repack(ledger: Ledger, demand: Demand, others: Reserved) -> dict[Demand, Pla
                 break
             found[each] = room.placement
             ledger.reserve(each.key, room.placement, hard=True)
+        # A topology spread constraint may count the pods that were placed later.
+        if not all(still_fits(ledger, d, ledger.nodes[n]) for d in found for n in found[d]):
+            return None
     finally:
         ledger.release(demand.key)
         for other, placement in others.items():

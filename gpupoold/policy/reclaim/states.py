@@ -44,6 +44,14 @@ TRANSITIONS = {
 }
 
 
+@attrs.define
+class Round:
+    tries: int = 3  # that are left
+    repeats: int = 3  # likewise, of tries whose room another tenant takes
+    last_try: float = -math.inf
+    cleared_by: float = -math.inf  # the first look that may find all the other room free
+
+
 @attrs.define(eq=False)
 class WaitingTenant:
     demand: Demand
@@ -59,9 +67,9 @@ class WaitingTenant:
     lost_at: float = 0
     tried: set[str] = attrs.Factory(set)  # nodes that had room for it in vain
     other_room: Placement = attrs.Factory(dict)  # cleared too, since it left its own room unused
-    tries: int | None = None  # of other room; None until it has begun its owner's back-off
-    tried_at: float = -math.inf
-    cleared_by: float = -math.inf  # the first look that may find the other room free
+    round: Round | None = None  # of tries for that, while one is under way
+    rounds: int = 0  # that it has had
+    moves: int = 0  # to other room that needed no drain
 
     def retry_after_loss(self, now: float) -> float:
         """When to search again. Tenants that keep taking each other's room must not stop others."""

@@ -72,7 +72,7 @@ class Tenants:
                 asked = {name: n * each.count for name, n in each.shape.requests.items()}
                 self._ledger.start_cooldown(self._ledger.nodes[node], asked, now)
         self.version += bool(unused)
-        tenant.other_room, tenant.tries = {}, None
+        tenant.other_room, tenant.round = {}, None
         if keep_own:
             self.hold(tenant, hard=False)
         else:
@@ -84,7 +84,7 @@ class Tenants:
     ) -> None:
         """Gives up any room that it has."""
         if tenant.placement:
-            tenant.drained_for, tenant.free_since = False, None
+            tenant.drained_for, tenant.free_since, tenant.moves = False, None, 0
         self.release_unused(tenant, now)
         tenant.ignored_since = None
         self.unschedulable.discard(tenant.demand)

@@ -58,7 +58,8 @@ def _status(
     tenants = (
         each
         for each in waiting
-        if each.state in PUT_OFF or not pool.nodes.keys().isdisjoint(each.placement)
+        if each.state in PUT_OFF
+        or not pool.nodes.keys().isdisjoint({*each.placement, *each.other_room})
     )
     # Those with room come first, so that a backlog does not hide them.
     first = heapq.nsmallest(_TENANTS, tenants, lambda t: (not t.placement, t.demand.name))

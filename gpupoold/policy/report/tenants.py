@@ -1,5 +1,6 @@
 """What is said of a waiting tenant."""
 
+from gpupoold.policy.demand.refusals import stands_in
 from gpupoold.policy.reclaim.states import State, WaitingTenant
 from gpupoold.policy.state.ledger import Placement
 
@@ -27,6 +28,10 @@ def describe_wait(tenant: WaitingTenant) -> str:
         return f"it has not used its room on {where}, so room on {other} is tried too"
     if tenant.free_since is None:
         return f"room is being cleared for it on {where}"
+    if stands_in(tenant.demand):
+        return f"the kubelet refused it; room is kept for its next try on {where}"
+    if tenant.rounds:
+        return f"it has not used its room on {where}, nor other room; more will be tried later"
     return f"room is free for it on {where}; it waits for its scheduler"
 
 

@@ -246,9 +246,9 @@ class Ledger:
     def reserve(
         self, key: str, placement: Placement, *, hard: bool, soft: Placement | None = None
     ) -> None:
-        """`soft` is room on further nodes, which other tenants may count on in any case."""
+        """`soft` is further room, which other tenants may count on in any case."""
         self.release(key)
-        self._reservations[key] = {**soft, **placement} if soft else placement
+        self._reservations[key] = {**placement, **(soft or {}), **(placement if hard else {})}
         if hard and any(each.shape.anti_affinity for sets in placement.values() for each in sets):
             self.reserved_apart[key] = placement
         for node, pod_sets in self._reservations[key].items():

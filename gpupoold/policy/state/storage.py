@@ -65,10 +65,13 @@ class Storage:
                     claims.update(self._users)
         return self._again(uid for name in claims for uid in self._users.get(name, ()))
 
-    def watches_changed(self, *, complete: bool, forbidden: bool) -> list[Tenant]:
-        """A watch that breaks for a moment changes nothing for the pods that are known."""
+    def watches_changed(self, *, complete: bool) -> list[Tenant]:
+        """A watch that breaks changes nothing at first for the pods that are known."""
         before, self._complete = self._complete, complete
-        return self._again(self._pods if forbidden or complete > before else ())
+        return self.every_pod() if complete > before else []
+
+    def every_pod(self) -> list[Tenant]:
+        return self._again(self._pods)
 
     def resolved(self, pod: Tenant) -> Tenant:
         if not pod.claims:

@@ -35,7 +35,7 @@ def refuse(world, name, gpus, node="a"):
 )
 def test_only_a_failure_for_lack_of_room_is_a_refusal(reason, refused):
     pod = o.pod("a", 1, nodeName="n") | {"status": {"phase": "Failed", "reason": reason}}
-    assert read(pod) == (Refused("uid-a") if refused else None)
+    assert read(pod) == (Refused("uid-a", "default/a") if refused else None)
 
 
 def test_its_room_is_cleared_and_kept_for_the_next_try():
@@ -43,6 +43,7 @@ def test_its_room_is_cleared_and_kept_for_the_next_try():
     assert world.think() == [RECLAIM] * 2
     world.observe(Refused("first"), None)  # as a DaemonSet deletes it
     assert world.settle().settle(after=15).settle(after=40).lent("a") == 2
+    assert "kept for its next try on a" in world.statuses["pool"].tenants[0].message
     world.tenant("second", 2, node="a").think()
     assert (world.reclaim.tenants, world.waits, len(world.drains)) == ({}, [55], 2)
 
@@ -64,6 +65,12 @@ def test_room_is_lent_again_if_no_try_comes_and_a_late_one_is_served():
     assert world.settle().settle(after=15).settle(after=45).lent() == 8
     assert world.settle(after=60).reclaim.tenants == {}
     assert refuse(world, "late", 2).think() == [RECLAIM] * 2
+
+
+def test_a_standby_forgets_it_too():
+    world = refuse(full(), "first", 2)
+    world.core.observed.tidy(world.now + 120)
+    assert not world.core.observed.demands.current
 
 
 def test_nothing_is_drained_if_tenants_hold_the_room():

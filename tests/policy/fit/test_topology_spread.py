@@ -11,7 +11,7 @@ from gpupoold.api.records import Requirement, Spread
 from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.reclaim.search import find_room
 from tests.support.ledgers import borrower, demand, ledger_of, node, shape, tenant, term
-from tests.support.world import World
+from tests.support.world import NEVER, World
 
 WORKERS = (Requirement("app", "In", ("w",)),)
 
@@ -101,3 +101,20 @@ def test_room_that_a_pod_on_another_node_has_spoilt_is_replaced_within_seconds()
     assert spread_over_zones(world, "job").think() == []
     spread_over_zones(world, "sibling", node="other")
     assert world.think(after=3) == [DrainReason.TENANT_RECLAIM]
+
+
+def test_room_is_not_moved_to_where_a_pod_that_is_placed_later_spoils_it():
+    world = two_zones().remove("other").node("free", 8, labels={"zone": "y"})
+    for name, gpus, rules in (("large", 4, (Spread(WORKERS, "zone"),)), ("small", 1, ())):
+        plain = world.tenant(name, gpus).tenants[name].shape
+        world.change(name, shape=attrs.evolve(plain, labels={"app": "w"}, spread=rules))
+        world.think(after=1)
+    assert world.think(after=3) == [DrainReason.TENANT_RECLAIM] * 4
+
+
+def test_no_other_room_is_tried_while_it_waits_for_a_sibling_s_slow_drain():
+    world = World().node("x", 4, labels={"zone": "x"}).node("y", 4, labels={"zone": "y"})
+    world.pool().workload("chat", 8).settle().node("free", 4, labels={"zone": "y"})
+    for name in "abc":
+        spread_over_zones(world, name, waiting=attrs.evolve(NEVER, owner="job"))
+    assert sum(len(world.think(after=5)) for _ in range(6)) == 1

@@ -3,11 +3,13 @@ rules themselves checked against kube-scheduler."""
 
 import json
 
+import attrs
 import msgspec
 import pytest
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Waiting
+from gpupoold.api.records.schedulers import Group, Scheduler
 from gpupoold.objects import storage
 from gpupoold.policy.fit.filters import why_unschedulable
 from gpupoold.policy.fit.framework import HOSTNAME
@@ -120,10 +122,34 @@ def test_a_claim_that_may_only_be_unseen_holds_no_tenant_back():
     assert world.watches(storage_fresh=True).room() == []
 
 
-def test_losing_the_right_to_read_claims_is_doubt_and_a_broken_watch_is_not():
+def test_a_claim_may_be_bound_once_its_watch_alone_has_been_broken_for_a_while():
     world = waiting(Zones().remove("c"), "data")
-    assert world.watches(storage_fresh=False).think() == []
-    assert world.watches(forbidden=("persistentvolumeclaims",)).think() == [RECLAIM]
+    assert world.watches(storage_fresh=False, pods_fresh=False).think() + world.think(60) == []
+    assert world.watches(pods_fresh=True).think() + world.think(after=9) == []
+    assert world.think(after=1) == [RECLAIM]
+
+
+def test_a_change_of_storage_class_is_noticed():
+    world = waiting(Zones(s.claim("data", "later")), "data")
+    assert world.room() == []
+    assert world.store(s.storage_class("later", provisioner="x", zones=["a"])).room() == ["a"]
+
+
+def test_a_claim_survives_the_removal_of_its_deleted_namesake():
+    world = waiting(Zones(*s.bound_pair("data", (ZONE, "a"))), "data")
+    old = world.stored["PersistentVolumeClaim", "data"]
+    world.observe(None, attrs.evolve(old))
+    world.observe(old, None)
+    assert world.room() == ["a"]
+
+
+def test_a_gang_s_spare_pod_whose_claim_is_unbound_does_not_hold_it_back():
+    world = Zones(*s.bound_pair("x", (ZONE, "a")), *s.bound_pair("y", (ZONE, "b")))
+    world.observe(None, Group(Scheduler.KUBERNETES, "PodGroup", "", "gang", minimum=2))
+    for name in "xy":
+        waiting(world, name, name=name, group="gang")
+    waiting(world, "z", name="z", group="gang", priority=1)
+    assert world.room() == ["a", "b"]
 
 
 def test_nothing_is_left_behind():

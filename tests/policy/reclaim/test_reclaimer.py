@@ -4,7 +4,7 @@ import attrs
 import pytest
 
 from gpupoold.api.names import MANAGED_BY, DrainReason
-from gpupoold.api.records import PodTerm, Requirement, Shape, Waiting
+from gpupoold.api.records import Namespace, PodTerm, Requirement, Shape, Tenant, Waiting
 from gpupoold.policy.reclaim.states import State
 from gpupoold.policy.state.ledger import LEAVING_SECONDS
 from tests.support.world import NEVER, World
@@ -255,6 +255,19 @@ def test_a_stuck_tenants_anti_affinity_closes_its_node_only_if_it_picks_borrower
     assert world.pool().workload("chat", 4).settle().settle(after=60).lent() == lent
 
 
+def test_a_namespace_s_new_label_lets_a_tenant_in_and_a_namesake_s_removal_changes_nothing():
+    world = World().node("a", 1, labels={"host": "a"}).pool().workload("chat", 1).settle()
+    world.observe(None, Tenant("db", "db", Shape({"pods": 1}, "data", {"app": "db"}), "a"))
+    world.observe(None, old := Namespace("data", {}))
+    near = PodTerm((Requirement("app", "Exists"),), "host", (), (Requirement("tier", "Exists"),))
+    shape = world.tenant("job", 1).tenants["job"].shape
+    assert world.change("job", shape=attrs.evolve(shape, affinity=(near,))).think(after=5) == []
+    world.observe(None, Namespace("data", {"tier": "gold"}))
+    world.observe(old, None)
+    assert world.think(after=2) == [RECLAIM]
+    assert world.ledger.namespaces == {"data": {"tier": "gold"}}
+
+
 def test_no_room_is_reserved_beside_a_waiting_tenant_that_shuns_the_newcomer():
     world = World()
     for name in "ab":
@@ -268,9 +281,16 @@ def test_no_room_is_reserved_beside_a_waiting_tenant_that_shuns_the_newcomer():
     assert [list(world.reclaim.tenants[n].placement) for n in ("shy", "other")] == [["b"], ["a"]]
 
 
+def test_a_nominated_tenant_that_comes_to_fit_nowhere_does_not_starve_another():
+    world = full(b=1).node("a", 2).tenant("nominee", 2, waiting=Waiting(nominated="a"))
+    world.think()
+    world.tenant("thief", 2, node="a").think(after=1)
+    assert world.tenant("job", 1).think(after=20) == [RECLAIM]
+
+
 def test_a_tenant_whose_room_never_holds_does_not_starve_another(monkeypatch):
     world = full(a=2, b=2)
     holds = "gpupoold.policy.reclaim.reclaimer.still_fits"
-    monkeypatch.setattr(holds, lambda _, demand, __: demand.key != "odd")
+    monkeypatch.setattr(holds, lambda _, demand, __, **___: demand.key != "odd")
     world.tenant("odd", 1, priority=1).tenant("job", 2)
     assert world.think() == [RECLAIM] * 3

@@ -3,8 +3,9 @@
 import attrs
 import pytest
 
-from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.names import NVIDIA_GPU, DrainReason
 from gpupoold.api.records import Waiting
+from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.states import State
 from tests.support.world import NEVER, World
 
@@ -32,13 +33,13 @@ def run(world, seconds):
 def test_three_more_nodes_are_tried_within_a_minute_and_others_after_each_back_off():
     world = beside_a_free_node("abcdefghi").tenant("job", 1)
     began = run(world, 2800)
-    assert [second for second, _ in began] == [15, 30, 45, 915, 930, 945, 2715, 2730, 2745]
+    assert [second for second, _ in began] == [15, 30, 45, 916, 931, 946, 2718, 2733, 2748]
     assert len({node for _, node in began}) == 9
 
 
 def test_once_every_node_has_been_tried_they_are_tried_again():
     began = run(beside_a_free_node("ab").tenant("job", 1), 1000)
-    assert began == [(15, "b"), (30, "a"), (915, "b"), (930, "a")]
+    assert began == [(15, "b"), (30, "a"), (916, "b"), (931, "a")]
 
 
 def test_a_tenant_that_binds_on_a_node_that_was_tried_ends_it():
@@ -52,16 +53,16 @@ def test_a_tenant_that_binds_on_a_node_that_was_tried_ends_it():
 
 def test_room_that_was_tried_is_lent_again_and_room_that_needed_no_drain_is_kept():
     world = beside_a_free_node().tenant("job", 1)
-    run(world, 104)
+    run(world, 119)
     assert world.lent() == 5
     run(world, 1)
     assert (world.lent(), world.lent("free")) == (8, 0)
-    assert world.reclaim.tenants["job"].state is State.UNUSED
+    assert "nor other room; more will be tried" in world.statuses["pool"].tenants[0].message
 
 
 def test_room_that_took_a_drain_counts_too_and_is_given_up_with_the_rest():
     world = beside_a_free_node().remove("free").tenant("job", 1)
-    assert [second for second, _ in run(world, 105)] == [0, 15, 30, 45]
+    assert [second for second, _ in run(world, 120)] == [0, 15, 30, 45]
     assert (world.lent(), world.reclaim.tenants["job"].state) == (8, State.BACKING_OFF)
 
 
@@ -98,15 +99,84 @@ def test_a_try_that_another_tenant_takes_does_not_count():
     assert len(run(world.tenant("thief", 1, node=node), 200)) == 3
 
 
+def test_but_only_three_are_made_again():
+    world = beside_a_free_node("abcdefghijklm").tenant("job", 1)
+    for _ in range(200):
+        for _, node in run(world, 1):
+            world.tenant(f"thief-{node}", 1, node=node)
+    assert len(world.drains) == 6
+
+
+def test_a_drain_that_is_stuck_is_no_cause_for_another_try():
+    world = beside_a_free_node().tenant("job", 1)
+    for _ in range(100):
+        world.think(after=5)
+        for name in [name for name, drain in world.ledger.drains.items() if not drain.stuck]:
+            world.ledger.give_up_on(name)
+    assert len(world.drains) == 3
+
+
+def test_pods_that_come_and_go_on_the_free_nodes_do_not_put_the_tries_off():
+    world = beside_a_free_node("a").node("also-free", 1).tenant("job", 1)
+    for index in range(4):
+        run(world, 10)
+        if index:
+            world.remove(f"short-{index - 1}")
+        [node] = world.reclaim.tenants["job"].placement
+        world.tenant(f"short-{index}", 1, node=node)
+    assert world.drains[0].cause.why is Why.FOR_RETRY
+
+
+def test_a_stuck_pod_s_tries_hold_up_no_sibling_s_first_drain():
+    world = World(a=1, b=1, c=1, large=2).pool().workload("chat", 5).settle().node("free", 1)
+    run(world.tenant("stuck", 1, waiting=SIBLING), 200)
+    assert world.tenant("sibling", 2, waiting=SIBLING).think() == [DrainReason.TENANT_RECLAIM] * 2
+
+
+def test_stuck_siblings_have_their_rounds_in_turn():
+    world = beside_a_free_node().node("free", 3)
+    for name in "xyz":
+        world.tenant(name, 1, waiting=SIBLING)
+    run(world, 2800)
+    assert [each.rounds for each in world.reclaim.tenants.values()] == [1, 1, 1]
+
+
+def test_siblings_that_were_drained_for_in_vain_go_on_once_one_binds():
+    world = World(good=4).pool().workload("chat", 4).settle().node("bad", 2)
+    world.workload("chat", 6).settle(after=1)
+    world.tenant("x", 1, waiting=SIBLING).tenant("y", 1, waiting=SIBLING)
+    assert [node for _, node in run(world, 20)] == ["bad", "bad", "good"]
+    world.bind("x", "good")
+    assert run(world, 1) == [(0, "good")]
+
+
+@pytest.mark.parametrize("lent", [7, 5])
+def test_a_gang_gets_more_room_on_a_node_that_has_some_free(lent):
+    world = World(good=8).pool().workload("chat", lent).settle().node("bad", 4)
+    for name in "wxyz":
+        world.tenant(name, 1, group="gang")
+    run(world, 20)
+    assert world.lent("good") <= 4
+
+
+def test_a_pool_lists_a_tenant_that_only_has_room_tried_in_it():
+    world = World().node("a", 1, labels={"in": "pool"}).node("free", 1)
+    world.pool(nodeSelector={"in": "pool"}).workload("chat", 1).settle()
+    run(world.tenant("job", 1), 20)
+    assert [each.name for each in world.statuses["pool"].tenants] == ["pod /job"]
+
+
 def test_a_tenant_that_loses_its_first_room_keeps_the_room_being_cleared():
     world = beside_a_free_node().tenant("job", 1)
     world.think()
     world.think(after=15)
     assert world.tenant("thief", 1, node="free").think() == []
     assert list(world.reclaim.tenants["job"].placement) == [world.drains[0].borrower.node]
+    run(world, 200)
+    assert world.lent() == 8
 
 
-def test_pods_of_one_controller_share_the_tries_and_go_on_once_one_binds():
+def test_pods_of_one_controller_share_the_tries_and_all_have_them_once_one_binds_so():
     world = beside_a_free_node().node("free", 4)
     for name in "wxyz":
         world.tenant(name, 1, waiting=SIBLING)
@@ -114,7 +184,7 @@ def test_pods_of_one_controller_share_the_tries_and_go_on_once_one_binds():
     assert len(began) == 3
     (trying,) = (key for key, each in world.reclaim.tenants.items() if each.other_room)
     world.bind(trying, began[-1][1])
-    assert len(run(world, 0)) == 1
+    assert len(run(world, 0)) == 3
 
 
 @pytest.mark.parametrize(
