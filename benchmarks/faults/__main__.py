@@ -50,8 +50,8 @@ async def campaign(name: str, faults: int, sabotage: str, keep: Path | None) -> 
                     stalls += not await reopen(rig)
                     await calm(rig)
                     hits = sum(fault.hit for fault in rig.history.faults)
-                    violations = (await judge(rig)).violations
-                    print(f"{name}: {hits} faults, {len(violations)} violations", flush=True)
+                    print(f"{name}: {hits} faults", flush=True)
+                    violations = (await judge(rig)).violations if sabotage else []
                     if hits >= faults or _caught(sabotage, violations):
                         break
                     await drill(rig, kind)

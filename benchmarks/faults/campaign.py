@@ -5,14 +5,16 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
+from copy import copy
 from random import Random
 
+import attrs
 import structlog
 
 from benchmarks.faults.catalogue import FAULTS, WATCHED, start_operator, watch_of
 from benchmarks.faults.check import check, unmet
 from benchmarks.faults.clients import keep_asking, uncounted
-from benchmarks.faults.history import KEPT_FOR_NEXT_TRY, Calm, Verdict
+from benchmarks.faults.history import KEPT_FOR_NEXT_TRY, Calm, History, Verdict
 from benchmarks.faults.layout import MODELS, POOLS
 from benchmarks.faults.rig import Rig
 from tests.support.audit import audit_log
@@ -111,7 +113,9 @@ async def reopen(rig: Rig) -> bool:
 async def judge(rig: Rig) -> Verdict:
     await rig.witness.catch_up()
     rig.history.writes = audit_log(rig.cluster.plane).writes()
-    return check(rig.history)
+    # It can take seconds, and the proxies, engines and clients all need the event loop.
+    fields = attrs.asdict(rig.history, recurse=False)
+    return await asyncio.to_thread(check, History(**{k: copy(v) for k, v in fields.items()}))
 
 
 async def _all_heard(rig: Rig) -> bool:

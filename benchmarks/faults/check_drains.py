@@ -110,7 +110,8 @@ class _Drain:
                 "OverCapacity": counts and pool and most > pool.cap,
                 "NodeUnavailable": node not in _usable(world),
                 "ScaleDown": not wanted or replicas > wanted.replicas,
-                "Displaced": _outranked(world, borrower, unseen),
+                "Displaced": self.reason in ("", "Displaced")
+                and _outranked(world, borrower, unseen),
                 "Unhealthy": world.pods.get(borrower.name, borrower).ended,
             }
             yield from (why for why in held if held[why] and self.reason in ("", why))

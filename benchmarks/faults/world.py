@@ -91,8 +91,10 @@ class World:
 
     def borrowers(self, **fields: str) -> list[Pod]:
         """All that hold GPUs, draining or not, as in `borrowers(pool="a")`."""
-        holding = (pod for pod in self.pods.values() if pod.pool and not pod.ended)
-        return [pod for pod in holding if all(getattr(pod, k) == v for k, v in fields.items())]
+        found = [pod for pod in self.pods.values() if pod.pool and not pod.ended]
+        for field, value in fields.items():
+            found = [pod for pod in found if getattr(pod, field) == value]
+        return found
 
     def staying(self, **fields: str) -> list[Pod]:
         return [pod for pod in self.borrowers(**fields) if not pod.deleting]
