@@ -60,7 +60,8 @@ class Observed:
         for each in (old, new):
             if isinstance(each, Unreadable) or (isinstance(each, Tenant) and each.ignored):
                 self.set_aside.put("read", each.uid, _note(new))
-        if isinstance(old, Tenant) and isinstance(new, Refused):
+        # A list is in no order of time, so it may already have shown the next try.
+        if isinstance(old, Tenant) and isinstance(new, Refused) and self.watches.pods_fresh:
             self.refusals.add(old, now)
         old, new = _stand_in(old), _stand_in(new)
         if isinstance(old, _Pod) and isinstance(new, _Pod):

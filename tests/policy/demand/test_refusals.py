@@ -113,6 +113,10 @@ def test_a_refusal_that_was_not_seen_to_happen_may_be_old():
     assert world.think() == []
 
 
+def test_so_may_one_that_a_list_shows():
+    assert refuse(full().watches(pods_fresh=False), "first", 2).think() == []
+
+
 def test_the_next_try_of_a_pod_that_a_scheduler_bound_goes_to_that_scheduler():
     world = full().tenant("first", 2, node="a")
     world.observe(world.tenants.pop("first"), Refused("first"))
