@@ -197,7 +197,17 @@ def test_like_jobs_behind_the_first_are_drained_for_with_it(says):
         assert not world.run(job, node).drained()
 
 
-def test_so_are_unlike_jobs_behind_the_head_of_a_strict_queue():
+def test_gangs_that_kueue_admits_to_each_other_s_room_cost_no_more_drains():
+    jobs = [k.job("a", 2), k.job("b", 2)]
+    world = six_nodes(*k.queue({"h100": 12})).put(*jobs).settle()
+    room_of_a, room_of_b = (list(each.placement) for each in world.reclaim.tenants.values())
+    world.put(*(k.admitted(each, ready=False) for each in jobs)).think(5)
+    for name, room in (("b", room_of_a), ("a", room_of_b)):
+        for index, node in enumerate(room):
+            assert not world.put(k.kueue_pod(name, index, 2, nodeName=node)).drained()
+
+
+def test_unlike_jobs_behind_the_head_of_a_strict_queue_are_drained_for_with_it():
     world = six_nodes(*k.queue({"h100": 12}, queueingStrategy="StrictFIFO"))
     world.put(k.job("j0"), k.job("j1", gpus=1, says="", second=1), k.job("j2", says="", second=2))
     assert sum(world.drained().values()) == 5
