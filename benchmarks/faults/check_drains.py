@@ -7,7 +7,7 @@ the borrower has read its pool, and no earlier state of the pool counts.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 
@@ -22,6 +22,7 @@ OVERTAKEN = "a borrower was started while the hub answered a report that had no 
 OTHER_ROOM = "other room was tried for a tenant that had left its own unused"
 PLANNED = "room elsewhere was held for a borrower that was about to be created"
 NO_NEXT_TRY = "room was cleared for the next try of a rejected pod, which never came"
+UNSEEN_VOLUME = "a tenant came during a fault, which may have hidden its volume"
 _PLANNED_AHEAD = 5  # seconds
 _UNUSED_AFTER, _MOST_TRIES = 15, 3
 _SYNC_TIMEOUT = 10
@@ -142,7 +143,10 @@ class _Drain:
 
     def _needs(self, world: World, tenant: Pod, steady: set[str]) -> bool:
         node = self.change.pod.place
-        due = tenant.names_node or (tenant.unschedulable and not tenant.preempts)
+        # Kueue gives no verdict on a job that is like one which it has just turned down.
+        like = world.waiting if tenant.queued else [tenant]
+        refused = any(each.unschedulable and each.queued == tenant.queued for each in like)
+        due = tenant.names_node or (refused and not tenant.preempts)
         if self.named not in ("", tenant.job or tenant.name) or node not in world.homes(tenant):
             return False
         if not due and self.write.received < tenant.created + _PATIENCE:
@@ -198,15 +202,8 @@ def _excuse(history: History, drain: _Drain, window: list[World], calm: Calm) ->
     untold = not drain.reason and history.during(at, at + 1)
     if any(drain.causes(window, history.lost_creates(user, at - _UNKNOWN_FOR, at))):
         return LOST_CREATES
-    sent = history.sent(user, at - _PLANNED_AHEAD, at + _PLANNED_AHEAD)
-    known = {name for world in window for name in world.pods}
-    planned = {pod.name: pod for pod in sent if pod.name not in known and pod.pin != borrower.place}
-    awaited = {
-        pod.name: Pod(pod.name, pod.gpus, pin=pod.place, job=pod.job, names_node=True)
-        for pod in history.abandoned(at, drain.change.before.revision)
-    }
-    for excuse, pods in ((PLANNED, planned), (NO_NEXT_TRY, awaited)):
-        believed = [attrs.evolve(world, pods={**world.pods, **pods}) for world in window]
+    for excuse, pods in _beliefs(history, drain, window).items():
+        believed = [attrs.evolve(world, pods={**world.pods, **pods(world)}) for world in window]
         if drain.reason in ("", "TenantReclaim") and any(drain.tenants(believed)):
             return excuse
     young = at - borrower.created < _SYNC_TIMEOUT
@@ -214,3 +211,27 @@ def _excuse(history: History, drain: _Drain, window: list[World], calm: Calm) ->
         return OVERTAKEN
     both = {"clock jump", "hub restart"} <= history.during(calm.at, at)
     return FALSE_CLOCK if both and (untold or drain.reason == "Disconnected") else ""
+
+
+def _beliefs(
+    history: History, drain: _Drain, window: list[World]
+) -> dict[str, Callable[[World], dict[str, Pod]]]:
+    """For each excuse, the pods that the operator would add to a world, or see differently."""
+    at, node = drain.write.received, drain.change.pod.place
+    sent = history.sent(drain.write.user, at - _PLANNED_AHEAD, at + _PLANNED_AHEAD)
+    known = {name for world in window for name in world.pods}
+    planned = {pod.name: pod for pod in sent if pod.name not in known and pod.pin != node}
+    awaited = {
+        pod.name: Pod(pod.name, pod.gpus, pin=pod.place, job=pod.job, names_node=True)
+        for pod in history.abandoned(at, drain.change.before.revision)
+    }
+
+    def without_volumes(world: World) -> dict[str, Pod]:
+        troubled = (p for p in world.waiting if p.volume and history.during(p.created, at))
+        return {pod.name: attrs.evolve(pod, volume="") for pod in troubled}
+
+    return {
+        PLANNED: lambda _: planned,
+        NO_NEXT_TRY: lambda _: awaited,
+        UNSEEN_VOLUME: without_volumes,
+    }

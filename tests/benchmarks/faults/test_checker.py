@@ -247,6 +247,27 @@ def test_a_drain_is_needed_only_where_the_tenants_volume_is(story, zone, broken)
     assert story.broken() == broken
 
 
+def test_a_drain_that_ignores_a_volume_is_excused_only_during_a_fault(story):
+    story.change(nodes=nodes(a=2, b=0), volumes={"data": (ZONE, "b")})
+    story.tenant(volume="data")
+    story.drain("new", "TenantReclaim", "job")
+    assert story.broken() == [3]
+    story.history.faults.append(Fault("429 storm", 0, story.now, hit=True))
+    assert (story.broken(), story.allowed()) == ([], [check_drains.UNSEEN_VOLUME])
+
+
+@pytest.mark.parametrize(("refused", "broken"), [(True, []), (False, [3])])
+def test_a_queued_job_needs_no_verdict_of_its_own_behind_one_that_was_refused(
+    story, refused, broken
+):
+    first = Pod("first", 3, job="first", queued=True, unschedulable=refused)
+    story.change(
+        jobs={"first": first, "job": Pod("job", job="job", created=story.now, queued=True)}
+    )
+    story.drain("new", "TenantReclaim", "job")
+    assert story.broken() == broken
+
+
 @pytest.mark.parametrize(
     ("rival", "broken"),
     [
