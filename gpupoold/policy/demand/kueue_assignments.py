@@ -21,9 +21,11 @@ from gpupoold.policy.demand.kueue_quota import Left, Quotas
 from gpupoold.policy.demand.reshape import devices
 
 # Those that the quota has enough for may fit no node. So this many more kinds of Workload are
-# picked from next in line, as many of the smallest, and all that Kueue has found no room for.
-# A cohort's queues share the number.
+# picked from next in line, and as many of the smallest. A cohort's queues share the number.
 SPARE, _FEWEST_SPARE = 16, 2
+# Likewise for those that Kueue has found no room for, among the queues that have a backlog. Each
+# admission in the cohort costs a look at all that are picked, and every reclaim waits for that.
+SPARE_WITHOUT_ROOM, _FEWEST_WITHOUT_ROOM = 256, 4
 
 
 @attrs.frozen
@@ -76,8 +78,10 @@ class Assigner:
         self._oldest = {each.priority: each for each in reversed(workloads)}
         self._workloads = workloads
 
-    def assign(self, quotas: Quotas) -> Iterator[Assignment]:
-        found, strict = self._by_kind(quotas), self._queue.strict_fifo
+    def assign(self, quotas: Quotas, backlogs: int) -> Iterator[Assignment]:
+        """`backlogs` is how many queues of its cohort have Workloads waiting."""
+        without_room = max(SPARE_WITHOUT_ROOM // backlogs, _FEWEST_WITHOUT_ROOM)
+        found, strict = self._by_kind(quotas, without_room), self._queue.strict_fifo
         taken = defaultdict[int, Counter[str]](Counter)  # by its kind, or by all if it is strict
         blocked, ahead, after = False, Verdict.NONE, ""
         for workload in self._workloads if found else ():
@@ -91,12 +95,12 @@ class Assigner:
                     yield attrs.evolve(assignment, name=_name(workload), verdict=ahead, after=after)
                     after = _name(workload) if strict else ""
 
-    def _by_kind(self, quotas: Quotas) -> dict[int, Assignment]:
+    def _by_kind(self, quotas: Quotas, without_room: int) -> dict[int, Assignment]:
         found, spare, taken = {}, 0, Counter[str]()
         lefts: dict[int, Left] = {}  # by priority
         for key, kind in self._kinds.items():
             told = kind.judged.verdict is Verdict.NO_ROOM
-            if spare >= self._spare and key not in self._smallest and not told:
+            if spare >= (without_room if told else self._spare) and key not in self._smallest:
                 continue
             if (priority := kind.judged.priority) not in lefts:
                 lefts[priority] = Left(quotas, self._member, self._queue, self._oldest[priority])

@@ -165,7 +165,8 @@ class Backlog:
             without_room = _first([each.without_room for each in lines])
             assigner.line_up(first + [w for w in without_room if w.order > first[-1].order])
             self._lined_up.add(name)
-        return list(assigner.assign(quotas))
+        backlogs = sum(each.name in self._lines_of for each in quotas.root.cluster_queues())
+        return list(assigner.assign(quotas, backlogs))
 
     def _publish(self, groups: list[list[str]]) -> Changes:
         """Each group is the queues of one cohort.

@@ -7,7 +7,7 @@ import pytest
 
 from gpupoold.api.records import Node
 from gpupoold.policy.demand import kueue_flavors, tracker
-from gpupoold.policy.demand.kueue_assignments import SPARE
+from gpupoold.policy.demand.kueue_assignments import SPARE, SPARE_WITHOUT_ROOM
 from gpupoold.policy.demand.kueue_backlog import WINDOW
 from tests.support import kueue_objects as k
 from tests.support import scheduler_objects as o
@@ -335,6 +335,13 @@ def test_a_cohort_s_queues_are_judged_a_few_at_a_step_but_give_up_their_demands_
         while demands.refresh(20) or demands.is_behind:
             counts.append(len(demands.current))
     assert counts == [0, 4, 8, 12]
+
+
+def test_a_cohort_s_backlogs_share_the_number_of_jobs_that_ask_beyond_the_quota():
+    queues = [each for n in range(4) for each in k.queue({"h100": 0}, f"q{n}", **ALL)]
+    jobs = [k.job(f"j{n}", cpu=f"{n + 1}m", queueName=f"q{n % 4}") for n in range(400)]
+    feed = Feed(*BASE, k.cohort("all", h100=2), *queues, *jobs)
+    assert len(names(feed)) == 4 + SPARE_WITHOUT_ROOM
 
 
 def test_an_event_costs_no_pass_over_a_backlog(monkeypatch):
