@@ -23,7 +23,8 @@ OTHER_ROOM = "other room was tried for a tenant that had left its own unused"
 PLANNED = "room elsewhere was held for a borrower that was about to be created"
 NO_NEXT_TRY = "room was cleared for the next try of a rejected pod, which never came"
 UNSEEN_VOLUME = "a tenant came during a fault, which may have hidden its volume"
-_PLANNED_AHEAD = 5  # seconds
+SAME_ROUND = "a displacement landed before the drains that had left its rival short"
+_PLANNED_AHEAD = 5  # seconds from a decision to its write
 _UNUSED_AFTER, _MOST_TRIES = 15, 3
 _SYNC_TIMEOUT = 10
 _UNKNOWN_FOR = 60  # seconds within which the operator has learned that such a create failed
@@ -206,11 +207,25 @@ def _excuse(history: History, drain: _Drain, window: list[World], calm: Calm) ->
         believed = [attrs.evolve(world, pods={**world.pods, **pods(world)}) for world in window]
         if drain.reason in ("", "TenantReclaim") and any(drain.tenants(believed)):
             return excuse
+    if drain.reason in ("", "Displaced") and _outranked_soon(history, drain, window):
+        return SAME_ROUND
     young = at - borrower.created < _SYNC_TIMEOUT
     if history.hub and young and (untold or drain.reason == "ScaleDown"):
         return OVERTAKEN
     both = {"clock jump", "hub restart"} <= history.during(calm.at, at)
     return FALSE_CLOCK if both and (untold or drain.reason == "Disconnected") else ""
+
+
+def _outranked_soon(history: History, drain: _Drain, window: list[World]) -> bool:
+    """The operator counts a drain from when it decides on it, and sends several at once."""
+    borrower, write = drain.change.pod, drain.write
+    leaving = {
+        name
+        for name, delete in history.first("delete").items()
+        if delete.user == write.user and abs(delete.received - write.received) < _PLANNED_AHEAD
+    }
+    leaving -= {pod.name for pod in drain.change.before.borrowers(workload=borrower.workload)}
+    return any(_outranked(world.without(leaving), borrower, ()) for world in window)
 
 
 def _beliefs(

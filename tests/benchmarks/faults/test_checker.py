@@ -285,6 +285,20 @@ def test_only_a_higher_or_a_poorer_workload_displaces(story, rival, broken):
     assert story.broken() == broken
 
 
+@pytest.mark.parametrize(("seconds", "broken"), [(0, []), (9, [3])])
+def test_a_displacement_may_overtake_the_drain_that_leaves_its_rival_short(story, seconds, broken):
+    story.change(nodes=nodes(a=2, z=1))
+    story.lend("rivals", node="z", pool="q", workload="rival")
+    story.change(
+        workloads={**story.world.workloads, "rival": Workload(1)}, pools={"p": Pool("uid")}
+    )
+    story.drain("new", "Displaced")
+    story.wait(seconds)
+    story.drain("rivals", "PoolRemoved")
+    assert story.broken() == broken
+    assert story.allowed() == ([] if broken else [check_drains.SAME_ROUND])
+
+
 @pytest.mark.parametrize(("node", "broken"), [("a", []), ("b", [3])])
 def test_an_unreadable_pod_explains_drains_on_its_own_node(story, node, broken):
     story.put(Pod("odd", 0, node=node, unreadable=True))
