@@ -24,6 +24,7 @@ PLANNED = "room elsewhere was held for a borrower that was about to be created"
 NO_NEXT_TRY = "room was cleared for the next try of a rejected pod, which never came"
 UNSEEN_VOLUME = "a tenant came during a fault, which may have hidden its volume"
 SAME_ROUND = "a displacement landed before the drains that had left its rival short"
+LEFT_QUEUE = "room was still held for a job that had just left its queue"
 _PLANNED_AHEAD = 5  # seconds from a decision to its write
 _UNUSED_AFTER, _MOST_TRIES = 15, 3
 _SYNC_TIMEOUT = 10
@@ -241,6 +242,11 @@ def _beliefs(
         for pod in history.abandoned(at, drain.change.before.revision)
     }
 
+    queued = {job.name: job for world in window for job in world.jobs.values() if job.queued}
+
+    def still_queued(world: World) -> dict[str, Pod]:
+        return {name: queued[name] for name in queued.keys() - world.jobs.keys() - {drain.named}}
+
     def without_volumes(world: World) -> dict[str, Pod]:
         troubled = (p for p in world.waiting if p.volume and history.during(p.created, at))
         return {pod.name: attrs.evolve(pod, volume="") for pod in troubled}
@@ -248,5 +254,6 @@ def _beliefs(
     return {
         PLANNED: lambda _: planned,
         NO_NEXT_TRY: lambda _: awaited,
+        LEFT_QUEUE: still_queued,
         UNSEEN_VOLUME: without_volumes,
     }

@@ -6,6 +6,7 @@ Neither preempts, and both take borrowers' GPUs as used. They read the cluster f
 import asyncio
 import itertools
 import time
+from collections import Counter
 from functools import partial
 
 from benchmarks.faults import tenants
@@ -41,6 +42,7 @@ class Schedulers:
     def __init__(self, cluster: Cluster, witness: Witness) -> None:
         self._cluster = cluster
         self._witness = witness
+        self._admitted: list[Pod] = []
 
     async def run(self) -> None:
         next_batch = 0.0
@@ -52,8 +54,16 @@ class Schedulers:
                     await self._schedule(job)
                 elif job.queued and (requeue or not job.unschedulable):
                     await self._admit(job)
+            await self._end_failed_jobs()
             await self._collect_orphans()
             await asyncio.sleep(_CYCLE)
+
+    async def _end_failed_jobs(self) -> None:
+        """An admitted job that has lost a pod does not replace it, and gives up its Workload."""
+        pods = Counter(pod.job for pod in self._witness.world.tenants)
+        for job in [job for job in self._admitted if pods[job.name] < job.count]:
+            self._admitted.remove(job)
+            await insist(partial(self._cluster.delete, _judged(job, fits=True)), 404)
 
     async def _collect_orphans(self) -> None:
         """As the garbage collector would. A ReplicaSet can make a pod just after it is deleted."""
@@ -90,6 +100,8 @@ class Schedulers:
             fields = {"labels": labels, "annotations": notes, "nodeSelector": {HOSTNAME: node}}
             pod = objects.tenant(f"{job.name}-{index}", job.gpus, **fields)
             await insist(partial(self._cluster.create, pod), 409)
+        if nodes:
+            self._admitted.append(job)
         await self._witness.catch_up()
 
 

@@ -414,6 +414,20 @@ def test_a_rejected_pod_excuses_a_drain_for_two_minutes_unless_it_has_had_its_ne
     assert story.allowed() == ([] if broken else [check_drains.NO_NEXT_TRY])
 
 
+@pytest.mark.parametrize(("calm", "broken"), [(False, []), (True, [3])])
+def test_a_job_that_has_left_its_queue_holds_room_until_the_next_calm_spell(story, calm, broken):
+    story.change(nodes=nodes(a=2, b=1))
+    story.calm()
+    story.change(jobs={"first": Pod("first", job="first", queued=True)})
+    story.change(jobs={})
+    if calm:
+        story.calm()
+    story.tenant()
+    story.drain("new", "TenantReclaim", "job")
+    assert story.broken() == broken
+    assert story.allowed() == ([] if broken else [check_drains.LEFT_QUEUE])
+
+
 @pytest.mark.parametrize(("later", "broken"), [(1, []), (9, [3])])
 def test_room_elsewhere_does_not_count_if_a_start_was_planned_there(story, later, broken):
     story.change(nodes=nodes(a=2, b=1))
