@@ -6,7 +6,7 @@ import sys
 import attrs
 import pytest
 
-from benchmarks.faults import check_drains, check_requests, check_starts
+from benchmarks.faults import check_drains, check_requests, check_starts, excuses
 from benchmarks.faults.check import check
 from benchmarks.faults.history import Calm, Doubt, Ending, Fault, History, Read, Rejection, Request
 from benchmarks.faults.layout import HOSTNAME, POOL, ZONE
@@ -253,7 +253,7 @@ def test_a_drain_that_ignores_a_volume_is_excused_only_during_a_fault(story):
     story.drain("new", "TenantReclaim", "job")
     assert story.broken() == [3]
     story.history.faults.append(Fault("429 storm", 0, story.now, hit=True))
-    assert (story.broken(), story.allowed()) == ([], [check_drains.UNSEEN_VOLUME])
+    assert (story.broken(), story.allowed()) == ([], [excuses.UNSEEN_VOLUME])
 
 
 @pytest.mark.parametrize(("refused", "broken"), [(True, []), (False, [3])])
@@ -296,7 +296,7 @@ def test_a_displacement_may_overtake_the_drain_that_leaves_its_rival_short(story
     story.wait(seconds)
     story.drain("rivals", "PoolRemoved")
     assert story.broken() == broken
-    assert story.allowed() == ([] if broken else [check_drains.SAME_ROUND])
+    assert story.allowed() == ([] if broken else [excuses.SAME_ROUND])
 
 
 @pytest.mark.parametrize(("node", "broken"), [("a", []), ("b", [3])])
@@ -411,7 +411,7 @@ def test_a_rejected_pod_excuses_a_drain_for_two_minutes_unless_it_has_had_its_ne
     story.wait(seconds)
     story.drain("new", "TenantReclaim", "job")
     assert story.broken() == broken
-    assert story.allowed() == ([] if broken else [check_drains.NO_NEXT_TRY])
+    assert story.allowed() == ([] if broken else [excuses.NO_NEXT_TRY])
 
 
 @pytest.mark.parametrize(("calm", "broken"), [(False, []), (True, [3])])
@@ -425,7 +425,7 @@ def test_a_job_that_has_left_its_queue_holds_room_until_the_next_calm_spell(stor
     story.tenant()
     story.drain("new", "TenantReclaim", "job")
     assert story.broken() == broken
-    assert story.allowed() == ([] if broken else [check_drains.LEFT_QUEUE])
+    assert story.allowed() == ([] if broken else [excuses.LEFT_QUEUE])
 
 
 @pytest.mark.parametrize(("later", "broken"), [(1, []), (9, [3])])
@@ -435,7 +435,7 @@ def test_room_elsewhere_does_not_count_if_a_start_was_planned_there(story, later
     story.tenant()
     story.history.posts.append(("one", story.now + later, Pod("next", pin="b", pool="p")))
     story.drain("new", "TenantReclaim", "job")
-    assert (story.broken(), story.allowed()) == (broken, [] if broken else [check_drains.PLANNED])
+    assert (story.broken(), story.allowed()) == (broken, [] if broken else [excuses.PLANNED])
 
 
 @pytest.mark.parametrize(("seconds", "broken"), [(0, [3] * 4), (15, [3])])
@@ -450,7 +450,7 @@ def test_other_room_may_be_tried_only_after_a_while_and_on_three_nodes(seconds, 
     for node in "abcd":
         story.drain(f"on-{node}", "TenantReclaim", "job")
     assert story.broken() == broken
-    assert story.allowed() == ([check_drains.OTHER_ROOM] if seconds else [])
+    assert story.allowed() == ([excuses.OTHER_ROOM] if seconds else [])
 
 
 @pytest.mark.parametrize(("seconds", "broken"), [(0, [3]), (3, [])])
@@ -500,7 +500,7 @@ def test_a_create_that_got_no_answer_counts_against_the_cap(story):
     story.drain("new", "OverCapacity")
     assert story.broken() == [3]
     story.history.posts.append(("one", 3, Pod("lost", pool="p")))
-    assert (story.broken(), story.allowed()) == ([], [check_drains.LOST_CREATES])
+    assert (story.broken(), story.allowed()) == ([], [excuses.LOST_CREATES])
 
 
 @pytest.mark.parametrize(
@@ -511,7 +511,7 @@ def test_a_hub_may_take_back_only_a_replica_that_overtook_its_reply(story, hub, 
     story.wait(age)
     story.drain("new", "ScaleDown")
     assert story.broken() == broken
-    assert story.allowed() == ([] if broken else [check_drains.OVERTAKEN])
+    assert story.allowed() == ([] if broken else [excuses.OVERTAKEN])
 
 
 def test_a_shortened_grace_period_is_caught(story):
@@ -534,7 +534,7 @@ def test_a_lost_hub_explains_a_drain_only_together_with_a_jump_of_the_clock(stor
     story.drain("new", "Disconnected")
     assert story.broken() == [3]
     story.history.faults.append(Fault("clock jump", story.now - 1, story.now, hit=True))
-    assert (story.broken(), story.allowed()) == ([], [check_drains.FALSE_CLOCK])
+    assert (story.broken(), story.allowed()) == ([], [excuses.FALSE_CLOCK])
     story.wait(20)
     story.drain("old")
     assert story.broken() == [3]
