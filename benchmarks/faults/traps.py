@@ -8,6 +8,7 @@ from functools import partial
 
 from benchmarks.faults import tenants
 from benchmarks.faults.campaign import calm
+from benchmarks.faults.check import unmet
 from benchmarks.faults.layout import GPUS
 from benchmarks.faults.rig import Rig
 
@@ -43,3 +44,5 @@ async def spring(rig: Rig, trap: Trap) -> None:
         await rig.until(lambda: not any(map(rig.witness.world.free, ("gpu-1", "gpu-6"))))
         await rig.owner.submit(*tenant)
         await calm(rig)
+        if any(unmet(rig.history.at(rig.history.calms[-1].revision))):
+            return  # every later calm spell would wait for the same tenant
