@@ -33,7 +33,7 @@ def _touches_nodes() -> None:
 def _ignores_volumes() -> None:
     """Nor does it try other room, which would let the tenant in late."""
     _replace("policy.fit.volume_binding.VolumeBinding.applies", _nothing)
-    _replace("policy.reclaim.unused.find_other_room", _nothing)
+    _replace("policy.reclaim.tries.find_other_room", _nothing)
 
 
 def _replace(target: str, new: object) -> None:
