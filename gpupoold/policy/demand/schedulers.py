@@ -9,12 +9,12 @@ from gpupoold.policy.demand import (
     coscheduling,
     kai,
     kubernetes,
-    kueue,
     tensorfusion,
     volcano,
     yunikorn,
 )
 from gpupoold.policy.demand.gangs import Job
+from gpupoold.policy.demand.kueue import jobs as kueue
 from gpupoold.policy.demand.quotas import Limit
 
 # `job_of` gives a pod's job and role, and `demand` what a job needs. The first to name a job has

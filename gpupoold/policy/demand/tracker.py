@@ -9,7 +9,7 @@ from gpupoold.api.records import Borrower, Shape, Tenant, Waiting
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.records.kueue import LocalQueue
 from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject
-from gpupoold.policy.demand import kai, kueue, schedulers, volcano, yunikorn
+from gpupoold.policy.demand import kai, schedulers, volcano, yunikorn
 from gpupoold.policy.demand.gangs import (
     PER_POD,
     Job,
@@ -18,7 +18,8 @@ from gpupoold.policy.demand.gangs import (
     SharedObjects,
     job_key,
 )
-from gpupoold.policy.demand.kueue_backlog import Backlog
+from gpupoold.policy.demand.kueue.backlog import Backlog
+from gpupoold.policy.demand.kueue.jobs import key_of
 from gpupoold.policy.demand.overcommit import Overcommit
 from gpupoold.policy.demand.quotas import within
 from gpupoold.policy.demand.reshape import with_labels
@@ -110,8 +111,8 @@ class Demands:
             self._later_jobs.add(k for k, job in self._jobs.items() if job.scheduler in stale)
             stale.clear()
         assignments = self.kueue.refresh(all_queues=most is None)
-        self._later_jobs.add(map(kueue.key_of, assignments.changed))
-        keys = *map(kueue.key_of, assignments.came_or_went), *self._later_jobs.take(most)
+        self._later_jobs.add(map(key_of, assignments.changed))
+        keys = *map(key_of, assignments.came_or_went), *self._later_jobs.take(most)
         self._stale_jobs.update(key for key in keys if key in self._jobs)
         found = {key: self._job_demand(self._jobs[key]) for key in self._stale_jobs}
         self._stale_pods.update(self._later_pods.take(most))

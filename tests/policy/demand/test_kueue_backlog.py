@@ -6,9 +6,10 @@ import attrs
 import pytest
 
 from gpupoold.api.records import Node
-from gpupoold.policy.demand import kueue_flavors, tracker
-from gpupoold.policy.demand.kueue_assignments import SPARE, SPARE_WITHOUT_ROOM
-from gpupoold.policy.demand.kueue_backlog import WINDOW
+from gpupoold.policy.demand import tracker
+from gpupoold.policy.demand.kueue import flavors as kueue_flavors
+from gpupoold.policy.demand.kueue.assignments import SPARE, SPARE_WITHOUT_ROOM
+from gpupoold.policy.demand.kueue.backlog import WINDOW
 from tests.support import kueue_objects as k
 from tests.support import scheduler_objects as o
 from tests.support.feed import Feed, read

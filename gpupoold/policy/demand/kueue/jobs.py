@@ -1,4 +1,4 @@
-"""Kueue. With topologies, it counts borrowers' room as used, so jobs stay queued."""
+"""What a Workload or its pods need."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -11,9 +11,9 @@ from gpupoold.api.records.demand import Demand, PodSet, TopologyRequest
 from gpupoold.api.records.kueue import Flavor, PodSetRequest, Verdict, Workload
 from gpupoold.api.records.schedulers import Scheduler
 from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, from_pods, from_templates, job_key
-from gpupoold.policy.demand.kueue_assignments import Assignment
-from gpupoold.policy.demand.kueue_flavors import FlavorsByPodSet
-from gpupoold.policy.demand.kueue_queues import Queues
+from gpupoold.policy.demand.kueue.assignments import Assignment
+from gpupoold.policy.demand.kueue.flavors import FlavorsByPodSet
+from gpupoold.policy.demand.kueue.queues import Queues
 from gpupoold.policy.demand.reshape import devices, on_any, tolerating
 
 _LINGER = 15.0  # it looks at freed room in batches, ten seconds apart

@@ -14,10 +14,10 @@ import attrs
 from gpupoold.api.records.demand import Quota
 from gpupoold.api.records.kueue import ClusterQueue, Verdict, Workload
 from gpupoold.api.records.schedulers import Scheduler, Shared
-from gpupoold.policy.demand import kueue_flavors as flavors
-from gpupoold.policy.demand.kueue_flavors import Choice, FlavorsByPodSet
-from gpupoold.policy.demand.kueue_queues import Member, Queues
-from gpupoold.policy.demand.kueue_quota import Left, Quotas
+from gpupoold.policy.demand.kueue import flavors
+from gpupoold.policy.demand.kueue.flavors import Choice, FlavorsByPodSet
+from gpupoold.policy.demand.kueue.queues import Member, Queues
+from gpupoold.policy.demand.kueue.quota import Left, Quotas
 from gpupoold.policy.demand.reshape import devices
 
 # Those that the quota has enough for may fit no node. So this many more kinds of Workload are

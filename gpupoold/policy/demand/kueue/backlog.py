@@ -13,9 +13,9 @@ import attrs
 from gpupoold.api.records.kueue import ClusterQueue, LocalQueue, Verdict, Workload
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.policy.demand.gangs import SharedObjects
-from gpupoold.policy.demand.kueue_assignments import Assigner, Assignment, as_told
-from gpupoold.policy.demand.kueue_queues import Member, Queues
-from gpupoold.policy.demand.kueue_quota import Quotas, Usage
+from gpupoold.policy.demand.kueue.assignments import Assigner, Assignment, as_told
+from gpupoold.policy.demand.kueue.queues import Member, Queues
+from gpupoold.policy.demand.kueue.quota import Quotas, Usage
 from gpupoold.policy.demand.stale import Stale
 from gpupoold.policy.state.set_aside import SetAside
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from gpupoold.api.records import Node, Resources, Selector, Shape
 from gpupoold.api.records.demand import Quota
 from gpupoold.api.records.kueue import ClusterQueue, Flavor, FlavorResource, Workload
-from gpupoold.policy.demand.kueue_queues import Member, Queues
-from gpupoold.policy.demand.kueue_quota import Left, Quotas
+from gpupoold.policy.demand.kueue.queues import Member, Queues
+from gpupoold.policy.demand.kueue.quota import Left, Quotas
 from gpupoold.policy.demand.reshape import devices
 from gpupoold.policy.selectors import matches, untolerated
 

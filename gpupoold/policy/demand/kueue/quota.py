@@ -8,7 +8,7 @@ from functools import cache, cached_property
 import attrs
 
 from gpupoold.api.records.kueue import ClusterQueue, FlavorResource, ResourceQuota, Workload
-from gpupoold.policy.demand.kueue_queues import Member
+from gpupoold.policy.demand.kueue.queues import Member
 
 _NO_QUOTA = ResourceQuota()
 
