@@ -59,7 +59,8 @@ async def test_odd_pods_are_named_and_stop_neither_reclaim_nor_the_brake_nor_a_s
     await cluster.lent(0, node="b")
     assert await leader.metric("gpupoold_set_aside_objects") == 3
     await cluster.patch(tenant("fusion"), metadata={"labels": {"changed": "yes"}})
-    await cluster.running(await cluster.create(tenant("job", 1, preempts=False)))
+    job = tenant("job", 1, preempts=False, nodeSelector={"kubernetes.io/hostname": "a"})
+    await cluster.running(await cluster.create(job))
     assert len(cluster.drains()) == 2
     assert leader.output.count("default/fusion") == 1
 
