@@ -191,6 +191,24 @@ async def silence_watch(rig: Rig, chance: Random, *, until_noticed: bool) -> boo
     return again and time.monotonic() - began > _NOTICED
 
 
+async def close_pool_unseen(rig: Rig, chance: Random) -> bool:
+    """One of its borrowers ends too, so the leader's cache tells it to start another there."""
+    replica, when = rig.leader(), watch_of("gpupools")
+    if not (replica and (lent := rig.witness.world.staying())):
+        return False
+    borrower = chance.choice(lent)
+    with injected(replica, proxy.go_silent, when, times=1) as rule:
+        replica.proxy.cut(when)
+        if not await rig.until(lambda: rule.hits, _AIM):
+            return False
+    await rig.owner.limit(borrower.pool, closed="blackout")
+    await rig.owner.delete(objects.tenant(borrower.name, namespace=DEFAULT_NAMESPACE))
+    await asyncio.sleep(_AIM)
+    replica.proxy.cut(when)
+    await rig.owner.limit(borrower.pool)
+    return True
+
+
 async def cut_watch(rig: Rig, chance: Random) -> bool:
     """Once between lines, and then in the middle of one. Only the second is counted."""
     replica, when, cut = _target(rig, chance), watch_of(chance.choice(("pods", "gpupools"))), []
@@ -362,6 +380,7 @@ FAULTS = {
     "compaction and 410": Kind(compact, 6),
     "watch silent briefly": Kind(partial(silence_watch, until_noticed=False), 5),
     "watch silent until noticed": Kind(partial(silence_watch, until_noticed=True), 3),
+    "pool closed unseen": Kind(close_pool_unseen, 3, "pool"),
     "cut watch": Kind(cut_watch, 5),
     "429 storm": Kind(throttle, 5),
     "lost reply to a create": Kind(partial(lose_reply, "POST"), 7),
