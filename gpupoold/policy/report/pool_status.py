@@ -146,7 +146,7 @@ def _nodes_owned(pool: PoolInventory) -> Condition:
 def _tenants_visible(snapshot: Snapshot) -> Condition:
     if not (forbidden := ", ".join(snapshot.watches.forbidden)):
         return condition("TenantsVisible", True, "Watching", "every known scheduler is watched")
-    message = f"grant list and watch on {forbidden}, or their jobs wait behind borrowers"
+    message = f"grant list and watch on {forbidden}, or tenants can wait behind borrowers"
     return condition("TenantsVisible", False, "Forbidden", message)
 
 
