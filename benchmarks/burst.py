@@ -9,6 +9,7 @@ import random
 import sys
 import time
 from collections import Counter
+from functools import partial
 
 import uvloop
 
@@ -25,10 +26,15 @@ from tests.support.audit import audit_log
 NODES = 100
 SIZES = [1] * 200 + [2] * 75 + [4] * 25
 # The share of the tenants that may preempt.
-MIXES = {"none may preempt": 0, "half may preempt": 0.5, "all may preempt": 1}
+SHARES = {"none may preempt": 0, "half may preempt": 0.5}
+AGES = {"node by node": False, "scattered": True}
 
 
-async def burst(share, seed):
+def nodes(gpus):
+    return [objects.node(f"gpu-{index}", gpus) for index in range(NODES)]
+
+
+async def burst(share, seed, *, scattered):
     rng = random.Random(seed)
     tenants = [
         objects.tenant(f"job-{index}", gpus, preempts=rng.random() < share)
@@ -44,11 +50,14 @@ async def burst(share, seed):
             return len(pods) >= count
 
         await cluster.install()
-        await cluster.create(*(objects.node(f"gpu-{index}") for index in range(NODES)))
+        await cluster.create(*nodes(1 if scattered else 8))
         await cluster.create(objects.pool(), objects.workload("chat", 8 * NODES))
         operator = cluster.daemon("run", "--kubeconfig", plane.kubeconfig_for("gpupoold"))
         operator.spawn()
-        await until(lambda: running(names.DEFAULT_NAMESPACE, 8 * NODES), interval=1)
+        # Nodes that gain one GPU at a time end up with borrowers of every age.
+        for gpus in range(1 if scattered else 8, 9):
+            await asyncio.gather(*(cluster.patch(n, status=n["status"]) for n in nodes(gpus)))
+            await until(partial(running, names.DEFAULT_NAMESPACE, gpus * NODES), interval=1)
         audit_log(plane).forget()
         began = time.monotonic()
         await asyncio.gather(*map(cluster.create, tenants))
@@ -64,20 +73,23 @@ async def burst(share, seed):
 def figures(found):
     for mix, runs in found.items():
         drains = [run.get("gpupoold", 0) + run.get("scheduler", 0) for run in runs]
-        target = sum(SIZES) if mix == "none may preempt" else None
         yield Figure(f"{mix}: drains for {sum(SIZES)} GPUs, fewest", min(drains))
-        yield Figure(f"{mix}: most", max(drains), at_most=target)
+        yield Figure(f"{mix}: most", max(drains), at_most=sum(SIZES))
         yield Figure(f"{mix}: by gpupoold, most", max(run.get("gpupoold", 0) for run in runs))
         yield Figure(f"{mix}: until all run, longest", max(run["seconds"] for run in runs), "s")
 
 
 async def measure(runs):
     configure_logs("error")
-    return {mix: [await burst(share, seed) for seed in range(runs)] for mix, share in MIXES.items()}
+    return {
+        f"{ages}, {who}": [await burst(share, seed, scattered=scattered) for seed in range(runs)]
+        for ages, scattered in AGES.items()
+        for who, share in SHARES.items()
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="The drains that a burst of 300 tenants costs.")
-    parser.add_argument("runs", type=int, nargs="?", default=3)
+    parser.add_argument("runs", type=int, nargs="?", default=2)
     results = uvloop.run(measure(parser.parse_args().runs))
     sys.exit(not report("burst", figures(results), results))

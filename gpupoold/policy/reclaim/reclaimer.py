@@ -15,7 +15,7 @@ from gpupoold.policy.fit.filters import still_fits
 from gpupoold.policy.fit.protected import Protected
 from gpupoold.policy.observed import Observed
 from gpupoold.policy.reasons import Why
-from gpupoold.policy.reclaim.repack import repack
+from gpupoold.policy.reclaim.repack import beside_others, repack
 from gpupoold.policy.reclaim.reservations import is_free, unbound_borrowers
 from gpupoold.policy.reclaim.search import Room, find_room
 from gpupoold.policy.reclaim.settings import ReclaimSettings
@@ -348,7 +348,7 @@ class Reclaimer:
             if not (other.demand.preferred or other.demand.min_resources)
         }
         if not (places := repack(ledger, demand, movable)):
-            return room
+            return beside_others(ledger, demand, movable, room, tenant.tried)
         own = places.pop(demand)
         for other, placement in places.items():
             self._reserve(self.tenants[other.key], movable[other], placement, now)

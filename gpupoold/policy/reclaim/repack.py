@@ -1,4 +1,4 @@
-"""Spares a drain by moving the room that is reserved for other waiting tenants.
+"""Spares drains by packing the room of tenants that wait together.
 
 A scheduler knows nothing of reservations. It binds a small tenant on the first GPU that a drain
 frees, which may be part of a large tenant's room, and the small one's own room is left over.
@@ -10,7 +10,7 @@ import attrs
 
 from gpupoold.api.records.demand import Demand
 from gpupoold.policy.fit.filters import could_use, still_fits
-from gpupoold.policy.reclaim.search import find_room
+from gpupoold.policy.reclaim.search import Room, find_room
 from gpupoold.policy.reclaim.slots import scarcest
 from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement
 
@@ -45,6 +45,23 @@ def repack(ledger: Ledger, demand: Demand, others: Reserved) -> dict[Demand, Pla
         for other, placement in others.items():
             ledger.reserve(other.key, placement, hard=True)
     return found if len(found) > len(others) else None
+
+
+def beside_others(
+    ledger: Ledger, demand: Demand, others: Reserved, room: Room, avoid: set[str]
+) -> Room:
+    """In a burst, room on nodes that are being cleared already, if that costs no more than `room`.
+
+    Every node that a burst touches can be left with a GPU or two that no tenant fits on.
+    """
+    if len(others) <= _MAX_MOVED:
+        return room
+    near = {name for placement in others.values() for name in placement}
+    found = find_room(ledger, demand, avoid=avoid | (ledger.nodes.keys() - near))
+    if not found or len(found.victims) > len(room.victims):
+        return room
+    highest = max(each.priority for each in room.victims)
+    return found if all(each.priority <= highest for each in found.victims) else room
 
 
 def _on_best_node(ledger: Ledger, demand: Demand, others: Reserved) -> Reserved:

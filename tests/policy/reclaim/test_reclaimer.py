@@ -208,6 +208,18 @@ def test_among_many_tenants_too_when_a_small_one_binds_in_a_large_ones_room():
     assert (world.think(), len(world.drains)) == ([], 24)
 
 
+@pytest.mark.parametrize(("low", "nodes"), [(False, 9), (True, 30)])
+def test_a_burst_is_kept_to_few_nodes_but_not_at_the_cost_of_a_higher_qos(low, nodes):
+    world = full(**{f"n{index}": 3 for index in range(30)})
+    for info in world.ledger.nodes.values():
+        newest = next(iter(info.live.values()))
+        world.update(newest.name, created=2e9, priority=newest.priority - low)
+    for index in range(30 if low else 27):
+        world.tenant(f"job-{index}", 1)
+    world.think()
+    assert len({drain.borrower.node for drain in world.drains}) == nodes
+
+
 def test_nobody_waits_for_a_drain_that_was_given_up_on():
     world = full(a=2)
     world.workload("chat", 1).think()
