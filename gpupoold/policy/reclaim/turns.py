@@ -38,12 +38,12 @@ class Turns:
 
     def moved(self, tenant: WaitingTenant) -> list[WaitingTenant]:
         demand = tenant.demand
-        if tenant.state is State.UNDECIDED and tenant.placement:
-            return []  # its reservation stands until the next decision
+        # A reservation stands until the next decision.
+        holds = tenant.placement and tenant.state in (State.RESERVED, State.UNDECIDED)
         before = self._held.pop(demand.key, None)
         if before:
             self._count(before, -1)
-        if demand.quotas and tenant.state is State.RESERVED:
+        if demand.quotas and holds:
             self._held[demand.key] = demand
             self._count(demand, 1)
         self._set_waiting(tenant)

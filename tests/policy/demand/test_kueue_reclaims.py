@@ -283,3 +283,13 @@ def test_a_pod_set_with_a_required_level_gets_its_room_in_one_flavor():
         world.node(name, 2, labels={"card": name[:4], "rack": "one", k.HOST: name}).settle(after=1)
     drained = world.put(k.job("job", 2, asks={"required": "rack"})).drained()
     assert drained == {"h100-0": 2, "h100-1": 2}
+
+
+def test_a_job_that_has_room_keeps_its_turn_when_a_rival_for_the_quota_comes():
+    queues = (
+        each for name in ("team", "other") for each in k.queue({"h100": 0}, name, cohortName="all")
+    )
+    world = Kueue(k.cohort("all", h100=2), *queues).add("h100-0", "h100-1")
+    assert world.put(k.job("b", queueName="other")).drained() == {"h100-1": 2}
+    assert world.put(k.job("a")).drained() == {}
+    assert world.settle().put(k.admitted(k.job("a"), ready=False)).drained(after=4) == {}
