@@ -292,4 +292,6 @@ def test_a_job_that_has_room_keeps_its_turn_when_a_rival_for_the_quota_comes():
     world = Kueue(k.cohort("all", h100=2), *queues).add("h100-0", "h100-1")
     assert world.put(k.job("b", queueName="other")).drained() == {"h100-1": 2}
     assert world.put(k.job("a")).drained() == {}
-    assert world.settle().put(k.admitted(k.job("a"), ready=False)).drained(after=4) == {}
+    pod = k.kueue_pod("a", 0, 2, verdict="", nodeSelector={k.HOST: "h100-1"})
+    assert world.settle(after=4).put(pod).drained() == {}  # seen before its admission
+    assert world.put(k.admitted(k.job("a"), ready=False)).drained(after=4) == {}

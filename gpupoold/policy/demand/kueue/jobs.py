@@ -65,7 +65,10 @@ def _from_workload(job: Job, workload: Workload) -> JobDemand:
     if not (source and workload.templates and starting):
         return None
     templates = _templates(job, workload, source.flavors)
-    return from_templates(job, templates, workload.priority, urgent=False)
+    outcome = from_templates(job, templates, workload.priority, urgent=False)
+    if assignment and isinstance(outcome, Demand):  # until then, its rivals still hold their room
+        return attrs.evolve(outcome, quotas=assignment.quotas)
+    return outcome
 
 
 def _queued(job: Job, workload: Workload, assignment: Assignment) -> JobDemand:
