@@ -5,6 +5,7 @@ from enum import StrEnum
 DEFAULT_NAMESPACE = "lilac-system"
 POOL_API = "gpu.getlilac.com/v1alpha1"
 WORKLOAD_API = "gpupoold.dev/v1alpha1"
+HOSTNAME = "kubernetes.io/hostname"
 NVIDIA_GPU = "nvidia.com/gpu"
 
 MANAGED_BY = "app.kubernetes.io/managed-by"

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gpupoold.policy.fit.framework import HOSTNAME
+from gpupoold.api.names import HOSTNAME
 from tests.support import eventually, namespace, node, pool, tenant, workload
 from tests.support import storage as s
 from tests.support.chart import OPERATOR

@@ -1,6 +1,7 @@
 """Takes API objects through the real readers into `Demands`, as the informers would."""
 
 import json
+import random
 
 import msgspec
 
@@ -67,3 +68,13 @@ def _describe(demand):
     pod_sets = sorted(f"{m.count}x{m.shape.requests.get(GPU, 0)}" for m in likeliest)
     when = f"on {demand.nominated}" if demand.nominated else "now" if demand.urgent else "soon"
     return f"{'+'.join(pod_sets)} {when}"
+
+
+def assert_order_is_of_no_account(objects):
+    """And that nothing is left once they are all deleted."""
+    shuffled = random.Random(0).sample(objects, len(objects))
+    feed = Feed(*shuffled)
+    assert feed.demands.current == Feed(*objects).demands.current
+    for made in shuffled:
+        feed.delete(made)
+    assert not any(vars(feed.demands)[name] for name in ("current", "_jobs", "_unbound"))

@@ -2,11 +2,10 @@
 
 import attrs
 
-from gpupoold.api.names import QoS
+from gpupoold.api.names import HOSTNAME, QoS
 from gpupoold.api.records import Borrower, Node, PodTerm, Requirement, Shape, Tenant
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.fit.filters import could_use
-from gpupoold.policy.fit.framework import HOSTNAME
 from gpupoold.policy.state.ledger import Ledger, NodeInfo
 from tests.support.scheduler_objects import GPU
 

@@ -2,7 +2,7 @@
 
 import random
 
-from gpupoold.policy.fit.framework import HOSTNAME
+from gpupoold.api.names import HOSTNAME
 from tests.support import namespace, node, tenant
 from tests.support import storage as s
 from tests.support.storage import ZONE

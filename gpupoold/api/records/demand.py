@@ -64,6 +64,10 @@ class Demand:
         return self.pod_sets[0].shape.namespace
 
     @property
+    def pods(self) -> int:
+        return sum(each.count for each in self.pod_sets)
+
+    @property
     def heard(self) -> bool:
         """Whether its scheduler has said anything of it."""
         return self.refused or self.urgent or bool(self.nominated)

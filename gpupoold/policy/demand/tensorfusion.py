@@ -2,7 +2,7 @@
 
 import attrs
 
-from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.names import HOSTNAME, NVIDIA_GPU
 from gpupoold.api.records import PodTerm, Requirement, Shape, Tenant, Waiting, schedulers
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.demand.reshape import AMD_GPU, devices, if_labelled, on_cards, preferring
@@ -11,9 +11,7 @@ from gpupoold.policy.state.nodes import FUSION_COMPONENT, PRODUCT
 from gpupoold.settings.units import parse_quantity
 
 # On a worker's node every card looks free to us, but TensorFusion has found none that is.
-_AWAY_FROM_WORKERS = PodTerm(
-    (Requirement(FUSION_COMPONENT, "In", ("worker",)),), "kubernetes.io/hostname", None
-)
+_AWAY_FROM_WORKERS = PodTerm((Requirement(FUSION_COMPONENT, "In", ("worker",)),), HOSTNAME, None)
 _IN_A_POOL = Requirement("tensor-fusion.ai/node-selector-hash", "Exists")
 
 

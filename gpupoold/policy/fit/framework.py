@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 import attrs
 
+from gpupoold.api.names import HOSTNAME
 from gpupoold.api.records import Borrower, PodTerm, Shape
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.reasons import Cause
 from gpupoold.policy.selectors import picks
 from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement
 
-HOSTNAME = "kubernetes.io/hostname"
 UNLIMITED = 1 << 30
 
 T = TypeVar("T")

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain
 
+from gpupoold.api.names import HOSTNAME
 from gpupoold.api.records import PodTerm, Shape
 from gpupoold.api.records.demand import PodSet
-from gpupoold.policy.fit.framework import HOSTNAME, UNLIMITED, CycleState, Filter, Gone, label
+from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Filter, Gone, label
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.ledger import NodeInfo
 
@@ -136,5 +137,5 @@ def meets_own_affinity(cycle: CycleState, shape: Shape) -> bool:
     return (
         bool(shape.affinity)
         and any(attracts(cycle, each.shape, shape) for each in pod_sets)
-        and (sum(each.count for each in pod_sets) > 1 or not has_match(cycle, shape))
+        and (cycle.demand.pods > 1 or not has_match(cycle, shape))
     )

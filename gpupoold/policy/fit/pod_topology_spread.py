@@ -49,7 +49,7 @@ class PodTopologySpread(Filter):
 
     def still_fits(self, info: NodeInfo) -> bool:
         """Part of a gang says little about the skew, which the rest of it changes."""
-        alone = sum(each.count for each in self.cycle.demand.pod_sets) == 1
+        alone = self.cycle.demand.pods == 1
         return bool(
             self.count(info, ()) if alone else self.quick_count(info, self.pod_set.shape, ())
         )

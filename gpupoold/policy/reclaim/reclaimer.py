@@ -34,10 +34,6 @@ def _by_priority(demand: Demand) -> tuple[int, float, str]:
     return -demand.priority, demand.created, demand.key
 
 
-def _pods(demand: Demand) -> int:
-    return sum(each.count for each in demand.pod_sets)
-
-
 class Reclaimer:
     """Reserves room in the ledger for waiting tenants, and says which borrowers must leave."""
 
@@ -170,7 +166,7 @@ class Reclaimer:
         first_heard = demand.heard and (tenant.demand is demand or not tenant.demand.heard)
         if tenant.demand.quotas and not demand.quotas:
             self._turns.started(demand.key, now)
-        if tenant.placement and _pods(demand) < _pods(tenant.demand):
+        if tenant.placement and demand.pods < tenant.demand.pods:
             # Its pods may have bound in another's room, and that one may be decided for first.
             self._tenants.hold(tenant, hard=False)
         self._tenants.set_demand(tenant, demand)

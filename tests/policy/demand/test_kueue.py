@@ -1,12 +1,10 @@
 """What Kueue's objects amount to, in the words of `test_schedulers`."""
 
-import random
-
 import pytest
 
 from tests.support import kueue_objects as k
 from tests.support import scheduler_objects as o
-from tests.support.feed import Feed
+from tests.support.feed import Feed, assert_order_is_of_no_account
 
 NEVER = {"preemptionPolicy": "Never"}
 
@@ -71,9 +69,4 @@ def test_what_a_scheduler_writes_amounts_to(objects, expected):
 
 @pytest.mark.parametrize("objects", [objects for objects, _ in CASES.values()], ids=CASES)
 def test_the_order_of_events_is_of_no_account_and_nothing_is_left_behind(objects):
-    shuffled = random.Random(0).sample(objects, len(objects))
-    feed = Feed(*shuffled)
-    assert feed.demands.current == Feed(*objects).demands.current
-    for made in shuffled:
-        feed.delete(made)
-    assert not any(vars(feed.demands)[name] for name in ("current", "_jobs", "_unbound"))
+    assert_order_is_of_no_account(objects)

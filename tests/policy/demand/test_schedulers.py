@@ -1,14 +1,12 @@
 """What each scheduler's objects amount to. "2x8 now" is two pods of eight GPUs, drained for at
 once; "soon" gives their scheduler a few seconds first."""
 
-import random
-
 import pytest
 
 from gpupoold.api.records.schedulers import Scheduler
 from gpupoold.policy.demand.schedulers import SCHEDULERS
 from tests.support import scheduler_objects as o
-from tests.support.feed import Feed
+from tests.support.feed import Feed, assert_order_is_of_no_account
 
 NEVER = {"preemptionPolicy": "Never"}
 GATED = {"schedulingGates": [{"name": "example.com/later"}]}
@@ -449,12 +447,7 @@ def test_what_a_scheduler_writes_amounts_to(objects, expected):
 
 @pytest.mark.parametrize("objects", [objects for objects, _ in CASES.values()], ids=CASES)
 def test_the_order_of_events_is_of_no_account_and_nothing_is_left_behind(objects):
-    shuffled = random.Random(0).sample(objects, len(objects))
-    feed = Feed(*shuffled)
-    assert feed.demands.current == Feed(*objects).demands.current
-    for made in shuffled:
-        feed.delete(made)
-    assert not any(vars(feed.demands)[name] for name in ("current", "_jobs", "_unbound"))
+    assert_order_is_of_no_account(objects)
 
 
 def test_every_scheduler_says_what_its_jobs_need():

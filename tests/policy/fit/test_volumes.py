@@ -7,12 +7,11 @@ import attrs
 import msgspec
 import pytest
 
-from gpupoold.api.names import DrainReason
+from gpupoold.api.names import HOSTNAME, DrainReason
 from gpupoold.api.records import Waiting
 from gpupoold.api.records.schedulers import Group, Scheduler
 from gpupoold.objects import storage
 from gpupoold.policy.fit.filters import why_unschedulable
-from gpupoold.policy.fit.framework import HOSTNAME
 from gpupoold.policy.reasons import Why
 from tests.support import scheduler_objects as o
 from tests.support import storage as s

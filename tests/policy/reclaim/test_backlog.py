@@ -3,9 +3,8 @@
 import attrs
 import pytest
 
-from gpupoold.api.names import NVIDIA_GPU, DrainReason
+from gpupoold.api.names import HOSTNAME, NVIDIA_GPU, DrainReason
 from gpupoold.api.records import PodTerm, Requirement, Shape, Tenant
-from gpupoold.policy.fit.framework import HOSTNAME
 from gpupoold.policy.reclaim import reclaimer
 from tests.support.world import NEVER, World
 

@@ -7,10 +7,9 @@ from itertools import combinations_with_replacement, product
 import attrs
 import pytest
 
-from gpupoold.api.names import QoS
+from gpupoold.api.names import HOSTNAME, QoS
 from gpupoold.api.records import HostPort, Requirement
 from gpupoold.api.records.demand import PodSet, TopologyRequest
-from gpupoold.policy.fit.framework import HOSTNAME
 from gpupoold.policy.reclaim.search import find_room
 from tests.support.ledgers import borrower, demand, ledger_of, node, shape, tenant, term
 

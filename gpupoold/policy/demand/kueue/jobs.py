@@ -5,6 +5,7 @@ from itertools import chain
 
 import attrs
 
+from gpupoold.api.names import HOSTNAME
 from gpupoold.api.records import Tenant
 from gpupoold.api.records import kueue as keys
 from gpupoold.api.records.demand import Demand, PodSet, TopologyRequest
@@ -17,7 +18,6 @@ from gpupoold.policy.demand.kueue.queues import Queues
 from gpupoold.policy.demand.reshape import devices, on_any, tolerating
 
 _LINGER = 15.0  # it looks at freed room in batches, ten seconds apart
-_HOSTNAME = "kubernetes.io/hostname"
 _MOST_SLICES = 16  # of a Workload that are placed one by one: each is a pod set to the search
 _MOST_FLAVORS = 8  # that are each searched alone
 
@@ -145,7 +145,7 @@ def _slices(pod_set: PodSet, request: PodSetRequest, most: int) -> Iterator[PodS
     level, size, shape = request.slice_level, request.slice_size, pod_set.shape
     count = pod_set.count // size if level and size > 1 else 0
     required = pod_set.topology and pod_set.topology.key in (request.levels or ())
-    if count and level == _HOSTNAME:
+    if count and level == HOSTNAME:
         requests = {name: amount * size for name, amount in shape.requests.items()}
         yield attrs.evolve(pod_set, shape=attrs.evolve(shape, requests=requests), count=count)
     elif 0 < count <= most and not required:
