@@ -7,7 +7,8 @@ from gpupoold.api.records import PodTerm, Requirement, Shape, Tenant, Waiting, s
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.demand.reshape import AMD_GPU, devices, if_labelled, on_cards, preferring
 from gpupoold.policy.selectors import IS_MODEL
-from gpupoold.policy.state.nodes import FUSION_COMPONENT, PRODUCT
+from gpupoold.policy.state.nodes import FUSION_COMPONENT
+from gpupoold.policy.state.selection import PRODUCT
 from gpupoold.settings.units import parse_quantity
 
 # On a worker's node every card looks free to us, but TensorFusion has found none that is.

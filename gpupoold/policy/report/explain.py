@@ -15,7 +15,7 @@ from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.conditions import stored_message
 from gpupoold.policy.report.overview import node_facts, pool_facts
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
-from gpupoold.policy.state.nodes import selects
+from gpupoold.policy.state.selection import selects
 
 _CONDITIONS = "conditions", "type", "status", "reason", "message"
 

@@ -12,7 +12,8 @@ from gpupoold.policy.cards import hardware
 from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo
-from gpupoold.policy.state.nodes import flavor_of, selects, skip_reason
+from gpupoold.policy.state.nodes import flavor_of, skip_reason
+from gpupoold.policy.state.selection import selects
 from gpupoold.policy.state.set_aside import SetAside
 
 

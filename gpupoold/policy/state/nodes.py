@@ -1,16 +1,15 @@
-"""Which nodes a pool selects, and on which of them nothing may be lent."""
+"""The nodes on which nothing may be lent."""
 
 from collections.abc import Iterable, Mapping
 
 from gpupoold.api import names
-from gpupoold.api.records import Labels, Node, Selector, Tenant, Toleration
+from gpupoold.api.records import Node, Selector, Tenant, Toleration
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.policy.cards import product_of
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.selectors import matches, untolerated
 from gpupoold.policy.state.ledger import UNKNOWN_SHAPE
+from gpupoold.policy.state.sharing import sharing_of
 
-PRODUCT = "nvidia.com/gpu.product"
 FUSION_COMPONENT = "tensor-fusion.ai/component"
 
 _UPGRADE_STATE = "nvidia.com/gpu-driver-upgrade-state"
@@ -22,26 +21,13 @@ _REMOVAL_TAINTS = {
 }
 
 
-def selects(selector: Labels, node: Node) -> bool:
-    return all(
-        _is_product(node, wanted) if key == PRODUCT else node.labels.get(key) == wanted
-        for key, wanted in selector.items()
-    )
-
-
-def _is_product(node: Node, name: str) -> bool:
-    """Whole tokens only: B200 names NVIDIA-B200, but not NVIDIA-GB200."""
-    product = product_of(node.labels)  # a cloud's own labels stand in for a missing one
-    return bool(product) and f"-{name}-" in f"-{product}-"
-
-
 def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> Cause | None:
     """Causes reach the pool's status and the control plane, so none names a tenant."""
     if node.labels.get(names.LEND_LABEL) == "false":
         return Why.OPTED_OUT()
     if cause := _unavailable(node):
         return cause
-    if sharing := _sharing(node):
+    if sharing := sharing_of(node):
         return Why.GPUS_SHARED(sharing)
     for tenant in tenants:
         if tenant.shape is UNKNOWN_SHAPE:
@@ -74,24 +60,3 @@ def _unavailable(node: Node) -> Cause | None:
     if not node.ready:
         return Why.NODE_NOT_READY()
     return Why.NODE_PRESSURE(node.pressure) if node.pressure else None
-
-
-def _sharing(node: Node) -> str:
-    """The technique by which pods share the node's cards, if they do."""
-    labels = node.labels
-    for key in ("nvidia.com/gpu.sharing-strategy", "cloud.google.com/gke-gpu-sharing-strategy"):
-        if (strategy := labels.get(key, "none")) not in ("", "none"):
-            return "MPS" if strategy == "mps" else "time-slicing"
-    if "hami.io/node-nvidia-register" in node.annotations:
-        return "HAMi"
-    if "volcano.sh/vgpu-number" in node.allocatable:
-        return "Volcano vGPU"
-    # Each MIG profile has labels and resources of its own, named like those of whole cards.
-    replicated = any(
-        (key.endswith(".replicas") and value not in ("", "0", "1"))
-        or (key.endswith(".product") and value.endswith("-SHARED"))
-        for key, value in labels.items()
-        if key.startswith("nvidia.com/")
-    )
-    renamed = any(r.startswith("nvidia.com/") and r.endswith(".shared") for r in node.allocatable)
-    return "time-slicing" if replicated or renamed else ""

@@ -2,7 +2,8 @@ import pytest
 
 from gpupoold.api.records import Node, Shape, Taint, Tenant
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.policy.state.nodes import PRODUCT, selects, skip_reason
+from gpupoold.policy.state.nodes import skip_reason
+from gpupoold.policy.state.selection import PRODUCT, selects
 
 GPU = "nvidia.com/gpu"
 UPGRADE = "nvidia.com/gpu-driver-upgrade-state"

@@ -1,0 +1,19 @@
+"""Which nodes a pool selects."""
+
+from gpupoold.api.records import Labels, Node
+from gpupoold.policy.cards import product_of
+
+PRODUCT = "nvidia.com/gpu.product"
+
+
+def selects(selector: Labels, node: Node) -> bool:
+    return all(
+        _is_product(node, wanted) if key == PRODUCT else node.labels.get(key) == wanted
+        for key, wanted in selector.items()
+    )
+
+
+def _is_product(node: Node, name: str) -> bool:
+    """Whole tokens only: B200 names NVIDIA-B200, but not NVIDIA-GB200."""
+    product = product_of(node.labels)  # a cloud's own labels stand in for a missing one
+    return bool(product) and f"-{name}-" in f"-{product}-"
