@@ -269,6 +269,13 @@ spec:
                     description: 'Lend even on nodes where Kueue''s topology-aware preemption can evict
                       a tenant in a borrower''s place. Default: false.'
                     type: boolean
+                  minCandidateNodesPercentage:
+                    description: 'What kube-scheduler''s setting of this name is; the lowest of all pools
+                      counts. Below 100, the last idle nodes of a large cluster are not lent. Default:
+                      10.'
+                    type: integer
+                    minimum: 0
+                    maximum: 100
               cache:
                 description: Where model weights outlive a borrower.
                 type: object
@@ -1178,7 +1185,7 @@ metadata:
   name: gpupoold-low
 value: -1000000400
 preemptionPolicy: Never
-description: gpupoold's borrowers of low QoS, which yield to every other pod.
+description: gpupoold's borrowers, which yield to every other pod.
 ---
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
@@ -1186,7 +1193,7 @@ metadata:
   name: gpupoold-medium
 value: -1000000300
 preemptionPolicy: Never
-description: gpupoold's borrowers of medium QoS, which yield to every other pod.
+description: gpupoold's borrowers, which yield to every other pod.
 ---
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
@@ -1194,7 +1201,7 @@ metadata:
   name: gpupoold-high
 value: -1000000200
 preemptionPolicy: Never
-description: gpupoold's borrowers of high QoS, which yield to every other pod.
+description: gpupoold's borrowers, which yield to every other pod.
 ---
 apiVersion: scheduling.k8s.io/v1
 kind: PriorityClass
@@ -1202,4 +1209,44 @@ metadata:
   name: gpupoold-critical
 value: -1000000100
 preemptionPolicy: Never
-description: gpupoold's borrowers of critical QoS, which yield to every other pod.
+description: gpupoold's borrowers, which yield to every other pod.
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: gpupoold-low-beside-tenant
+value: -1000000450
+preemptionPolicy: Never
+description: gpupoold's borrowers, which yield to every other pod.
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: gpupoold-medium-beside-tenant
+value: -1000000350
+preemptionPolicy: Never
+description: gpupoold's borrowers, which yield to every other pod.
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: gpupoold-high-beside-tenant
+value: -1000000250
+preemptionPolicy: Never
+description: gpupoold's borrowers, which yield to every other pod.
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: gpupoold-critical-beside-tenant
+value: -1000000150
+preemptionPolicy: Never
+description: gpupoold's borrowers, which yield to every other pod.
+---
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: gpupoold-lowest
+value: -2147483648
+preemptionPolicy: Never
+description: gpupoold's borrowers, which yield to every other pod.

@@ -3,6 +3,7 @@
 import attrs
 
 from gpupoold.api.names import QoS
+from gpupoold.api.priority_classes import BY_QOS, PriorityClass
 from gpupoold.api.records import Shape
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import Allocation, WorkloadSpec
@@ -56,3 +57,4 @@ class Start:
     node: str
     size: Size
     closes_at: float | None  # Unix time
+    priority_class: PriorityClass = attrs.Factory(lambda s: BY_QOS[s.workload.qos], takes_self=True)

@@ -41,7 +41,7 @@ def borrower_manifest(start: Start, now: float) -> Json:
             {key: value for key, value in attrs.asdict(each).items() if value}
             for each in planned.shape.tolerations
         ],
-        "priorityClassName": start.workload.qos.priority_class,
+        "priorityClassName": start.priority_class.name,
         "terminationGracePeriodSeconds": planned.grace,
         "automountServiceAccountToken": False,
         "enableServiceLinks": False,  # the engine would take a Service's variables for settings

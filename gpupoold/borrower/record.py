@@ -42,7 +42,7 @@ def as_borrower(start: Start, wall: float) -> Borrower:
         workload=workload.name,
         model=workload.model,
         revision=workload.revision,
-        priority=workload.qos.priority,
+        priority=start.priority_class.value,
         node=start.node,
         resource=pool.spec.resource_name,
         shape=start.size.shape,

@@ -7,7 +7,7 @@ import attrs
 import structlog
 
 from gpupoold.api import Json
-from gpupoold.api.names import QoS
+from gpupoold.api.priority_classes import PRIORITY_CLASSES
 from gpupoold.api.records import Borrower, Shape, Tenant
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
@@ -84,7 +84,7 @@ class DryRunWriter:
 
     def __init__(self, informers: Informers) -> None:
         self._observe = informers.observe
-        for priority_class in QoS:  # these need not be installed either
+        for priority_class in PRIORITY_CLASSES:  # these need not be installed either
             self._observe(None, priority_class)
 
     async def is_current(self, pool: GPUPool) -> bool:

@@ -17,7 +17,7 @@ from gpupoold.objects import storage
 from gpupoold.objects.namespaces import read_namespace
 from gpupoold.objects.nodes import NodeObject, read_node
 from gpupoold.objects.pods import Pod, read_pod
-from gpupoold.objects.priority_classes import PriorityClass, read_priority_class
+from gpupoold.objects.priority_classes import PriorityClassObject, read_priority_class
 from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
 from gpupoold.objects.schedulers.informers import scheduler_informers
 from gpupoold.objects.unreadable import read_unreadable
@@ -86,7 +86,7 @@ class Informers:
         self.pods = watch("pod", "/api/v1/pods", Pod, partial(read_pod, namespace=namespace))
         nodes = watch("node", "/api/v1/nodes", NodeObject, read_node)
         path = path_of("scheduling.k8s.io/v1", "priorityclasses")
-        priority_classes = watch("priorityclass", path, PriorityClass, read_priority_class)
+        priority_classes = watch("priorityclass", path, PriorityClassObject, read_priority_class)
         readers = (
             ("pool", path_of(names.POOL_API, "gpupools"), read_pool),
             ("workload", path_of(names.WORKLOAD_API, "inferenceworkloads"), read_workload),

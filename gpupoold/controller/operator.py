@@ -127,7 +127,7 @@ class Operator:
         async def act() -> None:
             await self._informers.synced()
             log.info("leading", dry_run=self._options.dry_run)
-            if missing := self._core.observed.missing_priority_classes():
+            if missing := self._core.observed.priorities.missing():
                 advice = "run `gpupoold manifests | kubectl apply -f -`"
                 log.error(f"nothing is lent without PriorityClass {missing}; {advice}")
             self._leader = self._new_leader()

@@ -8,7 +8,7 @@ import msgspec
 import structlog
 
 from gpupoold.api import names
-from gpupoold.api.names import QoS
+from gpupoold.api.priority_classes import PRIORITY_CLASSES
 from gpupoold.api.records import Borrower, Refused, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
 from gpupoold.objects.bounds import MAX_CLAIMS, within_bounds
@@ -25,7 +25,7 @@ from gpupoold.settings.address import Address
 
 log = structlog.get_logger(__name__)
 
-_PRIORITY_CLASSES = {each.priority_class for each in QoS}
+_PRIORITY_CLASSES = {each.name for each in PRIORITY_CLASSES}
 _STILL_STARTING = ("", "ContainerCreating", "PodInitializing")
 _FATAL_REASONS = ("CrashLoopBackOff", "InvalidImageName", "ErrImageNeverPull")
 # The kubelet asks its device manager first, then the topology manager, then counts resources.

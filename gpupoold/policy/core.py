@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import attrs
 
-from gpupoold.api.names import DrainReason, QoS
+from gpupoold.api.names import DrainReason
+from gpupoold.api.priority_classes import PriorityClass
 from gpupoold.api.records import Borrower
 from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.pool import GPUPool
@@ -43,7 +44,7 @@ from gpupoold.policy.state.resources import same_but_for_status
 from gpupoold.policy.state.watches import Watches
 
 _CLOCK_CHECK = 5.0  # between plans under a schedule: the wall clock may jump, and no event says so
-_PLANNED_FOR = Borrower | CustomResource | QoS  # other records matter only through the inventory
+_PLANNED_FOR = Borrower | CustomResource | PriorityClass  # others matter through the inventory
 
 
 class Step(NamedTuple):
@@ -99,7 +100,7 @@ class Core:
         drain = self.observed.update(old, new, now)
         if isinstance(old, _PLANNED_FOR) or isinstance(new, _PLANNED_FOR):
             self._replan()
-            self._pools_changed |= isinstance(old, GPUPool) or isinstance(new, GPUPool)
+            self._pools_changed |= any(isinstance(r, GPUPool | PriorityClass) for r in (old, new))
         altered, self.observed.altered = self.observed.altered, []
         if not self.leading:
             return []
@@ -158,10 +159,16 @@ class Core:
         `lend` and `view` do this themselves. A driver may do it first, in pieces.
         """
         resources, inventory = self.observed.resources, self.observed.inventory
+        sampling = self.observed.sampling
         if self._pools_changed:
             self._pools_changed = False
             inventory.set_pools(resources.served(GPUPool).values())
+            valid = [pool.spec for pool in inventory.pools.values() if not pool.record.problem]
+            sampling.configure(valid, self.observed.priorities.highest)
         inventory.set_preempting_flavors(self.observed.demands.kueue.queues.preempting_flavors)
+        if not sampling.refresh(most):
+            return False
+        inventory.set_unlent(sampling.unlent)
         return inventory.refresh(now, most)
 
     def is_plan_due(self, now: float) -> bool:
@@ -215,6 +222,8 @@ class Core:
             lead.reclaimer.tenants.values(),
             lead.unplaced,
             observed.set_aside,
+            observed.priorities,
+            observed.sampling,
         )
 
     def _plan(self, now: float, wall: float, suffixes: Iterator[str]) -> Iterator[list[Action]]:
@@ -265,7 +274,7 @@ class Core:
 
     def _versions(self) -> tuple[int, ...]:
         parts = self.observed.inventory, self.leadership.reclaimer, self.observed.set_aside
-        return tuple(each.version for each in parts)
+        return *(each.version for each in parts), self.observed.priorities.lowest
 
     def _replan(self) -> None:
         self.leadership.plan_at = -math.inf

@@ -1,11 +1,10 @@
 """Takes in what the watches show. A standby keeps this much up to date, and nothing else."""
 
 import math
-from collections import Counter
 
 import attrs
 
-from gpupoold.api.names import QoS
+from gpupoold.api.priority_classes import PriorityClass
 from gpupoold.api.records import Borrower, Namespace, Node, Refused, Tenant, Unreadable
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.api.records.storage import StorageObject
@@ -17,11 +16,12 @@ from gpupoold.policy.state.admission import altered
 from gpupoold.policy.state.health import Health
 from gpupoold.policy.state.inventory import Inventory
 from gpupoold.policy.state.ledger import UNKNOWN_SHAPE, Drain, Ledger
+from gpupoold.policy.state.priorities import Priorities
 from gpupoold.policy.state.resources import CustomResources
+from gpupoold.policy.state.sampling import Sampling
 from gpupoold.policy.state.set_aside import Note, SetAside
 from gpupoold.policy.state.watches import Watches
 
-# A QoS level stands for its PriorityClass.
 Record = (
     Tenant
     | Refused
@@ -31,7 +31,7 @@ Record = (
     | StorageObject
     | SchedulerObject
     | CustomResource
-    | QoS
+    | PriorityClass
     | Unreadable
 )
 _Pod = Tenant | Borrower | None
@@ -47,13 +47,14 @@ class Observed:
         self.demands = Demands(self.set_aside)
         self.refusals = Refusals(self.demands)
         self.health = Health()
+        self.priorities = Priorities(self.ledger)
+        self.sampling = Sampling(self.ledger)
         self.resources = CustomResources(namespace)
         self.watches = Watches()
         self.altered: list[Drain] = []  # that are called for; the reader empties it
         self._disowned = set[str]()  # UIDs of our own pods that admission made look like tenants
         self._unfit = set[str]()  # UIDs of pods that their kubelet is bound to refuse
         self._doubt_claims_at = math.inf
-        self._priority_classes = Counter[QoS]()
 
     def update(self, old: Record | None, new: Record | None, now: float) -> Drain | None:
         """Returns the drain that the change is about, if it is about one."""
@@ -79,9 +80,8 @@ class Observed:
             self.ledger.off_node_changes += 1
         elif isinstance(old, Namespace | None) and isinstance(new, Namespace | None):
             self.ledger.namespace_changed(old, new)
-        elif isinstance(old, QoS | None) and isinstance(new, QoS | None):
-            self._priority_classes += Counter([new] if new else [])
-            self._priority_classes -= Counter([old] if old else [])
+        elif isinstance(old, PriorityClass | None) and isinstance(new, PriorityClass | None):
+            self.priorities.changed(old, new)
         return None
 
     def watches_changed(self, watches: Watches) -> None:
@@ -105,13 +105,11 @@ class Observed:
             self._doubt_claims_at = math.inf
             self._volumes_changed(self.ledger.storage.every_pod())
 
-    def missing_priority_classes(self) -> str:
-        return ", ".join(qos.priority_class for qos in QoS if qos not in self._priority_classes)
-
     def tidy(self, now: float) -> None:
         """A standby makes no plan, so it calls this to keep its to-do lists from growing."""
         self.expire(now)
         self.demands.refresh()
+        self.sampling.refresh()
         self.inventory.refresh(now)
         borrowers = self.ledger.live.values()
         self.health.keep_only({each.workload for each in borrowers}, borrowers)

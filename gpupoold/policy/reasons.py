@@ -44,6 +44,17 @@ class Why(Enum):
         None,
         "PriorityClassMissing",
     )
+    LOWEST_CLASS_MISSING = (
+        "a tenant has priority {}, and only PriorityClass {} is below that;"
+        " run `gpupoold manifests | kubectl apply -f -`",
+        Reason.TENANT_RECLAIM,
+        "TenantPriority",
+    )
+    TENANT_AT_LOWEST = (
+        "a tenant has priority {}, which no borrower can be below; raise its PriorityClass by one",
+        Reason.TENANT_RECLAIM,
+        "TenantPriority",
+    )
 
     # Why one borrower is drained.
     FOR_TENANT = "for {}", Reason.TENANT_RECLAIM
@@ -51,6 +62,7 @@ class Why(Enum):
     PREEMPTED = "preempted by the scheduler", Reason.TENANT_RECLAIM
     TENANT_TOOK_ROOM = "a tenant took its room before it was bound", Reason.TENANT_RECLAIM
     TENANT_RESIZED = "a tenant on its node needs its {}", Reason.TENANT_RECLAIM
+    NOT_BELOW_TENANT = "a tenant has priority {}, and would be evicted first", Reason.TENANT_RECLAIM
     POOL_DELETED = "its pool was deleted", Reason.POOL_REMOVED
     NODE_LEFT_POOL = "the node is no longer in the pool", Reason.NODE_UNAVAILABLE
     NODE_SKIPPED = "the node is skipped: {}", Reason.NODE_UNAVAILABLE
@@ -101,6 +113,10 @@ class Why(Enum):
     KUEUE_PREEMPTS = (
         "Kueue may preempt in its ResourceFlavor {}, and would evict a tenant in a borrower's"
         " place; spec.preemption.allowKueueEvictions accepts that"
+    )
+    SAMPLING = (
+        "few nodes are idle, so kube-scheduler's sample could miss a borrower here and evict a"
+        " tenant; see spec.preemption.minCandidateNodesPercentage"
     )
     TAINTED = "spec.tolerations does not cover its taint {}"
 

@@ -1,6 +1,7 @@
 import pytest
 
 from gpupoold.api.names import QoS
+from gpupoold.api.priority_classes import BY_QOS
 from gpupoold.policy.drains import FORCE_AFTER, REST
 from gpupoold.policy.report.overview import pool_facts
 from tests.support.world import MONDAY_NOON, World
@@ -20,7 +21,7 @@ def planned(**spec):
         lambda world: world.tenant("job", 1, node="a"),
         lambda world: world.watches(stale="/api/v1/pods"),
         lambda world: world.workload("chat", 0).think(),
-        lambda world: (world.observe(QoS.LOW, None), world.think()),
+        lambda world: (world.observe(BY_QOS[QoS.LOW], None), world.think()),
     ],
     ids=["paused", "pool deleted", "room taken", "stale", "drained", "class deleted"],
 )

@@ -6,7 +6,8 @@ from datetime import UTC, datetime
 
 import attrs
 
-from gpupoold.api.names import NVIDIA_GPU, QoS
+from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.priority_classes import PRIORITY_CLASSES
 from gpupoold.api.records import Node, Shape, Tenant, Waiting
 from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.workload import InferenceWorkload, WorkloadSpec
@@ -44,7 +45,7 @@ class World:
         self.starts, self.drains, self.events, self.waits = [], [], [], []
         self.statuses, self.timers = {}, {}
         self._suffixes = map(str, itertools.count())
-        for priority_class in QoS:
+        for priority_class in PRIORITY_CLASSES:
             self.observe(None, priority_class)
         self.act(self.core.take_over(self.now))
         for name, gpus in nodes.items():

@@ -5,7 +5,8 @@ from typing import Any
 import attrs
 
 from gpupoold.api import Json
-from gpupoold.api.names import POOL_API, WORKLOAD_API, QoS
+from gpupoold.api.names import POOL_API, WORKLOAD_API
+from gpupoold.api.priority_classes import PRIORITY_CLASSES, PriorityClass
 from gpupoold.api.resources import workload
 from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.status import PoolStatus, WorkloadStatus
@@ -85,7 +86,7 @@ KINDS = (POOL, WORKLOAD, PROFILE)
 
 
 def cluster_manifests() -> list[Json]:
-    return [*map(definition, KINDS), *map(_priority_class, QoS)]
+    return [*map(definition, KINDS), *map(_priority_class, PRIORITY_CLASSES)]
 
 
 def definition(kind: Kind) -> Json:
@@ -147,12 +148,12 @@ def definition(kind: Kind) -> Json:
     }
 
 
-def _priority_class(qos: QoS) -> Json:
+def _priority_class(each: PriorityClass) -> Json:
     return {
         "apiVersion": "scheduling.k8s.io/v1",
         "kind": "PriorityClass",
-        "metadata": {"name": qos.priority_class},
-        "value": qos.priority,
+        "metadata": {"name": each.name},
+        "value": each.value,
         "preemptionPolicy": "Never",
-        "description": f"gpupoold's borrowers of {qos} QoS, which yield to every other pod.",
+        "description": "gpupoold's borrowers, which yield to every other pod.",
     }

@@ -93,6 +93,12 @@ class Preemption:
         "Lend even on nodes where Kueue's topology-aware preemption can evict a tenant in a "
         "borrower's place. Default: false.",
     ] = False
+    min_candidate_nodes_percentage: Annotated[
+        int,
+        "What kube-scheduler's setting of this name is; the lowest of all pools counts. Below "
+        "100, the last idle nodes of a large cluster are not lent. Default: 10.",
+        Field(minimum=0, maximum=100),
+    ] = 10
 
 
 @attrs.frozen

@@ -72,9 +72,11 @@ def _doubt(
     """What keeps a pool from lending although its spec allows it."""
     if sync and sync.connection is Connection.DRAINING:
         return Why.DISCONNECTED(sync.error)
+    if obstacle := observed.priorities.obstacle():
+        return obstacle
     if observed.watches.stale:
         return Why.STALE_CACHE(observed.watches.stale)
-    if missing := observed.missing_priority_classes():
+    if missing := observed.priorities.missing():
         return Why.PRIORITY_CLASS_MISSING(missing)
     secret = pool.spec.hf_token_secret_ref
     if secret and (fault := secrets.get(secret, Why.SECRET_UNCHECKED())):

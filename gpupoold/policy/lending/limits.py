@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from fnmatch import fnmatchcase
 from itertools import product
 
+from gpupoold.api.names import QoS
 from gpupoold.api.records import RESIZABLE, Borrower
 from gpupoold.policy.lending.availability import lead_time
 from gpupoold.policy.lending.snapshot import Snapshot
@@ -27,7 +28,7 @@ def enforce_limits(snapshot: Snapshot) -> tuple[list[Drain], float]:
             drains[borrower.name] = Drain(borrower, cause)
         elif not borrower.ready:
             wake = min(wake, _ready_by(snapshot, borrower))
-    staying, rules = live, [_over_node, _crowded_out, _over_replicas, _over_pool]
+    staying, rules = live, [_above_tenant, _over_node, _crowded_out, _over_replicas, _over_pool]
     if (relisted := snapshot.watches.relisted) is not None:
         # Pods that are gone may still be counted, so the rules that count tenants wait.
         staying = {name: b for name, b in live.items() if b.uid in relisted or not b.uid}
@@ -100,6 +101,13 @@ def _ready_by(snapshot: Snapshot, borrower: Borrower) -> float:
 def _startup_timeout(snapshot: Snapshot, borrower: Borrower) -> float:
     wanted = snapshot.desired.wanted.get(borrower.workload)
     return wanted.workload.startup_timeout if wanted else math.inf
+
+
+def _above_tenant(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
+    """The scheduler would evict that tenant first. These are started again below it."""
+    if (lowest := snapshot.priorities.lowest) <= QoS.CRITICAL.priority:
+        above = (each for each in staying.values() if each.priority >= lowest)
+        yield from (Drain(each, Why.NOT_BELOW_TENANT(lowest)) for each in above)
 
 
 def _over_node(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:

@@ -102,7 +102,8 @@ class Plan:
             pool, node, size = place
             pod = f"{name[:52].rstrip('.-')}-{next(self._suffixes)}"
             closes_at = snapshot.availability[pool.name].closes_at
-            self.starts.append(Start(pod, workload, pool.record, node.name, size, closes_at))
+            rank = snapshot.priorities.of_borrower(workload.qos, beside_tenant=node.gpus.tenant > 0)
+            self.starts.append(Start(pod, workload, pool.record, node.name, size, closes_at, rank))
         elif place := placer.find(workload, after_drains=True) or self._displace(workload):
             self.unplaced[name] = Why.AWAITING_DRAIN()
         else:

@@ -12,7 +12,9 @@ from gpupoold.policy.reclaim.states import WaitingTenant
 from gpupoold.policy.state.health import Health
 from gpupoold.policy.state.inventory import PoolInventory
 from gpupoold.policy.state.ledger import Ledger
+from gpupoold.policy.state.priorities import Priorities
 from gpupoold.policy.state.resources import CustomResources
+from gpupoold.policy.state.sampling import Sampling
 from gpupoold.policy.state.set_aside import SetAside
 from gpupoold.policy.state.watches import Watches
 
@@ -35,3 +37,5 @@ class Snapshot:
     waiting: Collection[WaitingTenant]
     unplaced: Mapping[str, Cause]  # why the last plan left each of these workloads short
     set_aside: SetAside
+    priorities: Priorities
+    sampling: Sampling

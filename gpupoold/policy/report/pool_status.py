@@ -11,21 +11,12 @@ from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.states import WaitingTenant
 from gpupoold.policy.report.conditions import condition, wrong_namespace
+from gpupoold.policy.report.preemption_safe import preemption_safe
 from gpupoold.policy.report.tenants import PUT_OFF, describe_wait
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.settings.units import format_time
 
 _NODES, _TENANTS, _OBJECTS = 50, 20, 20  # the most that a status lists
-_SAMPLED_ABOVE = 100  # nodes, past which kube-scheduler looks at only some when it preempts
-_SAMPLING = (
-    f"above {_SAMPLED_ABOVE} nodes kube-scheduler looks at only some when it preempts, and may"
-    " evict a tenant of lower priority although a borrower would do; set"
-    " minCandidateNodesPercentage: 100 in its DefaultPreemption arguments"
-)
-# Without these, it cannot be told where Kueue preempts.
-_KUEUE_POLICY = [
-    f"{each}.kueue.x-k8s.io" for each in ("clusterqueues", "cohorts", "resourceflavors")
-]
 # These leave a pool Ready: its owner asked for them, or a watch will be back in moments.
 _EXPECTED = (Why.PAUSED, Why.DISABLED, Why.CLOSED, Why.CLOSED_UNTIL, Why.CLOSING, Why.STALE_CACHE)
 
@@ -87,7 +78,7 @@ def _status(
             condition("Lending", gpus.lent > 0, *_next_obstacle(snapshot, pool)),
             _nodes_owned(pool),
             _tenants_visible(snapshot),
-            _preemption_safe(snapshot, pool),
+            preemption_safe(snapshot, pool),
             *_sync_conditions(snapshot),
         ),
     )
@@ -148,29 +139,6 @@ def _tenants_visible(snapshot: Snapshot) -> Condition:
         return condition("TenantsVisible", True, "Watching", "every known scheduler is watched")
     message = f"grant list and watch on {forbidden}, or tenants can wait behind borrowers"
     return condition("TenantsVisible", False, "Forbidden", message)
-
-
-def _preemption_safe(snapshot: Snapshot, pool: PoolInventory) -> Condition:
-    allowed, found = pool.spec.preemption.allow_kueue_evictions, []
-    flavors = ", ".join(sorted({node.preempting_flavor for node in pool.preempting.values()}))
-    kueue = (
-        f"Kueue can evict a tenant in a borrower's place on {len(pool.preempting)} of the nodes"
-        f" (ResourceFlavor {flavors:.300})"
-    )
-    if flavors and allowed:
-        found.append(("KueuePreemption", f"{kueue}; spec.preemption.allowKueueEvictions is true"))
-    if len(snapshot.ledger.nodes) > _SAMPLED_ABOVE and len(snapshot.ledger.priorities) > 1:
-        found.append(("SchedulerSampling", _SAMPLING))
-    if unread := ", ".join(each for each in snapshot.watches.forbidden if each in _KUEUE_POLICY):
-        message = f"Kueue may evict tenants in borrowers' place; grant list and watch on {unread}"
-        found.append(("KueueForbidden", message))
-    if found:
-        return condition("PreemptionSafe", False, found[0][0], "; ".join(m for _, m in found))
-    if flavors:
-        message = f"{kueue}, so they are skipped; spec.preemption.allowKueueEvictions lends them"
-        return condition("PreemptionSafe", True, "KueueNodesSkipped", message)
-    message = "kube-scheduler finds a borrower before it would evict a tenant"
-    return condition("PreemptionSafe", True, "NoSamplingRisk", message)
 
 
 def _sync_conditions(snapshot: Snapshot) -> Iterator[Condition]:

@@ -5,6 +5,7 @@ without end, so it counts as a failure of its workload.
 """
 
 from gpupoold.api.names import QoS
+from gpupoold.api.priority_classes import LOWEST
 from gpupoold.api.records import Borrower, Resources
 
 
@@ -19,7 +20,8 @@ def altered(known: Borrower, seen: Borrower, spare: Resources) -> list[str]:
         grown = ((r, n - known.shape.requests.get(r, 0)) for r, n in seen.shape.requests.items())
         differs |= {
             "owner": seen.pool_uid != known.pool_uid,
-            "priority": seen.priority > QoS.CRITICAL.priority,
+            "priority": seen.priority > QoS.CRITICAL.priority
+            or seen.priority > known.priority == LOWEST.value,
             # A sidecar is welcome if it fits.
             "requests": seen.shape.requests.get(known.resource) != known.gpus
             or any(more > max(spare.get(name, 0), 0) for name, more in grown),

@@ -139,6 +139,7 @@ class Inventory:
         self._set_aside = set_aside
         self._changed = ledger.subscribe()
         self._preempting_flavors: Mapping[str, Selector] = {}
+        self._unlent = frozenset[tuple[str, str]]()
         # By node: its record, and the pools that selected it, each with its hardware there.
         self._selected: dict[str, tuple[Node, list[tuple[PoolInventory, Hashable]]]] = {}
 
@@ -160,6 +161,11 @@ class Inventory:
         if flavors is not self._preempting_flavors and flavors != self._preempting_flavors:
             self._changed.update(self._ledger.nodes)
         self._preempting_flavors = flavors
+
+    def set_unlent(self, unlent: frozenset[tuple[str, str]]) -> None:
+        """The nodes, each with a resource, that kube-scheduler's sample could miss."""
+        self._changed.update(node for node, _ in unlent ^ self._unlent)
+        self._unlent = unlent
 
     def refresh(self, now: float, most: int | None = None) -> bool:
         """Counts up to `most` of the nodes that changed, and says whether that was all."""
@@ -208,6 +214,8 @@ class Inventory:
         flavor = flavor_of(node, self._preempting_flavors) if allocatable and not skip else ""
         if flavor and not pool.spec.preemption.allow_kueue_evictions:
             skip = Why.KUEUE_PREEMPTS(flavor)
+        if not skip and (node.name, resource) in self._unlent:
+            skip = Why.SAMPLING()
         tenant = min(allocatable, info.tenancy.get(resource, 0))
         lent = sum(b.gpus for b in info.live.values() if b.resource == resource)
         leaving = (*info.draining.values(), *info.stuck.values())

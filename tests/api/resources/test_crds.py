@@ -274,6 +274,11 @@ def test_the_priority_classes_are_below_any_tenant_and_never_preempt():
         ("gpupoold-medium", -1000000300, "Never"),
         ("gpupoold-high", -1000000200, "Never"),
         ("gpupoold-critical", -1000000100, "Never"),
+        ("gpupoold-low-beside-tenant", -1000000450, "Never"),
+        ("gpupoold-medium-beside-tenant", -1000000350, "Never"),
+        ("gpupoold-high-beside-tenant", -1000000250, "Never"),
+        ("gpupoold-critical-beside-tenant", -1000000150, "Never"),
+        ("gpupoold-lowest", -2147483648, "Never"),
     ]
 
 
