@@ -1,9 +1,11 @@
 """The replay's judge finds the faults that it is there to find."""
 
+from datetime import datetime
+
 import pytest
 
-from benchmarks.replay_judge import Judge, Life
-from benchmarks.replay_trace import DAY, Job, read_day
+from benchmarks.replay.judge import Judge, Life
+from benchmarks.replay.traces import DAY, Job, read_day, read_philly
 
 NODES = {"a": (2, 100, 100), "b": (2, 100, 100)}
 
@@ -87,3 +89,39 @@ def test_a_day_has_the_gpu_pods_that_ran_in_it(tmp_path):
     ]
     (trace := tmp_path / "pods.csv").write_text("\r\n".join(rows), encoding="utf-8-sig")
     assert read_day(trace, 1) == [Job("already", 1, 1, 2, -5, 30), Job("during", 8, 1, 2, 10, 60)]
+
+
+def test_philly_has_gangs_and_lays_later_days_over_the_first(tmp_path):
+    rows = [
+        "timestamp,duration,num_gpus,gpu_time,cluster",
+        "2017-10-02 00:00:30,60.0,24,0,ee9e8c",
+        "2017-09-30 23:59:00,100.0,2,0,ee9e8c",
+        "2017-09-30 23:00:00,100.0,2,0,ee9e8c",
+        "2017-10-01 01:00:00,100.0,2,0,other",
+    ]
+    (trace := tmp_path / "philly.csv").write_text("\n".join(rows))
+
+    def read(layers):
+        jobs = read_philly(trace, datetime.fromisoformat("2017-10-01"), 1, layers)
+        return [(job.pods, job.gpus, job.arrives, job.lasts) for job in jobs]
+
+    assert read(1) == [(1, 2, -60, 40)]
+    assert read(2) == [(1, 2, -60, 40), (3, 8, 30, 60)]
+
+
+def test_a_node_is_empty_while_no_tenant_is_on_it():
+    assert judged(tenant(1, node="a", bound=0, gone=25)).empty_nodes() == 1.75
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"),
+    [
+        pytest.param([], True, id="the other node had only borrowers"),
+        pytest.param([tenant(1, node="b", bound=0)], False, id="it had a tenant too"),
+        pytest.param([tenant(2, 8, nominations={"b": 9})], False, id="it was promised"),
+    ],
+)
+def test_an_eviction_is_blamed_on_borrowers_if_the_preemptor_fitted_but_for_them(others, expected):
+    evicted = tenant(2, node="a", bound=0, deleting=10, gone=11, drained_by="scheduler")
+    judge = judged(evicted, tenant(2, 9, nominations={"a": 10.01}), *others)
+    assert [judge.is_in_borrowers_place(each) for each in judge.evictions] == [expected]

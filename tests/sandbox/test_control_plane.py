@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks.replay_arm import most_allocated
+from benchmarks.replay.arm import most_allocated
 from gpupoold.kube.client import ApiError, Client
 from gpupoold.sandbox.cluster import path_to
 from gpupoold.sandbox.control_plane import ControlPlane

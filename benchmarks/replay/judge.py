@@ -26,6 +26,7 @@ class Life:
     deleting: float = NEVER
     gone: float = NEVER
     drained_by: str = ""  # the user of the first delete
+    nominations: dict[str, float] = attrs.Factory(dict)  # when it first had each node
 
     def waits(self, at: float) -> bool:
         return self.created <= at < min(self.bound, self.gone)
@@ -45,6 +46,10 @@ class Judge:
         self.tenants = [life for life in lives if not life.borrower]
         self.borrowers = [life for life in lives if life.borrower]
         self.drains = [b for b in self.borrowers if b.bound < b.deleting < NEVER]
+        self.evictions = [t for t in self.tenants if t.drained_by == "scheduler"]
+        self._held: dict[int, Rooms] = {}
+        ends = (step for t in self.tenants for step in (t.bound, t.gone))
+        self._tenant_moments = sorted({step for step in ends if step < NEVER})
         steps = (step for p in lives for step in (p.created, p.bound, p.deleting, p.gone))
         self._moments = sorted({step for step in steps if step < NEVER})
 
@@ -64,7 +69,7 @@ class Judge:
         first, last = (bisect.bisect_left(self._moments, t) for t in (tenant.created, until))
         behind_borrowers = behind_tenants = 0.0
         for at, then in itertools.pairwise([*self._moments[first:last], until]):
-            rooms = _less(self.nodes, (t for t in self.tenants if t.holds(at)))
+            rooms = self._left_by_tenants(at)
             if not _fits_somewhere(tenant.size, rooms):
                 behind_tenants += then - at
             elif not _fits_somewhere(
@@ -72,6 +77,34 @@ class Judge:
             ):
                 behind_borrowers += then - at
         return behind_borrowers, behind_tenants
+
+    def empty_nodes(self) -> float:
+        """How many nodes had no tenant, on average."""
+        inside = (at for at in self._tenant_moments if self.start < at < self.end)
+        total = 0.0
+        for at, then in itertools.pairwise([self.start, *inside, self.end]):
+            rooms = self._left_by_tenants(at)
+            total += (then - at) * sum(rooms[node] == size for node, size in self.nodes.items())
+        return total / (self.end - self.start)
+
+    def is_in_borrowers_place(self, evicted: Life) -> bool:
+        """Whether the tenant that took its node would have fitted but for borrowers.
+
+        Room is not counted if a tenant that was nominated earlier is on its way there.
+        """
+        at = evicted.deleting
+        takers = [t for t in self.tenants if evicted.node in t.nominations]
+        if not takers:
+            return False
+        taker = min(takers, key=lambda t: abs(t.nominations[evicted.node] - at))
+        at = math.nextafter(min(at, taker.nominations[evicted.node]), 0)
+        rooms = dict(self._left_by_tenants(at))
+        for other in self.tenants:
+            earlier = [(since, node) for node, since in other.nominations.items() if since < at]
+            if other is not taker and other.waits(at) and earlier:
+                _, node = max(earlier)
+                rooms[node] = _minus(rooms[node], other.size)
+        return _fits_somewhere(taker.size, rooms)
 
     def is_needless(self, drain: Life, lag: float = 0) -> bool:
         """Whether clearing its node would have let no more waiting tenants in.
@@ -96,6 +129,11 @@ class Judge:
     def is_unused(self, drain: Life) -> bool:
         """With hindsight: none of the tenants that were waiting went to its node."""
         return not any(t.node == drain.node and t.waits(drain.deleting) for t in self.tenants)
+
+    def _left_by_tenants(self, at: float) -> Rooms:
+        if (index := bisect.bisect_right(self._tenant_moments, at)) not in self._held:
+            self._held[index] = _less(self.nodes, (t for t in self.tenants if t.holds(at)))
+        return self._held[index]
 
     def _gpu_time(self, pod: Life, since: float, until: float) -> float:
         return pod.size[0] * max(0, min(until, self.end) - max(since, self.start))

@@ -17,13 +17,15 @@ import attrs
 import click
 
 from benchmarks.common import Figure, percentile, plot, report
-from benchmarks.replay_arm import GPUS, KUBELET_SPEED, STRANDED_AFTER, Arm, Outcome, play
-from benchmarks.replay_judge import NEVER, Judge, Life
-from benchmarks.replay_trace import DAY, Job, read_day
+from benchmarks.replay.arm import KUBELET_SPEED, STRANDED_AFTER, Arm, Outcome, play
+from benchmarks.replay.judge import NEVER, Judge
+from benchmarks.replay.measures import added_waits, arrivals, evidence
+from benchmarks.replay.traces import DAY, NODE_GPUS, Trace, read_day
 from gpupoold.cli.options import FILE
 from gpupoold.sandbox.binaries import find_binaries
 from gpupoold.telemetry.logs import configure_logs
 
+NODES = 9
 LOADING = 120  # seconds of the trace that a real engine might take to load its model
 DECISION_LAG = 0.1  # real seconds from the operator's decision until the watch shows its delete
 
@@ -40,7 +42,7 @@ def main(trace: Path, day: int, seconds: float) -> None:
         raise click.UsageError(f"{trace} is not a pod list of the trace: {error!r}") from None
     if not any(job.arrives >= 0 for job in jobs):
         raise click.UsageError(f"no GPU pod arrives on day {day}")
-    outcomes = asyncio.run(_play_all(jobs, seconds))
+    outcomes = asyncio.run(_play_all(Trace(jobs, NODES), seconds))
     figures = [Figure("tenants that arrive", sum(job.arrives >= 0 for job in jobs))]
     for arm, outcome in outcomes.items():
         own = _queueing(outcome)
@@ -58,21 +60,17 @@ def main(trace: Path, day: int, seconds: float) -> None:
         "day": day,
         "compression": DAY / seconds,
         "kubelet_speed": KUBELET_SPEED,
-        "arms": {str(arm): _evidence(outcome) for arm, outcome in outcomes.items()},
+        "arms": {str(arm): evidence(outcome) for arm, outcome in outcomes.items()},
     }
     sys.exit(not report("replay", figures, details))
 
 
-async def _play_all(jobs: list[Job], seconds: float) -> dict[Arm, Outcome]:
+async def _play_all(trace: Trace, seconds: float) -> dict[Arm, Outcome]:
     binaries, outcomes = await find_binaries(), {}
     for arm in (Arm(lending, preempts) for preempts in (True, False) for lending in (False, True)):
         print(f"Playing: {arm}", file=sys.stderr)
-        outcomes[arm] = await play(binaries, arm, jobs, seconds)
+        outcomes[arm] = await play(binaries, arm, trace, seconds)
     return outcomes
-
-
-def _arrivals(judge: Judge) -> list[Life]:
-    return [tenant for tenant in judge.tenants if tenant.created >= judge.start]
 
 
 def _trace_seconds(judge: Judge) -> float:
@@ -89,13 +87,10 @@ def _lending(judge: Judge) -> list[Figure]:
 
 
 def _waits(outcome: Outcome, baseline: Outcome) -> list[Figure]:
-    def waits(run: Outcome) -> dict[str, float]:
-        return {t.name: min(t.bound, run.stopped) - t.created for t in _arrivals(run.judge)}
-
-    before, judge = waits(baseline), outcome.judge
-    behind = [judge.waits(tenant, outcome.stopped)[0] for tenant in _arrivals(judge)]
+    judge = outcome.judge
+    behind = [judge.waits(tenant, outcome.stopped)[0] for tenant in arrivals(judge)]
     spreads = {
-        "added tenant wait": [wait - before[name] for name, wait in waits(outcome).items()],
+        "added tenant wait": added_waits(outcome, baseline),
         "wait behind borrowers": behind,
     }
     return [
@@ -127,21 +122,11 @@ def _drains(judge: Judge) -> list[Figure]:
 def _queueing(outcome: Outcome) -> list[Figure]:
     """Lending changes where tenants land, and so how long large ones wait for a whole node."""
     judge = outcome.judge
-    waits = [judge.waits(tenant, judge.end)[1] for tenant in _arrivals(judge)]
+    waits = [judge.waits(tenant, judge.end)[1] for tenant in arrivals(judge)]
     return [
         Figure("tenants that waited for other tenants", sum(wait > 0 for wait in waits)),
         Figure("their waits in all, in trace time", sum(waits) * _trace_seconds(judge) / 3600, "h"),
     ]
-
-
-def _evidence(outcome: Outcome) -> dict:
-    """Enough to trace any figure back to its pods."""
-    judge = outcome.judge
-    pods = [
-        attrs.asdict(life, filter=lambda _, value: value != NEVER)
-        for life in (*judge.tenants, *judge.borrowers)
-    ]
-    return {"start": judge.start, "end": judge.end, "pods": pods, "log": outcome.operator_log}
 
 
 def _draw(judges: dict[Arm, Judge]) -> None:
@@ -155,7 +140,7 @@ def _draw(judges: dict[Arm, Judge]) -> None:
                 for at in moments
             ]
             axes.stackplot(hours, held, lent, labels=["held by tenants", "lent"])
-            axes.set(title=str(arm), xlabel="hour", xlim=(0, 24), ylim=(0, GPUS))
+            axes.set(title=str(arm), xlabel="hour", xlim=(0, 24), ylim=(0, NODES * NODE_GPUS))
         panels[0].set_ylabel("GPUs")
         panels[0].legend(loc="lower left", frameon=True)
 

@@ -1,0 +1,1 @@
+"""Public traces of GPU jobs, replayed with and without lending."""
