@@ -26,15 +26,15 @@ class Workload:
 
 @attrs.frozen
 class Device:
-    """What one unit of a node's GPU resource is: a card, or a MIG slice. None is "unknown"."""
+    """What one unit of a node's GPU resource is: a card or a part of one. None is "unknown"."""
 
     vendor: str = "nvidia"
     product: str = ""
     vram: int | None = None  # bytes
     capability: tuple[int, int] | None = None
     tflops: float | None = None
-    share: float = 1  # of its card's compute
-    sliced: bool = False
+    share: float = 1  # of its card's compute; 0 for a part of unknown size
+    sliced: bool = False  # by MIG
 
 
 @attrs.frozen

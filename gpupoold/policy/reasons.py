@@ -144,6 +144,7 @@ class Why(Enum):
     WRONG_VENDOR = "needs vendor {}; the idle cards are {}"
     NO_IMAGE = "needs spec.image to run on {} cards"
     WRONG_GPU_MODEL = "needs gpuModel {}; an idle card is {}"
+    PART_OF_CARD = "needs gpuModel {}; an idle GPU is a part of one: set resources.vram to use it"
     UNLABELLED = "needs {}; no label of the idle nodes gives their {}"
     UNKNOWN_CARD = "needs {:g} TFLOPS a card; {} is not in the table: add it to operator.cards"
     CARD_TOO_OLD = "needs compute capability {}; the newest idle card has {}.{}"

@@ -82,6 +82,12 @@ NVIDIA = {"product": "A100-SXM4-40GB-MIG-1c.3g.20gb", "memory": "19968", "comput
 CARD_LABELS = [
     {f"nvidia.com/gpu.{key}": value for key, value in NVIDIA.items()},
     {"amd.com/gpu.product-name": "AMD_Instinct_MI300X_OAM", "amd.com/gpu.vram": "192G"},
+    {"amd.com/gpu.vram": "24G", "amd.com/compute-memory-partition": "cpx_nps4"},
+    {"nvidia.com/gpu.product": "NVIDIA-A10-1-4Q", "nvidia.com/gpu.memory": "4096"},
+    {
+        "node.kubernetes.io/instance-type": "g6f.2xlarge",
+        "karpenter.k8s.aws/instance-gpu-memory": "5722",
+    },
     {"node.kubernetes.io/instance-type": "p5.48xlarge", "nvidia.com/gpu.compute.minor": "0"},
     {
         "cloud.google.com/gke-accelerator": "nvidia-tesla-a100",

@@ -12,7 +12,7 @@ from gpupoold.api.resources.workload import Allocation, Bounds, Resources, Workl
 from gpupoold.api.start import Device, Size, Workload
 from gpupoold.borrower.record import borrower_shape
 from gpupoold.engines.vllm import VLLM
-from gpupoold.policy.cards import CARDS, MIB, Card, identify, is_model, parse_capability
+from gpupoold.policy.cards import CARDS, MIB, Card, identify, is_model, is_vgpu, parse_capability
 from gpupoold.policy.reasons import Cause, Why
 
 _MOST_MEMORY_FRACTION = 0.95  # the driver and the CUDA context need the rest
@@ -86,6 +86,10 @@ def _kind_misses(spec: WorkloadSpec, device: Device) -> Iterator[Miss]:
         yield _unlabelled(f"gpuModel {spec.gpu_model}", "product")
     if spec.gpu_model and not is_model(device.product, spec.gpu_model):
         yield Miss(Why.WRONG_GPU_MODEL(spec.gpu_model, device.product), _Distance.KIND - 1)
+    # A model's name alone is a way to ask for its memory, which a part of it does not have.
+    is_part = device.share < 1 and not device.sliced
+    if spec.gpu_model and is_part and not (_states_size(spec) or is_vgpu(spec.gpu_model)):
+        yield Miss(Why.PART_OF_CARD(spec.gpu_model), _Distance.KIND - 1)
 
 
 def _capability_misses(allocation: Allocation, device: Device) -> Iterator[Miss]:
@@ -102,7 +106,9 @@ def _capability_misses(allocation: Allocation, device: Device) -> Iterator[Miss]
 
 def _compute_misses(resources: Resources, device: Device) -> Iterator[Miss]:
     if percent := _request(resources.compute_percent):
-        if (share := 100 * device.share) < percent:
+        if not device.share:
+            yield _unlabelled(f"{percent:g}% of a card", "share of one")
+        elif (share := 100 * device.share) < percent:
             yield Miss(Why.SLICE_TOO_SMALL(percent, share), _Distance.COMPUTE + 1 - share / percent)
     elif tflops := _request(resources.tflops):
         if not device.product:
@@ -137,9 +143,13 @@ def _request(bounds: Bounds | None) -> float:
     return (bounds and bounds.limit) or 0
 
 
+def _states_size(spec: WorkloadSpec) -> bool:
+    return bool(spec.resources) or any(each.min_vram for each in spec.allocations or ())
+
+
 def _card_rank(spec: WorkloadSpec, device: Device) -> tuple[float, float]:
     # Small cards are preferred only for a workload that says how much it needs.
-    if not spec.resources and not any(each.min_vram for each in spec.allocations or ()):
+    if not _states_size(spec):
         return 0, 0
     return device.vram or math.inf, device.tflops or math.inf
 

@@ -1,7 +1,7 @@
 """Which nodes a pool selects."""
 
 from gpupoold.api.records import Labels, Node
-from gpupoold.policy.cards import product_of
+from gpupoold.policy.cards import product_of, words_of
 
 PRODUCT = "nvidia.com/gpu.product"
 
@@ -14,6 +14,7 @@ def selects(selector: Labels, node: Node) -> bool:
 
 
 def _is_product(node: Node, name: str) -> bool:
-    """Whole tokens only: B200 names NVIDIA-B200, but not NVIDIA-GB200."""
+    """Whole words, in order: B200 names NVIDIA-B200, but not NVIDIA-GB200."""
     product = product_of(node.labels)  # a cloud's own labels stand in for a missing one
-    return bool(product) and f"-{name}-" in f"-{product}-"
+    wanted, words = " ".join(words_of(name)), " ".join(words_of(product))
+    return bool(wanted) and f" {wanted} " in f" {words} "
