@@ -1,5 +1,6 @@
 """Turns nodes into records."""
 
+import re
 import sys
 
 import msgspec
@@ -8,7 +9,8 @@ from gpupoold.api.records import Node, Taint
 from gpupoold.kube.wire import Condition, Meta, Wire
 from gpupoold.objects.shapes import Quantities, read_resources
 
-_ANNOTATIONS = ("hami.io/node-nvidia-register",)
+# Where HAMi, under its old name too, and Volcano list the cards that they share, of any vendor.
+_REGISTER = re.compile(r"(hami\.io|4pd\.io|volcano\.sh)/node-.*register")
 _PRESSURES = ("MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
 
 
@@ -36,7 +38,7 @@ def read_node(node: NodeObject) -> Node:
         allocatable=read_resources(node.status.allocatable),
         labels={sys.intern(key): sys.intern(value) for key, value in meta.labels.items()},
         # Only their presence matters, and their values change with every heartbeat.
-        annotations={key: "" for key in _ANNOTATIONS if key in meta.annotations},
+        annotations={key: "" for key in meta.annotations if _REGISTER.match(key)},
         taints=node.spec.taints,
         ready="Ready" in holding,
         cordoned=node.spec.unschedulable,

@@ -12,7 +12,7 @@ AMD = "amd.com/gpu"
 
 
 async def reasons(cluster):
-    notes = (await cluster.status(pool()))["nodes"]
+    notes = (await cluster.status(pool())).get("nodes", [])
     return {each["name"]: each["message"] for each in notes if each["reason"] == "Skipped"}
 
 
@@ -54,6 +54,38 @@ async def test_borrowers_leave_a_node_that_becomes_shared_or_doomed_and_status_s
     await eventually(explained, sorted(doomed))
     await cluster.delete(arrivals["tensorfusion"])
     await cluster.lent(1, node="tensorfusion")
+
+
+async def test_only_cards_that_are_known_to_be_whole_and_free_are_lent(cluster):
+    aws = "karpenter.k8s.aws/instance-gpu"
+
+    def l4(name, offered, mib):
+        labels = {f"{aws}-name": "l4", f"{aws}-count": "1", f"{aws}-memory": mib}
+        return node(name, 0, allocatable={o.GPU: offered}, labels=labels)
+
+    mi300x = {"amd.com/gpu.product-name": "AMD_Instinct_MI300X_OAM", "amd.com/gpu.vram": "192G"}
+    hami = {"hami.io/node-amd-register": "[]"}
+    await cluster.create(
+        node("amd", 1, resource=AMD, labels=mi300x),
+        node("hami", 10, resource=AMD, labels=mi300x, annotations=hami),
+        l4("whole", "1", "22888"),
+        l4("quarter", "1", "5722"),
+        l4("replicated", "4", "22888"),
+        node("mig", 1, labels={"nvidia.com/mig.config.state": "pending"}),
+        node("held", 1, allocatable={"example.com/gpu-share": "10"}),
+        tenant("sharer", 1, resource="example.com/gpu-share", nodeName="held"),
+        pool(),
+        pool("instinct", resourceName=AMD, nodeSelector={"nvidia.com/gpu.product": "MI300X"}),
+        workload("chat", 20, allocations=[{"gpus": 1, "minVRAM": "20Gi"}]),
+    )
+    await cluster.operator()
+    assert {each["spec"]["nodeName"] for each in await cluster.lent(2)} == {"amd", "whole"}
+    assert set(await eventually(lambda: reasons(cluster))) == {"hami", "held", "mig", "replicated"}
+
+    await cluster.patch(
+        node("mig"), metadata={"labels": {"nvidia.com/mig.config.state": "success"}}
+    )
+    assert {each["spec"]["nodeName"] for each in await cluster.lent(3)} == {"amd", "whole", "mig"}
 
 
 async def test_amd_cards_mig_slices_and_cloud_nodes_are_lent_and_given_back(cluster):

@@ -8,7 +8,8 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.selectors import matches, untolerated
 from gpupoold.policy.state.ledger import UNKNOWN_SHAPE
-from gpupoold.policy.state.sharing import sharing_of
+from gpupoold.policy.state.reconfiguration import reconfiguration_of
+from gpupoold.policy.state.sharing import sharing_of, uncounted
 
 FUSION_COMPONENT = "tensor-fusion.ai/component"
 
@@ -27,8 +28,8 @@ def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> Cause |
         return Why.OPTED_OUT()
     if cause := _unavailable(node):
         return cause
-    if sharing := sharing_of(node):
-        return Why.GPUS_SHARED(sharing)
+    if cause := reconfiguration_of(node) or sharing_of(node, pool.spec.resource_name):
+        return cause
     for tenant in tenants:
         if tenant.shape is UNKNOWN_SHAPE:
             return Why.HELD_BY_UNREADABLE()
@@ -37,6 +38,8 @@ def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> Cause |
         # A claim beside a plain request is for something else, such as an NVLink domain.
         if tenant.claims_devices and pool.spec.resource_name not in tenant.shape.requests:
             return Why.HELD_THROUGH_DRA()
+        if other := uncounted(tenant.shape.requests, pool.spec.resource_name):
+            return Why.HELD_THROUGH_RESOURCE(other)
     tolerations = (Toleration(pool.spec.resource_name, "Exists"), *pool.spec.tolerations)
     taint = untolerated(node, tolerations)
     return Why.TAINTED(taint.key) if taint else None
