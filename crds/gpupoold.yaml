@@ -35,6 +35,9 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Overlap
+      type: string
+      jsonPath: .status.conditions[?(@.reason=="Overlap")].message
     - name: Lent
       type: integer
       jsonPath: .status.lent
@@ -79,6 +82,53 @@ spec:
                 x-kubernetes-validations:
                 - rule: self.all(key, size(key) <= 317 && key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
                   message: every key must be like zone or nvidia.com/gpu.product
+              nodeExpressions:
+                description: Conditions on labels that a node must also meet. Values of nvidia.com/gpu.product
+                  match as in nodeSelector.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - key
+                  - operator
+                  properties:
+                    key:
+                      description: The label's key.
+                      type: string
+                      maxLength: 317
+                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                    operator:
+                      description: How the label must relate to values. NotIn also matches a node without
+                        the label.
+                      type: string
+                      enum:
+                      - In
+                      - NotIn
+                      - Exists
+                      - DoesNotExist
+                    values:
+                      description: For In and NotIn.
+                      type: array
+                      items:
+                        type: string
+                        pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                      maxItems: 256
+                  x-kubernetes-validations:
+                  - rule: '!(self.operator in [''In'', ''NotIn'']) || (has(self.values) && size(self.values)
+                      > 0)'
+                    message: is required when operator is In or NotIn
+                    fieldPath: .values
+                  - rule: self.operator in ['In', 'NotIn'] || !has(self.values) || size(self.values) ==
+                      0
+                    message: must be empty when operator is Exists or DoesNotExist
+                    fieldPath: .values
+                maxItems: 32
+              precedence:
+                description: 'Of the pools that select a node, the highest gets it, and then the oldest.
+                  Default: 0.'
+                type: integer
+                minimum: -2147483648
+                maximum: 2147483647
               resourceName:
                 description: 'The extended resource that is lent. Default: nvidia.com/gpu.'
                 type: string

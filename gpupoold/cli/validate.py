@@ -15,6 +15,7 @@ from gpupoold.cli.week import open_hours, week_grid
 from gpupoold.objects.files import Declaration, manifest_files, read_declarations
 from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.advice import advise
+from gpupoold.policy.report.overlap import overlaps
 from gpupoold.settings.files import FileError, name_of
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
@@ -40,6 +41,7 @@ def command(files: tuple[Path, ...], filename: tuple[Path, ...], output: str) ->
     paths = files + filename
     objects = [each for path in manifest_files(paths) for each in _check_file(path)]
     _check_together(objects)
+    _check_pools(objects)
     if all(each.result == "skipped" for each in objects):
         nothing = Problem("", "no GPUPool, InferenceWorkload or InferenceProfile found")
         objects.append(Declaration(file=", ".join(map(name_of, paths)), errors=[nothing]))
@@ -94,6 +96,16 @@ def _check_together(objects: list[Declaration]) -> None:
                 resolve(record.name, record.spec, near)
             except Invalid as error:
                 each.errors += error.problems
+
+
+def _check_pools(objects: list[Declaration]) -> None:
+    last = {each.record.uid: each for each in objects if each.record}  # it replaces the others
+    pools = [each.record for each in last.values() if isinstance(each.record, GPUPool)]
+    for pool, problem in overlaps(pools):
+        last[pool.uid].warnings.append(problem)
+    for pool in pools:
+        if pool.pause and pool.pause.problem:
+            last[pool.uid].warnings.append(Problem(pool.pause.source, pool.pause.problem))
 
 
 def _as_json(each: Declaration) -> Json:

@@ -100,5 +100,7 @@ class Leader:
                 case actions.SetStatus(statuses):
                     self._status.update(statuses)
                     self._secrets.notice_changes()
+                case actions.NodesLost():
+                    self._recorder.record_loss(action)
                 case actions.Rescaled():
                     log.info("recommendation changed", **action._asdict())

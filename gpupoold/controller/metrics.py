@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from gpupoold.api.names import DrainReason
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.status import PoolStatus
 from gpupoold.controller.informers import Informers
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.policy.actions import Action, DrainEnded, Event, SetStatus, Statuses, TenantBound
 from gpupoold.policy.core import Core
 from gpupoold.policy.reasons import Why
+from gpupoold.policy.report.conditions import true_since
 from gpupoold.telemetry.metrics import Metrics
 
 _SECONDS = (0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 45, 60, 120, 300)
@@ -60,6 +62,7 @@ class OperatorMetrics:
         )
         gauge("gpupoold_gpus", "GPUs by state", self._gpus)
         gauge("gpupoold_pool_phase", "1 for each pool's present phase", self._phases)
+        gauge("gpupoold_pool_paused_seconds", "For how long a pool has been paused", self._pauses)
         gauge("gpupoold_watch_age_seconds", "Since a watch last showed life", self._watch_ages)
         for kind in ("events", "lists", "failures"):
             total(f"gpupoold_watch_{kind}", f"Informers' {kind}", partial(self._watch_counts, kind))
@@ -119,6 +122,12 @@ class OperatorMetrics:
             if isinstance(status := self._statuses.get(pool.record.uid), PoolStatus):
                 for phase in ("Active", "Draining", "Inactive", "Invalid"):
                     yield int(phase == status.phase), {"pool": name, "phase": phase}
+
+    def _pauses(self) -> Iterator[_Sample]:
+        """From the stored status, so that every replica agrees and a restart resets nothing."""
+        for name, pool in self._core.observed.resources.served(GPUPool).items():
+            since = true_since(pool, "Paused")
+            yield max(0, time.time() - since) if since else 0, {"pool": name}
 
     def _watch_ages(self) -> Iterator[_Sample]:
         for informer in self._informers.all:

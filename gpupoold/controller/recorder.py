@@ -8,7 +8,7 @@ from gpupoold.controller.writer import Writer
 from gpupoold.kube.client import ApiError
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.objects.events import pool_event
-from gpupoold.policy.actions import Event
+from gpupoold.policy.actions import Event, NodesLost
 
 log = structlog.get_logger(__name__)
 
@@ -44,11 +44,16 @@ class Recorder:
             gpus=borrower.gpus,
             detail=str(cause),
         )
+        message = f"{borrower.name} on {borrower.node}: {cause}"
+        self._add(borrower.pool, borrower.pool_uid, reason, message, warning=warning)
+
+    def record_loss(self, lost: NodesLost) -> None:
+        """The status writer logs it."""
+        self._add(lost.pool.name, lost.pool.uid, "Overlap", lost.message, warning=lost.warning)
+
+    def _add(self, pool: str, uid: str, reason: str, message: str, *, warning: bool) -> None:
         if len(self._unsent) < _BACKLOG:
-            message = f"{borrower.name} on {borrower.node}: {cause}"
-            event = pool_event(
-                self._namespace, borrower.pool, borrower.pool_uid, reason, message, warning=warning
-            )
+            event = pool_event(self._namespace, pool, uid, reason, message, warning=warning)
             self._unsent[event["metadata"]["name"]] = event
             self.queue.add(event["metadata"]["name"])
 

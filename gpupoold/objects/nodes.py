@@ -5,6 +5,7 @@ import sys
 
 import msgspec
 
+from gpupoold.api import opt_outs
 from gpupoold.api.records import Node, Taint
 from gpupoold.kube.wire import Condition, Meta, Wire
 from gpupoold.objects.shapes import Quantities, read_resources
@@ -38,7 +39,8 @@ def read_node(node: NodeObject) -> Node:
         allocatable=read_resources(node.status.allocatable),
         labels={sys.intern(key): sys.intern(value) for key, value in meta.labels.items()},
         # Only their presence matters, and their values change with every heartbeat.
-        annotations={key: "" for key in meta.annotations if _REGISTER.match(key)},
+        annotations={key: "" for key in meta.annotations if _REGISTER.match(key)}
+        | {key: meta.annotations[key] for key in opt_outs.KEYS if key in meta.annotations},
         taints=node.spec.taints,
         ready="Ready" in holding,
         cordoned=node.spec.unschedulable,

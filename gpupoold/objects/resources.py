@@ -3,16 +3,20 @@
 from contextlib import suppress
 from typing import Any, TypeVar
 
+import attrs
+
 from gpupoold.api import Json
-from gpupoold.api.names import PAUSED
 from gpupoold.api.resources.crds import POOL, PROFILE, WORKLOAD, Kind
-from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
 from gpupoold.api.schema.convert import Invalid, structure
 from gpupoold.api.schema.fields import members, unwrap
 from gpupoold.kube.wire import Meta, Wire
+from gpupoold.objects.pauses import read_pause
 
 R = TypeVar("R", GPUPool, InferenceWorkload, InferenceProfile)
+
+_SELECTION = "nodeSelector", "nodeExpressions", "precedence", "resourceName"
 
 
 class CustomObject(Wire):
@@ -23,15 +27,24 @@ class CustomObject(Wire):
 
 def read_pool(wire: CustomObject) -> GPUPool:
     meta = wire.metadata
-    return _read(
+    pool = _read(
         GPUPool,
         POOL,
         wire,
         created=meta.created,
-        # A pause must work even if it is spelled `True` or `yes`.
-        paused=meta.annotations.get(PAUSED, "").strip().lower() not in ("", "false"),
+        pause=read_pause(meta),
         deleting=meta.deletion_timestamp is not None,
     )
+    return attrs.evolve(pool, selection_invalid=bool(pool.problem) and not _selects(wire.spec))
+
+
+def _selects(spec: Any) -> bool:
+    """Whether an invalid spec still says which nodes it is for."""
+    if isinstance(spec, dict):
+        with suppress(Invalid):
+            structure({name: spec.get(name) for name in _SELECTION}, PoolSpec)
+            return True
+    return False
 
 
 def read_workload(wire: CustomObject) -> InferenceWorkload:

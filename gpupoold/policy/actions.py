@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpupoold.api.records import Borrower
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.status import PoolStatus, WorkloadStatus
 from gpupoold.api.start import Start
 from gpupoold.policy.reasons import Cause
@@ -43,6 +44,14 @@ class Event(NamedTuple):
     cause: Cause
 
 
+class NodesLost(NamedTuple):
+    """Tell people that the nodes which other pools have of this one's are not as before."""
+
+    pool: GPUPool
+    message: str
+    warning: bool
+
+
 class DrainEnded(NamedTuple):
     seconds: float
 
@@ -59,4 +68,6 @@ class Rescaled(NamedTuple):
     load: float
 
 
-Action = Create | Delete | SetTimer | SetStatus | Event | DrainEnded | TenantBound | Rescaled
+Action = (
+    Create | Delete | SetTimer | SetStatus | Event | NodesLost | DrainEnded | TenantBound | Rescaled
+)

@@ -36,6 +36,7 @@ from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.observed import Observed, Record
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.reclaimer import Reclaimer
+from gpupoold.policy.report.overlap import Losses
 from gpupoold.policy.report.pool_status import pool_statuses
 from gpupoold.policy.report.workload_status import workload_statuses
 from gpupoold.policy.settings import OperatorSettings
@@ -64,6 +65,7 @@ class Leadership:
     secrets: Secrets = attrs.Factory(dict)
     availability: Mapping[str, Availability] = attrs.Factory(dict)
     unplaced: Mapping[str, Cause] = attrs.Factory(dict)
+    losses: Losses = attrs.Factory(Losses)
     resumed: bool = False  # the cooldowns of an earlier leader
     planned: tuple[int, ...] | None = None  # the versions that the last plan saw
     plan_at: float = -math.inf  # when the next one is due in any case
@@ -244,9 +246,10 @@ class Core:
         self.catch_up(now)
         lead.desired.stable |= plan.rolled_out
         lead.unplaced, lead.planned = plan.unplaced, self._versions()
-        changes = (each.wake - wall for each in lead.availability.values() if each.next_change)
+        changes = (each.wake - wall for each in lead.availability.values() if each.wake < math.inf)
         sleep = min([LONGEST_SLEEP, *(min(seconds, _CLOCK_CHECK) for seconds in changes)])
         lead.plan_at = min(deadline, plan.wake, now + sleep)
+        yield [*lead.losses.news(snapshot.pools.values())]
         if lead.sync and not lead.sync.tried:  # a restart is no failed sync, so status stands
             yield [SetStatus({})]
         else:

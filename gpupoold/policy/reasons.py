@@ -8,7 +8,6 @@ from enum import Enum, unique
 
 import attrs
 
-from gpupoold.api import names
 from gpupoold.api.names import DrainReason as Reason
 
 _SECRET = "spec.hfTokenSecretRef"
@@ -21,7 +20,8 @@ class Why(Enum):
     # Why a pool starts no borrower.
     POOL_DELETING = "the pool is being deleted", Reason.POOL_REMOVED, "Removed"
     POOL_INVALID = "{}", Reason.INFERENCE_DISABLED, "Invalid"
-    PAUSED = f"the annotation {names.PAUSED} is set", Reason.INFERENCE_DISABLED, "Paused"
+    PAUSED = "the {} is set", Reason.INFERENCE_DISABLED, "Paused"
+    PAUSED_UNTIL = "the {} is set until {}", Reason.INFERENCE_DISABLED, "Paused"
     DISABLED = "spec.workloads.inference is not true", Reason.INFERENCE_DISABLED, "Disabled"
     CLOSED = "the schedule is closed", Reason.SCHEDULE_INACTIVE, "Closed"
     CLOSED_UNTIL = "the schedule is closed until {}", Reason.SCHEDULE_INACTIVE, "Closed"
@@ -98,7 +98,7 @@ class Why(Enum):
     STUCK_UNFORCED = "still there after its grace period; forceDelete is false", None, "DrainStuck"
 
     # Why a node is skipped.
-    OPTED_OUT = f"labelled {names.LEND_LABEL}=false"
+    OPTED_OUT = "{} {}={}"
     SCALING_DOWN = "{} is removing it"
     NODE_DELETING = "being deleted"
     DRIVER_UPGRADE = "its GPU driver is being upgraded"

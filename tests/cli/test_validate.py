@@ -61,6 +61,17 @@ def test_each_contradiction_in_a_workload_is_an_error_of_its_own():
     assert [error["field"] for error in found["errors"]] == ["spec.args", "spec.env"]
 
 
+def test_pools_that_tie_for_a_node_and_a_pause_with_an_unreadable_end_are_warned_of():
+    paused = "name: days, annotations: {gpupoold.dev/paused: until monday}"
+    other = POOL.replace("name: nights", paused)
+    tied = validate("-", stdin=f"{POOL}---\n{other}")
+    assert tied.exit_code == 0
+    assert "GPUPool days: spec.precedence: is the same as that of pool nights" in tied.stderr
+    assert "gpupoold.dev/paused: it has no end, since 'until monday' is not like" in tied.stderr
+    assert "precedence" not in validate("-", stdin=f"{POOL}  precedence: 1\n---\n{other}").stderr
+    assert "precedence" not in validate("-", stdin=f"{POOL}---\n{POOL}").stderr
+
+
 def test_a_valid_pool_is_shown_as_a_week_with_a_warning_for_mondays_early_hours():
     Path("pool.yaml").write_text(POOL)
     result = validate("pool.yaml")

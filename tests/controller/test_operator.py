@@ -67,7 +67,7 @@ async def test_status_says_why_and_is_written_only_when_it_changes(cluster):
     async def table():
         return " ".join((await cluster.kubectl("get", "gpupool", "pool")).stdout.split()[:-1])
 
-    await eventually(table, "NAME PHASE GPUS IDLE WORKLOADS AGE pool Active 6 2 2")
+    await eventually(table, "NAME PHASE GPUS IDLE WORKLOADS AGE OVERLAP pool Active 6 2 2")
     assert (await eventually(lambda: cluster.condition(abroad)))["reason"] == "NotServed"
 
     await cluster.patch(chat, spec={"replicas": 9})

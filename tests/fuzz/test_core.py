@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Taint
+from gpupoold.api.resources.pool import Pause
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.controller.informers import Informers
@@ -181,13 +182,13 @@ def test_whatever_others_write_the_brake_works_and_nothing_is_left_behind(steps)
             assert all(each.losses < MOST_LOSSES for each in world.reclaim.tenants.values())
         assert len(world.report()) < 1 << 20
 
-        world.change("own", paused=True).think()
+        world.change("own", pause=Pause()).think()
         assert world.lent("host") == 0
 
         for each in world.informers.all:  # all of it can be taken out of the ledger again
             for uid in list(each.records):
                 each._store(uid, None)
-    world.change("own", paused=False).settle(after=100).settle(after=100)
+    world.change("own", pause=None).settle(after=100).settle(after=100)
     assert not world.core.observed.set_aside.notes()
     assert not world.core.observed.demands.current
     assert (list(world.ledger.nodes), world.lent()) == (["host"], 2)

@@ -2,10 +2,10 @@
 
 import pytest
 
-from gpupoold.api.records import Node
+from gpupoold.api.records import Node, Requirement
 from gpupoold.policy.cards import CARDS, MIB, Card, hardware, identify, is_model
 from gpupoold.policy.lending.sizing import Miss, Sizer
-from gpupoold.policy.state.selection import PRODUCT, selects
+from gpupoold.policy.state.selection import PRODUCT, meets
 from tests.support.workloads import pool_record, resolved
 
 GPU, AMD = "nvidia.com/gpu", "amd.com/gpu"
@@ -177,4 +177,4 @@ def test_a_quarter_and_a_whole_card_are_sized_apart():
 )
 def test_pools_and_workloads_name_a_card_however_it_is_spelled(name, product, matches):
     node = Node("n", {}, amd(product) if product.startswith("AMD") else {PRODUCT: product})
-    assert selects({PRODUCT: name}, node) is is_model(product, name) is matches
+    assert meets(Requirement(PRODUCT, "In", (name,)), node) is is_model(product, name) is matches

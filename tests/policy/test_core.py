@@ -2,6 +2,7 @@ import pytest
 
 from gpupoold.api.names import QoS
 from gpupoold.api.priority_classes import BY_QOS
+from gpupoold.api.resources.pool import Pause
 from gpupoold.policy.drains import FORCE_AFTER, REST
 from gpupoold.policy.report.overview import pool_facts
 from tests.support.world import MONDAY_NOON, World
@@ -16,7 +17,7 @@ def planned(**spec):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda world: world.change("pool", paused=True),
+        lambda world: world.change("pool", pause=Pause()),
         lambda world: world.remove("pool"),
         lambda world: world.tenant("job", 1, node="a"),
         lambda world: world.watches(stale="/api/v1/pods"),

@@ -97,6 +97,22 @@ tests:
             exp_annotations:
               summary: Pool night is invalid and lends nothing; its Ready condition says why.
 
+  - name: a pause of days is told through a restart, and no longer once it is lifted
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_pool_paused_seconds{pod="a", pool="night"}', values: 259140+60x2 stale}
+      - {series: 'gpupoold_pool_paused_seconds{pod="b", pool="night"}', values: _ _ _ _ _ _ 259500 0}
+      - {series: 'gpupoold_pool_paused_seconds{pod="b", pool="day"}', values: 0+60x7}
+    alert_rule_test:
+      - {alertname: GpupooldPoolPausedForDays, eval_time: 1m}
+      - alertname: GpupooldPoolPausedForDays
+        eval_time: 2m
+        exp_alerts: &paused
+          - exp_labels: {severity: warning, pool: night}
+            exp_annotations: {summary: "Pool night has been paused for 3d 0h 1m 0s, and lends nothing."}
+      - {alertname: GpupooldPoolPausedForDays, eval_time: 5m, exp_alerts: *paused}
+      - {alertname: GpupooldPoolPausedForDays, eval_time: 7m}
+
   - name: a lost control plane is told before borrowers drain, and stays told after
     interval: 1m
     input_series:

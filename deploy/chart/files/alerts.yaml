@@ -43,6 +43,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pool {{ $labels.pool }} is invalid and lends nothing; its Ready condition says why.
+      - alert: GpupooldPoolPausedForDays
+        # The last value bridges a restart, and `min` lets a new pod overrule one that is gone.
+        expr: min without (instance, pod) (last_over_time(gpupoold_pool_paused_seconds[10m])) > 3 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} has been paused for {{ $value | humanizeDuration }}, and lends nothing.
       - alert: GpupooldDisconnected
         expr: max without (instance, pod, state) (gpupoold_connection{state=~"Degraded|Draining"}) == 1
         for: 3m

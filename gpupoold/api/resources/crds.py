@@ -51,6 +51,8 @@ POOL = Kind(
         _column("Idle", "integer", ".status.idle"),
         _column("Workloads", "integer", ".status.workloads"),
         _AGE,
+        # After the age, since scripts count the columns before it.
+        _column("Overlap", "string", '.status.conditions[?(@.reason=="Overlap")].message'),
         _column("Lent", "integer", ".status.lent", wide=True),
         _column("Connection", "string", ".status.connection", wide=True),
         _MESSAGE,

@@ -1,5 +1,6 @@
 """The GPUPool resource."""
 
+import math
 from typing import Annotated, ClassVar, Literal
 
 import attrs
@@ -50,6 +51,39 @@ class Toleration(records.Toleration):
             "(has(self.operator) && self.operator == 'Exists') || "
             "(has(self.key) && size(self.key) > 0)",
             "key",
+        ),
+    )
+
+
+@attrs.frozen
+class NodeExpression(records.Requirement):
+    key: Annotated[
+        str,
+        "The label's key.",
+        Field(
+            pattern=fields.LABEL_KEY,
+            expects="a label key such as zone or nvidia.com/gpu.product",
+            max_size=317,
+        ),
+    ]
+    operator: Annotated[
+        Literal["In", "NotIn", "Exists", "DoesNotExist"],
+        "How the label must relate to values. NotIn also matches a node without the label.",
+    ]
+    values: Annotated[tuple[LabelValue, ...], "For In and NotIn.", Field(max_size=256)] = ()
+
+    RULES: ClassVar = (
+        Rule(
+            "is required when operator is In or NotIn",
+            lambda self: self["operator"] not in ("In", "NotIn") or bool(self.get("values")),
+            "!(self.operator in ['In', 'NotIn']) || (has(self.values) && size(self.values) > 0)",
+            "values",
+        ),
+        Rule(
+            "must be empty when operator is Exists or DoesNotExist",
+            lambda self: self["operator"] in ("In", "NotIn") or not self.get("values"),
+            "self.operator in ['In', 'NotIn'] || !has(self.values) || size(self.values) == 0",
+            "values",
         ),
     )
 
@@ -155,6 +189,17 @@ class PoolSpec:
         "dash-separated tokens: B200 matches NVIDIA-B200. Default: every node.",
         Field(max_size=32),
     ] = attrs.field(factory=dict)
+    node_expressions: Annotated[
+        tuple[NodeExpression, ...],
+        "Conditions on labels that a node must also meet. "
+        "Values of nvidia.com/gpu.product match as in nodeSelector.",
+        Field(max_size=32),
+    ] = ()
+    precedence: Annotated[
+        int,
+        "Of the pools that select a node, the highest gets it, and then the oldest. Default: 0.",
+        Field(minimum=-(2**31), maximum=2**31 - 1),
+    ] = 0
     resource_name: Annotated[
         str,
         f"The extended resource that is lent. Default: {names.NVIDIA_GPU}.",
@@ -180,8 +225,16 @@ class PoolSpec:
 
 
 @attrs.frozen
+class Pause:
+    source: str = f"annotation {names.PAUSED}"
+    until: float = math.inf  # Unix time
+    problem: str = ""  # why an end that was meant cannot be read
+
+
+@attrs.frozen
 class GPUPool(Resource):
     spec: PoolSpec = PoolSpec()
     created: float = 0  # Unix time
-    paused: bool = False
+    pause: Pause | None = None  # it may have ended
     deleting: bool = False
+    selection_invalid: bool = False  # its problem is in a field that says which nodes it gets

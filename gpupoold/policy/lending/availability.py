@@ -66,6 +66,14 @@ def availability_of_pools(
     return found
 
 
+def paused(pool: GPUPool, wall: float) -> Cause | None:
+    if not (pause := pool.pause) or wall >= pause.until:
+        return None
+    if pause.until < math.inf:
+        return Why.PAUSED_UNTIL(pause.source, format_time(pause.until))
+    return Why.PAUSED(pause.source, quoting=pause.problem)
+
+
 def _doubt(
     pool: GPUPool, observed: Observed, sync: SyncState | None, secrets: Secrets
 ) -> Cause | None:
@@ -97,8 +105,8 @@ def _availability(
     # This comes before a pause, so that status goes on showing it to the next leader.
     if closes_at and closes_at - wall <= _LONGEST_LEAD and _was_closing(pool, last, closes_at):
         blocked = Why.CLOSING(format_time(closes_at))
-    elif pool.paused:
-        blocked = Why.PAUSED()
+    elif pool.pause and (pause := paused(pool, wall)):
+        return Availability(pause, closes_at, change, min(change or math.inf, pool.pause.until))
     elif not pool.spec.workloads.inference:
         blocked = Why.DISABLED()
     elif not window.open:

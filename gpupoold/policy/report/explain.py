@@ -15,7 +15,7 @@ from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.conditions import stored_message
 from gpupoold.policy.report.overview import node_facts, pool_facts
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
-from gpupoold.policy.state.selection import selects
+from gpupoold.policy.state.selection import label_of, unmet
 
 _CONDITIONS = "conditions", "type", "status", "reason", "message"
 
@@ -61,8 +61,8 @@ def _in_pool(pool: PoolInventory, node: Node) -> Json:
     if counted := pool.nodes.get(node.name):
         facts = node_facts(pool, counted)
         gpus, verdict = facts["gpus"], facts["note"] or _use(pool, counted)
-    elif node.name in pool.elsewhere:
-        verdict = f"it belongs to the older pool {pool.elsewhere[node.name]}"
+    elif rival := pool.elsewhere.get(node.name):
+        verdict = f"it belongs to {rival.described}"
     else:
         verdict = _unselected(pool, node)
     return {"name": pool.name, "gpus": gpus, "verdict": verdict}
@@ -75,11 +75,14 @@ def _use(pool: PoolInventory, node: PoolNode) -> str:
 
 
 def _unselected(pool: PoolInventory, node: Node) -> str:
-    for key, value in pool.spec.node_selector.items():
-        if not selects({key: value}, node):
-            has = f"{key}={node.labels[key]}" if key in node.labels else "no such label"
-            return f"spec.nodeSelector asks for {key}={value}, and it has {has}"
-    return f"it has no {pool.spec.resource_name}"
+    if not (asked := unmet(pool.spec, node)):
+        return f"it has no {pool.spec.resource_name}"
+    key, values = asked.key, ",".join(asked.values)
+    has = "no such label" if (value := label_of(node, key)) is None else f"{key}={value}"
+    if asked not in pool.spec.node_expressions:
+        return f"spec.nodeSelector asks for {key}={values}, and it has {has}"
+    expression = f"{key} {asked.operator} {values}".rstrip()
+    return f"spec.nodeExpressions asks for {expression}, and it has {has}"
 
 
 def explain_workload(snapshot: Snapshot, name: str) -> Json:

@@ -6,6 +6,7 @@ cooldowns, comes from the status that it wrote.
 
 from gpupoold.api import Json
 from gpupoold.policy.report.conditions import stored_message
+from gpupoold.policy.report.overlap import lost_nodes
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 
 _REMEMBERED = {"Kept": "kept", "Cooling": "cooling", "Resting": "skipped"}
@@ -30,6 +31,7 @@ def pool_facts(pool: PoolInventory) -> Json:
         "connection": record.status.get("connection"),
         "nextScheduleChange": record.status.get("nextScheduleChange"),
         "message": stored_message(record, "Lending") or record.problem or "no status yet",
+        "overlap": lost_nodes(pool) or None,
     }
 
 

@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from gpupoold.api.names import Connection
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.status import Condition, NodeNote, ObjectNote, PoolStatus, TenantNote
+from gpupoold.policy.lending.availability import paused
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.states import WaitingTenant
 from gpupoold.policy.report.conditions import condition, wrong_namespace
+from gpupoold.policy.report.overlap import lost_nodes
 from gpupoold.policy.report.preemption_safe import preemption_safe
 from gpupoold.policy.report.tenants import PUT_OFF, describe_wait
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
@@ -18,7 +20,15 @@ from gpupoold.settings.units import format_time
 
 _NODES, _TENANTS, _OBJECTS = 50, 20, 20  # the most that a status lists
 # These leave a pool Ready: its owner asked for them, or a watch will be back in moments.
-_EXPECTED = (Why.PAUSED, Why.DISABLED, Why.CLOSED, Why.CLOSED_UNTIL, Why.CLOSING, Why.STALE_CACHE)
+_EXPECTED = (
+    Why.PAUSED,
+    Why.PAUSED_UNTIL,
+    Why.DISABLED,
+    Why.CLOSED,
+    Why.CLOSED_UNTIL,
+    Why.CLOSING,
+    Why.STALE_CACHE,
+)
 
 
 def pool_statuses(snapshot: Snapshot) -> dict[str, PoolStatus]:
@@ -80,6 +90,7 @@ def _status(
             _tenants_visible(snapshot),
             preemption_safe(snapshot, pool),
             *_sync_conditions(snapshot),
+            *_pause_condition(pool.record, snapshot.wall),
         ),
     )
 
@@ -128,10 +139,18 @@ def _next_obstacle(snapshot: Snapshot, pool: PoolInventory) -> tuple[str, object
 
 def _nodes_owned(pool: PoolInventory) -> Condition:
     if not pool.elsewhere:
-        return condition("NodesOwned", True, "NoOverlap", "no older pool selects its nodes")
-    owners = ", ".join(sorted(set(pool.elsewhere.values())))
-    message = f"{len(pool.elsewhere)} of the selected nodes belong to the older pool {owners}"
-    return condition("NodesOwned", False, "Overlap", message)
+        return condition("NodesOwned", True, "NoOverlap", "no other pool has any of its nodes")
+    return condition("NodesOwned", False, "Overlap", lost_nodes(pool))
+
+
+def _pause_condition(pool: GPUPool, wall: float) -> Iterator[Condition]:
+    """Its lastTransitionTime is what tells a later leader for how long the brake has been on."""
+    if not (pause := pool.pause):
+        return
+    if cause := paused(pool, wall):
+        yield condition("Paused", True, "EndUnreadable" if pause.problem else "Paused", cause)
+    else:
+        yield condition("Paused", False, "Ended", f"the pause ended at {format_time(pause.until)}")
 
 
 def _tenants_visible(snapshot: Snapshot) -> Condition:
@@ -171,4 +190,4 @@ def _node_notes(pool: PoolInventory) -> Iterator[NodeNote]:
     for node in first:
         yield from _notes_on(node)
     for name in heapq.nsmallest(_NODES - len(first), pool.elsewhere):
-        yield NodeNote(name, "OtherPool", f"it belongs to the older pool {pool.elsewhere[name]}", 0)
+        yield NodeNote(name, "OtherPool", f"it belongs to {pool.elsewhere[name].described}", 0)

@@ -13,7 +13,7 @@ from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo
 from gpupoold.policy.state.nodes import flavor_of, skip_reason
-from gpupoold.policy.state.selection import selects
+from gpupoold.policy.state.ownership import Claim, Rival, claims, rank
 from gpupoold.policy.state.set_aside import SetAside
 
 
@@ -60,7 +60,7 @@ class PoolInventory:
         self.withheld: dict[str, PoolNode] = {}  # idle GPUs that are not for lending
         self.overfull: dict[str, PoolNode] = {}
         self.preempting: dict[str, PoolNode] = {}  # in such a flavor of Kueue's
-        self.elsewhere: dict[str, str] = {}  # selected nodes, with the pool that they belong to
+        self.elsewhere: dict[str, Rival] = {}  # selected nodes that another pool has
         self.allocatable = 0
         self._totals = Counter[str]()
 
@@ -141,13 +141,12 @@ class Inventory:
         self._preempting_flavors: Mapping[str, Selector] = {}
         self._unlent = frozenset[tuple[str, str]]()
         # By node: its record, and the pools that selected it, each with its hardware there.
-        self._selected: dict[str, tuple[Node, list[tuple[PoolInventory, Hashable]]]] = {}
+        self._selected: dict[str, tuple[Node, list[tuple[Claim, Hashable]]]] = {}
 
     def set_pools(self, pools: Iterable[GPUPool]) -> None:
-        # An invalid pool comes last, so that a selector that cannot be trusted takes nothing away.
-        ordered = sorted(pools, key=lambda pool: (bool(pool.problem), pool.created, pool.name))
-        known = [(pool.record.uid, pool.spec) for pool in self.pools.values()]
-        if [(pool.uid, pool.spec) for pool in ordered] == known:
+        ordered = sorted(pools, key=rank)
+        known = [(pool.record.uid, pool.spec, rank(pool.record)) for pool in self.pools.values()]
+        if [(pool.uid, pool.spec, rank(pool)) for pool in ordered] == known:
             for pool in ordered:
                 self.pools[pool.name].record = pool
             return
@@ -178,30 +177,24 @@ class Inventory:
 
     def _recount(self, name: str, now: float) -> None:
         known, selecting = self._selected.pop(name, (None, []))
-        before = [pool.remove(name) for pool, _ in selecting]
+        before = [self.pools[claim.pool.name].remove(name) for claim, _ in selecting]
         info = self._ledger.nodes.get(name)
         node = info.node if info else None
         self.version += node is not known
         if not info or not node:
             return
         if node is not known:
-            selecting = [
-                (pool, hardware(node, pool.spec.resource_name))
-                for pool in self.pools.values()
-                # A node that a selector names is listed even with no GPU, so status can say why.
-                if selects(pool.spec.node_selector, node)
-                and (pool.spec.node_selector or pool.spec.resource_name in node.allocatable)
-            ]
+            found = claims([pool.record for pool in self.pools.values()], node)
+            selecting = [(each, hardware(node, each.pool.spec.resource_name)) for each in found]
         self._selected[name] = node, selecting
-        owners: dict[str, str] = {}
-        for pool, kind in selecting:
-            owner = owners.setdefault(pool.spec.resource_name, pool.name)
-            if owner == pool.name:
+        for claim, kind in selecting:
+            pool = self.pools[claim.pool.name]
+            if claim.owns:
                 pool.add(counted := self._count(pool.record, info, node, kind, now))
                 # Beside a free GPU, any change may have made room for a replica's CPU or memory.
                 self.version += counted not in before or counted.gpus.free > 0
-            else:
-                pool.elsewhere[name] = owner
+            if claim.rival:
+                pool.elsewhere[name] = claim.rival
 
     def _count(
         self, pool: GPUPool, info: NodeInfo, node: Node, kind: Hashable, now: float

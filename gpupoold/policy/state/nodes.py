@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from gpupoold.api import names
+from gpupoold.api.opt_outs import opt_outs
 from gpupoold.api.records import Node, Selector, Tenant, Toleration
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.reasons import Cause, Why
@@ -24,8 +24,9 @@ _REMOVAL_TAINTS = {
 
 def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> Cause | None:
     """Causes reach the pool's status and the control plane, so none names a tenant."""
-    if node.labels.get(names.LEND_LABEL) == "false":
-        return Why.OPTED_OUT()
+    if said := next(opt_outs(node.labels, node.annotations), None):
+        how = "labelled" if said.kind == "label" else "annotated"
+        return Why.OPTED_OUT(how, said.key, said.value)
     if cause := _unavailable(node):
         return cause
     if cause := reconfiguration_of(node) or sharing_of(node, pool.spec.resource_name):

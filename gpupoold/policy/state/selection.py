@@ -1,16 +1,36 @@
 """Which nodes a pool selects."""
 
-from gpupoold.api.records import Labels, Node
+from collections.abc import Iterator
+
+from gpupoold.api.records import Node, Requirement
+from gpupoold.api.resources.pool import PoolSpec
 from gpupoold.policy.cards import product_of, words_of
 
 PRODUCT = "nvidia.com/gpu.product"
 
 
-def selects(selector: Labels, node: Node) -> bool:
-    return all(
-        _is_product(node, wanted) if key == PRODUCT else node.labels.get(key) == wanted
-        for key, wanted in selector.items()
-    )
+def requirements(spec: PoolSpec) -> Iterator[Requirement]:
+    yield from (Requirement(key, "In", (value,)) for key, value in spec.node_selector.items())
+    yield from spec.node_expressions
+
+
+def unmet(spec: PoolSpec, node: Node) -> Requirement | None:
+    """The first thing that the pool asks of a node's labels and this node lacks."""
+    return next((each for each in requirements(spec) if not meets(each, node)), None)
+
+
+def meets(asked: Requirement, node: Node) -> bool:
+    if asked.operator in ("Exists", "DoesNotExist"):
+        found = label_of(node, asked.key) is not None
+    elif asked.key == PRODUCT:
+        found = any(_is_product(node, name) for name in asked.values)
+    else:
+        found = node.labels.get(asked.key) in asked.values
+    return found == (asked.operator in ("In", "Exists"))
+
+
+def label_of(node: Node, key: str) -> str | None:
+    return (product_of(node.labels) or None) if key == PRODUCT else node.labels.get(key)
 
 
 def _is_product(node: Node, name: str) -> bool:

@@ -45,6 +45,19 @@ POOLS = [
     ("nodeSelector: {product: NVIDIA H100}", "nodeSelector.product"),
     ("nodeSelector: {'two words': x}", "nodeSelector"),
     ("nodeSelector: {matchLabels: {a: b}}", "nodeSelector.matchLabels"),
+    ("nodeExpressions: [{key: a/b, operator: NotIn, values: [x, '']}], precedence: -5", None),
+    ("nodeExpressions: [{key: a, operator: Exists}, {key: b, operator: DoesNotExist}]", None),
+    ("nodeExpressions: [{key: a, operator: In}]", "nodeExpressions[0].values"),
+    ("nodeExpressions: [{key: a, operator: NotIn, values: []}]", "nodeExpressions[0].values"),
+    ("nodeExpressions: [{key: a, operator: Exists, values: [x]}]", "nodeExpressions[0].values"),
+    ("nodeExpressions: [{key: a, operator: In, values: [no]}]", "nodeExpressions[0].values[0]"),
+    ("nodeExpressions: [{key: a, operator: In, values: [x y]}]", "nodeExpressions[0].values[0]"),
+    ("nodeExpressions: [{key: a, operator: in, values: [x]}]", "nodeExpressions[0].operator"),
+    ("nodeExpressions: [{key: a, values: [x]}]", "nodeExpressions[0].operator"),
+    ("nodeExpressions: [{key: a b, operator: Exists}]", "nodeExpressions[0].key"),
+    ("precedence: 1.5", "precedence"),
+    ("precedence: high", "precedence"),
+    ("precedence: 2147483648", "precedence"),
     ("resourceName: nvidia.com/mig-3g.40gb", None),
     ("resourceName: cpu", "resourceName"),
     ('resourceName: "nvidia.com/gpu\\n"', "resourceName"),
@@ -252,7 +265,7 @@ async def test_kubectl_lists_a_pool_in_the_promised_columns(cluster):
 
     header, row = (await cluster.kubectl("get", *kubectl)).stdout.splitlines()
 
-    assert header.split() == ["NAME", "PHASE", "GPUS", "IDLE", "WORKLOADS", "AGE"]
+    assert header.split() == ["NAME", "PHASE", "GPUS", "IDLE", "WORKLOADS", "AGE", "OVERLAP"]
     assert row.split()[:5] == ["night", "Active", "8", "6", "3"]
 
 

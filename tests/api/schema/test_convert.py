@@ -13,6 +13,8 @@ from gpupoold.objects.resources import CustomObject, read_pool, read_workload
 
 POOL = {
     "nodeSelector": {"nvidia.com/gpu.product": "H100"},
+    "nodeExpressions": [{"key": "team", "operator": "NotIn", "values": ["vision"]}],
+    "precedence": -1,
     "resourceName": "nvidia.com/gpu",
     "tolerations": [{"key": "team", "operator": "Equal", "value": "ml", "effect": "NoSchedule"}],
     "capacity": {"maxGPUs": 24, "maxUtilizationPct": 75, "reserveGPUs": 2},
@@ -65,6 +67,8 @@ def test_an_empty_pool_has_the_documented_defaults_and_a_workload_has_none():
     assert unstructure(structure({}, WorkloadSpec)) == {}
     assert unstructure(structure({}, PoolSpec)) == {
         "nodeSelector": {},
+        "nodeExpressions": [],
+        "precedence": 0,
         "resourceName": "nvidia.com/gpu",
         "tolerations": [],
         "capacity": {"maxUtilizationPct": 100, "reserveGPUs": 0},
@@ -114,15 +118,6 @@ def test_a_pool_with_an_unknown_zone_has_a_problem_and_keeps_its_other_settings(
     assert pool.problem.startswith("spec.schedule.timezone: unknown time zone")
     assert pool.spec.node_selector == POOL["nodeSelector"]
     assert pool.spec.preemption.force_delete is False
-
-
-@pytest.mark.parametrize(
-    ("value", "paused"),
-    [("true", True), ("True", True), ("yes", True), ("false", False), ("", False)],
-)
-def test_the_brake_holds_however_it_is_spelled(value, paused):
-    meta = Meta(name="p", annotations={"gpupoold.dev/paused": value})
-    assert read_pool(CustomObject(meta, POOL)).paused is paused
 
 
 JUNK = st.recursive(

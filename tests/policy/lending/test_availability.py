@@ -1,13 +1,14 @@
-"""A pool that has begun to drain for a close lends nothing until it next opens."""
+"""A pool lends nothing from the drain for a close until it opens, or until its pause ends."""
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpupoold.api.names import DrainReason
+from gpupoold.api.resources.pool import Pause
 from gpupoold.api.resources.schedule import format_clock
 from gpupoold.api.schema.convert import unstructure
-from tests.support.world import World
+from tests.support.world import MONDAY_NOON, World
 
 DAY = 86400
 
@@ -31,7 +32,7 @@ def restart(world, *, status_written=True):
 
 
 def brake(world):
-    world.change("pool", paused=not world.pools["pool"].paused)
+    world.change("pool", pause=None if world.pools["pool"].pause else Pause())
 
 
 @settings(max_examples=40)
@@ -57,7 +58,7 @@ def test_once_draining_has_begun_nothing_is_lent_until_the_pool_opens(
     for event in history:
         event(world)
         world.settle(after=0.001)
-    world.change("pool", paused=False)
+    world.change("pool", pause=None)
     for _ in range(4):
         world.settle().settle(after=lead / 4)
     assert len(world.starts) == borrowers
@@ -86,3 +87,25 @@ def test_it_lends_again_when_that_close_is_no_longer_near(change, restarted):
     if restarted:
         restart(world)
     assert world.watches().settle().lent() == 4
+
+
+def said(world, kind):
+    (found,) = (each for each in world.statuses["pool"].conditions if each.type == kind)
+    return found.status, found.message
+
+
+def test_a_pause_says_when_it_ends_and_a_plan_is_due_then():
+    world = World(a=2).pool().workload("chat", 2).settle()
+    world.change("pool", pause=Pause(until=MONDAY_NOON + 3600))
+    assert world.think() == [DrainReason.INFERENCE_DISABLED] * 2
+    assert world.settle(after=3599).lent() == 0
+    until = "the annotation gpupoold.dev/paused is set until 2027-01-04T13:00:00Z"
+    assert (said(world, "Paused"), said(world, "Lending")) == (("True", until), ("False", until))
+    assert (said(world, "Ready")[0], world.core.next_plan) == ("True", 3600)
+    assert world.settle(after=1).lent() == 2
+    assert said(world, "Paused") == ("False", "the pause ended at 2027-01-04T13:00:00Z")
+
+
+def test_the_end_of_a_pause_does_not_open_a_closed_pool():
+    world = lending(2, 60, 30).change("pool", pause=Pause(until=MONDAY_NOON + 7200)).settle()
+    assert world.settle(after=7200).lent() == 0

@@ -2,6 +2,7 @@ import pytest
 
 from gpupoold.api.names import LEND_LABEL, Connection, DrainReason
 from gpupoold.api.records import Shape, Taint
+from gpupoold.api.resources.pool import Pause
 from gpupoold.policy.lending.allowlist import Allowlist
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.lending.limits import LONGEST_SLEEP
@@ -14,7 +15,7 @@ UNTIL_ONE = {"mode": "scheduled", "windows": [{"days": ["mon"], "start": "09:00"
     ("change", "reason", "count"),
     [
         (lambda w: w.remove("pool"), DrainReason.POOL_REMOVED, 4),
-        (lambda w: w.change("pool", paused=True), DrainReason.INFERENCE_DISABLED, 4),
+        (lambda w: w.change("pool", pause=Pause()), DrainReason.INFERENCE_DISABLED, 4),
         (lambda w: w.pool(workloads={}), DrainReason.INFERENCE_DISABLED, 4),
         (lambda w: w.pool(capacity={"maxGPUs": 3}), DrainReason.OVER_CAPACITY, 1),
         (lambda w: w.pool(capacity={"maxUtilizationPct": 74}), DrainReason.OVER_CAPACITY, 2),
@@ -111,15 +112,6 @@ def test_a_borrower_leaves_before_a_deadline_that_no_longer_applies():
     world.pool().watches(stale="/api/v1/nodes")  # so that none is replaced in the usual way
     assert world.think(after=3520) == []
     assert world.think(after=LONGEST_SLEEP) == [DrainReason.SPEC_CHANGED] * 4
-
-
-def test_a_node_belongs_to_the_older_pool_unless_that_is_invalid():
-    world = World(a=4).pool("old", capacity={"maxGPUs": 1}).pool("young").workload("chat", 4)
-    world.change("young", created=1)
-    assert world.settle().lent() == 1
-    assert world.view().pools["young"].elsewhere == {"a": "old"}
-    world.change("old", problem="spec.schedule.timezone")
-    assert world.settle().lent() == 4
 
 
 def test_borrowers_on_a_node_that_left_the_pool_count_against_its_cap_until_they_are_gone():

@@ -1,9 +1,9 @@
 import pytest
 
 from gpupoold.api.records import Node, Shape, Taint, Tenant
-from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.policy.state.nodes import skip_reason
-from gpupoold.policy.state.selection import PRODUCT, selects
+from gpupoold.policy.state.selection import PRODUCT, unmet
 
 GPU = "nvidia.com/gpu"
 UPGRADE = "nvidia.com/gpu-driver-upgrade-state"
@@ -33,13 +33,22 @@ def node(labels=(), allocatable=(), **more):
     ],
 )
 def test_a_selector_is_equality_but_for_whole_tokens_of_the_product(selector, labels, expected):
-    assert selects(selector, node(labels)) is expected
+    assert (unmet(PoolSpec(selector), node(labels)) is None) is expected
 
 
 @pytest.mark.parametrize(
     ("skipped", "why"),
     [
         (node({"gpupoold.dev/lend": "false"}), "gpupoold.dev/lend=false"),
+        (node({"gpupoold.dev/lend": "False"}), "labelled gpupoold.dev/lend=False"),
+        (node({"gpupoold.dev/lend": "no"}), "labelled gpupoold.dev/lend=no"),
+        (node({"gpupoold.dev/lend": "True"}), "labelled gpupoold.dev/lend=True"),
+        (node({"gpupoold.dev/lend": ""}), "labelled gpupoold.dev/lend="),
+        (node({"gpupoold.dev/paused": "true"}), "labelled gpupoold.dev/paused=true"),
+        (
+            node({"gpupoold.dev/lend": "true"}, annotations={"gpupoold.dev/lend": "\x1bno" * 999}),
+            f"annotated gpupoold.dev/lend={' no' * 26} n...",
+        ),
         (node({PRODUCT: "Tesla-T4-SHARED"}), "time-slicing"),
         (node({"nvidia.com/gpu.replicas": "4"}), "time-slicing"),
         (node({"nvidia.com/mig-1g.5gb.replicas": "2"}), "time-slicing"),
@@ -68,6 +77,7 @@ def test_a_node_is_skipped_with_its_reason(skipped, why):
     "fine",
     [
         node(),
+        node({"gpupoold.dev/lend": "true", "gpupoold.dev/paused": "false"}),
         node({"nvidia.com/gpu.sharing-strategy": "none", "nvidia.com/gpu.replicas": "1"}),
         node({PRODUCT: "A100-SXM4-40GB-MIG-1g.5gb", "nvidia.com/mig.strategy": "single"}),
         node({"nvidia.com/mps.capable": "false"}),

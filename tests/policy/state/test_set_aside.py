@@ -4,6 +4,7 @@ import pytest
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Unreadable
+from gpupoold.api.resources.pool import Pause
 from gpupoold.policy.reasons import Why
 from tests.support.world import World
 
@@ -130,7 +131,7 @@ def test_a_fault_in_judging_one_object_is_logged_once_and_harms_no_other(
 @pytest.mark.parametrize(
     ("change", "reasons"),
     [
-        (lambda world: world.change("pool", paused=True), [DrainReason.INFERENCE_DISABLED] * 4),
+        (lambda world: world.change("pool", pause=Pause()), [DrainReason.INFERENCE_DISABLED] * 4),
         (lambda world: world.pool(capacity={"maxGPUs": 3}), [DrainReason.OVER_CAPACITY]),
         (
             lambda world: world.pool(
