@@ -1,5 +1,4 @@
 import json
-from collections import defaultdict
 from pathlib import Path
 
 import attrs
@@ -8,14 +7,11 @@ import click
 from gpupoold.api import Json
 from gpupoold.api.names import DEFAULT_NAMESPACE
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
-from gpupoold.api.schema.convert import Invalid, Problem
+from gpupoold.api.schema.convert import Problem
 from gpupoold.cli import layout, options
+from gpupoold.cli.review import review
 from gpupoold.cli.week import open_hours, week_grid
 from gpupoold.objects.files import Declaration, manifest_files, read_declarations
-from gpupoold.policy.lending.workloads import resolve
-from gpupoold.policy.report.advice import advise
-from gpupoold.policy.report.overlap import overlaps
 from gpupoold.settings.files import FileError, name_of
 
 _PATH = click.Path(path_type=Path, allow_dash=True, readable=False)
@@ -40,8 +36,7 @@ def command(files: tuple[Path, ...], filename: tuple[Path, ...], output: str) ->
         raise click.UsageError("name a FILE, or - for standard input")
     paths = files + filename
     objects = [each for path in manifest_files(paths) for each in _check_file(path)]
-    _check_together(objects)
-    _check_pools(objects)
+    review(objects)
     if all(each.result == "skipped" for each in objects):
         nothing = Problem("", "no GPUPool, InferenceWorkload or InferenceProfile found")
         objects.append(Declaration(file=", ".join(map(name_of, paths)), errors=[nothing]))
@@ -65,47 +60,6 @@ def _check_file(path: Path) -> list[Declaration]:
         whole.errors.append(Problem("", error.cause))
         return [whole]
     return [whole, *objects] if whole.warnings else objects
-
-
-def _check_together(objects: list[Declaration]) -> None:
-    """Adds what the operator would say of objects that the API server accepts."""
-    profiles: defaultdict[str, dict[str, InferenceProfile]] = defaultdict(dict)
-    for each in objects:
-        if isinstance(each.record, InferenceProfile):
-            profiles[each.record.namespace][each.record.name] = each.record
-    scaled = {each.scales for each in objects}
-    files: dict[str, str] = {}
-    for each in objects:
-        if not (record := each.record):
-            continue
-        if earlier := files.get(record.uid):
-            each.warnings.append(Problem("metadata.name", f"replaces the one in {earlier}"))
-        files[record.uid] = each.file
-        if isinstance(record, GPUPool):
-            each.warnings += advise(record.spec)
-        elif isinstance(record, InferenceWorkload):
-            if record.spec.replicas is None and record.name in scaled:
-                unreadable = "must be set here, or its autoscaler cannot read the scale subresource"
-                each.warnings.append(Problem("spec.replicas", unreadable))
-            near = profiles[record.namespace]
-            if record.spec.profile and record.spec.profile not in near:
-                unchecked = "is not among these files, so the merged settings are not checked"
-                each.warnings.append(Problem("spec.profile", unchecked))
-                continue
-            try:
-                resolve(record.name, record.spec, near)
-            except Invalid as error:
-                each.errors += error.problems
-
-
-def _check_pools(objects: list[Declaration]) -> None:
-    last = {each.record.uid: each for each in objects if each.record}  # it replaces the others
-    pools = [each.record for each in last.values() if isinstance(each.record, GPUPool)]
-    for pool, problem in overlaps(pools):
-        last[pool.uid].warnings.append(problem)
-    for pool in pools:
-        if pool.pause and pool.pause.problem:
-            last[pool.uid].warnings.append(Problem(pool.pause.source, pool.pause.problem))
 
 
 def _as_json(each: Declaration) -> Json:

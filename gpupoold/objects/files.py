@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from gpupoold.api import Json
+from gpupoold.api.names import PAUSED
 from gpupoold.api.resources.crds import KINDS, POOL, PROFILE, WORKLOAD, CustomResource, Kind
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.schema.checks import shown
@@ -38,6 +39,7 @@ class Declaration:
     warnings: list[Problem] = attrs.Factory(list)
     scales: str = ""  # the workload that an HPA or a KEDA ScaledObject is aimed at
     file: str = ""
+    namespace: str = ""  # as written; the record has the default in place of none
 
     @property
     def result(self) -> str:
@@ -137,7 +139,11 @@ def _declaration(document: Any, number: int, namespace: str) -> Declaration:
         uid=f"{kind.name}/{namespace}/{name}",
         annotations=dict(envelope.metadata.annotations),
     )
-    return Declaration(kind.name, name, _READERS[kind.name](CustomObject(meta, envelope.spec)))
+    record = _READERS[kind.name](CustomObject(meta, envelope.spec))
+    found = Declaration(kind.name, name, record, namespace=envelope.metadata.namespace)
+    if kind is not POOL and PAUSED in envelope.metadata.annotations:  # its record keeps none
+        found.warnings.append(Problem("metadata.annotations", f"{PAUSED} works only on a pool"))
+    return found
 
 
 def _kind(document: Json) -> Kind | list[Problem]:
@@ -159,7 +165,7 @@ def _kind(document: Json) -> Kind | list[Problem]:
 def _scaled(document: Json) -> str:
     match document:
         case {"spec": {"scaleTargetRef": {"kind": WORKLOAD.name, "name": str(name)}}}:
-            return name
+            return _printable(name)
     return ""
 
 

@@ -135,11 +135,11 @@ def _class_reader(cls: type, converter: cattrs.Converter, ignore_unknown: bool) 
 
 
 def _unknown(key: str, known: tuple[str, ...]) -> Wrong:
-    return Wrong(f"unknown field{_hint(key, known)}", _as_member(key))
+    return Wrong(f"unknown field{did_you_mean(key, known)}", _as_member(key))
 
 
 @lru_cache(maxsize=1024)  # an alias repeats one mistake many times
-def _hint(key: str, known: tuple[str, ...]) -> str:
+def did_you_mean(key: str, known: tuple[str, ...]) -> str:
     by_lower = {name.lower(): name for name in known}
     near = difflib.get_close_matches(key.lower(), by_lower, n=1, cutoff=0.7)
     return f" (did you mean {by_lower[near[0]]}?)" if near else ""
