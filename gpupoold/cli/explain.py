@@ -27,6 +27,7 @@ _Subjects = dict[tuple[str, str], Callable[[], Json]]  # by kind and name
 @click.command("explain")
 @click.argument("subject", metavar="[KIND] NAME", nargs=-1)
 @options.kubeconfig
+@options.context
 @options.namespace
 @options.output
 @options.config_dir
@@ -34,6 +35,7 @@ _Subjects = dict[tuple[str, str], Callable[[], Json]]  # by kind and name
 def command(
     subject: tuple[str, ...],
     kubeconfig: Path | None,
+    context: str | None,
     namespace: str | None,
     output: str,
     config_dir: Path | None,
@@ -56,7 +58,7 @@ def command(
     settings = read_settings(load_overlay(config_dir), "operator", OperatorSettings)
 
     async def explain() -> Json:
-        async with Observer.open(kubeconfig, namespace, timeout, settings) as observer:
+        async with Observer.open(kubeconfig, context, namespace, timeout, settings) as observer:
             subjects = _subjects(observer, settings)
             found = _find(subjects, kind, name, observer.namespace)
             facts = {"kind": found[0], "name": found[1], **subjects[found]()}

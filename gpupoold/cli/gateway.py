@@ -19,6 +19,7 @@ from gpupoold.telemetry.probes import probe_app
 
 @click.command()
 @options.kubeconfig
+@options.context
 @options.namespace
 @options.address_option("--listen", "127.0.0.1:8000", "Serves the OpenAI API.")
 @options.http_address
@@ -32,6 +33,7 @@ from gpupoold.telemetry.probes import probe_app
 @options.log_level
 def command(
     kubeconfig: Path | None,
+    context: str | None,
     namespace: str | None,
     listen: Address,
     http_address: Address,
@@ -52,7 +54,7 @@ def command(
     gateway = Gateway(settings, api_keys_file)
 
     async def serve() -> None:
-        async with Client.connect(kubeconfig) as client:
+        async with Client.connect(kubeconfig, context) as client:
             discovery = Discovery(client, namespace or own_namespace(), gateway.router)
             stopping = False
 

@@ -28,6 +28,12 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> None:
         try:
             super().invoke(ctx)
+        except click.NoSuchOption as unknown:
+            # Ignored, `manifests --context prod | kubectl apply -f -` would go to another cluster.
+            if unknown.option_name in ("--context", "--kubeconfig"):
+                cause = f"{ctx.invoked_subcommand} uses no cluster of yours, so it takes no"
+                raise click.UsageError(f"{cause} {unknown.option_name}", unknown.ctx) from None
+            raise
         except (UserError, ExceptionGroup) as raised:
             error: Exception = raised
             while isinstance(error, ExceptionGroup):

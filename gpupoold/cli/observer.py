@@ -62,12 +62,13 @@ class Observer:
     async def open(
         cls,
         kubeconfig: Path | None,
+        context: str | None,
         namespace: str | None,
         timeout: float,
         settings: OperatorSettings,
     ) -> AsyncIterator["Observer"]:
         configure_logs("error")
-        async with Client.connect(kubeconfig) as client:
+        async with Client.connect(kubeconfig, context) as client:
             observer = cls(client, namespace or own_namespace(), settings)
             try:
                 await observer._read(timeout)

@@ -40,6 +40,7 @@ def _positive(text: str) -> float:
 kubeconfig = option(
     "--kubeconfig", type=FILE, help="Default: in-cluster, else $KUBECONFIG, else ~/.kube/config."
 )
+context = option("--context", help="The kubeconfig's context to use. Default: the current one.")
 namespace = option(
     "--namespace", "-n", help="gpupoold's namespace. Default: the pod's own, else lilac-system."
 )

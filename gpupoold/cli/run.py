@@ -24,6 +24,7 @@ _ANY_WORKLOAD = WorkloadSpec(model="any", replicas=100_000)
 
 @click.command("run")
 @options.kubeconfig
+@options.context
 @options.namespace
 @options.http_address
 @options.config_dir
@@ -41,6 +42,7 @@ _ANY_WORKLOAD = WorkloadSpec(model="any", replicas=100_000)
 @remote_options.remote_flags
 def command(
     kubeconfig: Path | None,
+    context: str | None,
     namespace: str | None,
     http_address: Address,
     config_dir: Path | None,
@@ -68,7 +70,7 @@ def command(
     )
 
     async def operate() -> None:
-        async with Client.connect(kubeconfig) as client:
+        async with Client.connect(kubeconfig, context) as client:
             await Operator(client, chosen).run()
 
     daemon.run_until_stopped(operate())

@@ -19,6 +19,7 @@ _LONGEST_SLEEP = 10  # a Lease runs out without any event
 @click.command("status")
 @click.argument("pools", metavar="[POOL]...", nargs=-1)
 @options.kubeconfig
+@options.context
 @options.namespace
 @options.output
 @options.option("--watch", "-w", is_flag=True, help="Show each change until interrupted.")
@@ -26,6 +27,7 @@ _LONGEST_SLEEP = 10  # a Lease runs out without any event
 def command(
     pools: tuple[str, ...],
     kubeconfig: Path | None,
+    context: str | None,
     namespace: str | None,
     output: str,
     watch: bool,
@@ -40,7 +42,9 @@ def command(
     """
 
     async def show() -> None:
-        async with Observer.open(kubeconfig, namespace, timeout, OperatorSettings()) as observer:
+        async with Observer.open(
+            kubeconfig, context, namespace, timeout, OperatorSettings()
+        ) as observer:
             known, last = observer.view().pools, None
             if missing := [name for name in pools if name not in known]:
                 raise UserError(f"pool {missing[0]!r} not found in namespace {observer.namespace}")

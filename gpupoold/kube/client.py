@@ -89,8 +89,10 @@ class Client:
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, kubeconfig: Path | None) -> AsyncIterator["Client"]:
-        credentials = Credentials(kubeconfig)
+    async def connect(
+        cls, kubeconfig: Path | None, context: str | None = None
+    ) -> AsyncIterator["Client"]:
+        credentials = Credentials(kubeconfig, context)
         client = cls(await credentials.load(_LOGIN_TIMEOUT, interactive=os.isatty(0)), credentials)
         refresher = asyncio.create_task(client._keep_fresh())
         try:

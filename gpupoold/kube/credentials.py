@@ -47,12 +47,16 @@ class Access:
 
 
 class Credentials:
-    """Stays with the context that was current at first, so no token goes to another cluster."""
+    """Stays with the context that was named or current at first, so no token goes elsewhere."""
 
-    def __init__(self, kubeconfig: Path | None) -> None:
+    def __init__(self, kubeconfig: Path | None, context: str | None = None) -> None:
         self._in_cluster = not kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ
+        if self._in_cluster and context:
+            raise UserError(
+                "--context needs --kubeconfig in a pod, whose service account has no contexts"
+            )
         self._files = str(kubeconfig or os.environ.get("KUBECONFIG") or "~/.kube/config")
-        self._context: Any = None
+        self._context: Any = context or None
         self._tls = lru_cache(maxsize=1)(_tls)
 
     async def load(self, timeout: float, *, interactive: bool = False) -> Access:

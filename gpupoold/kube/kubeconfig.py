@@ -17,6 +17,7 @@ from gpupoold.settings.errors import UserError
 T = TypeVar("T")
 
 _Name = str | int | float | bool | None  # a name may have no quotes
+_LISTED = 100  # contexts, in an error
 _FILES = ("certificate_authority", "token_file", "client_certificate", "client_key")
 
 
@@ -64,21 +65,28 @@ class Kubeconfig:
     def current_context(self) -> _Name:
         names = (file.current_context for file in self._files.values())
         if (name := next((each for each in names if each not in (None, "")), None)) is None:
-            raise UserError("no current-context is set")
+            raise UserError(f"no current-context is set, nor --context ({self._known_contexts()})")
         return name
 
     def select(self, name: _Name) -> tuple[Cluster, User]:
         """The files that they name are given as absolute paths."""
         if not (context := self._find("context", name, _Context)):
-            raise UserError(f"there is no context {name!r:.64}")
+            raise UserError(f"there is no context {name!r:.253} ({self._known_contexts()})")
         if not (cluster := self._find("cluster", context.cluster, Cluster)):
             raise UserError(f"there is no cluster {context.cluster!r:.64}")
         return cluster, self._find("user", context.user, User) or User()
 
+    def _known_contexts(self) -> str:
+        entries = (each for file in self._files.values() for each in file.contexts or ())
+        names = sorted({str(each["name"]) for each in entries if "name" in each})
+        listed = ", ".join(f"{name!r:.253}" for name in names[:_LISTED])
+        more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+        return f"the contexts are {listed}{more}" if names else "there are no contexts"
+
     def _find(self, kind: str, name: _Name, cls: type[T]) -> T | None:
         for path, file in self._files.items():
             for entry in getattr(file, f"{kind}s") or ():
-                if entry.get("name") == name:
+                if str(entry.get("name")) == str(name):  # --context is always text
                     if kind not in entry:
                         raise UserError(f"the entry {name!r:.64} of {kind}s has no {kind}")
                     found = _convert(entry[kind], cls, f"{kind} {name!r:.64}")
