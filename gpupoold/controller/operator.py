@@ -12,13 +12,14 @@ import attrs
 import structlog
 
 from gpupoold.api.resources.crds import CustomResource
-from gpupoold.controller.dry_run import DryRunCore, DryRunWriter
+from gpupoold.controller.dry_run.driver import DryRun
+from gpupoold.controller.dry_run.imaginary import DryRunWriter
 from gpupoold.controller.informers import Informers
 from gpupoold.controller.leader import Leader
 from gpupoold.controller.metrics import OperatorMetrics
 from gpupoold.controller.preflight import check_reads, check_writes
 from gpupoold.controller.remote.syncer import RemoteOptions, Syncer
-from gpupoold.controller.writer import ClusterWriter
+from gpupoold.controller.writer import ClusterWriter, Writer
 from gpupoold.kube.client import Client
 from gpupoold.kube.lease import Lease
 from gpupoold.net.serving import serving
@@ -41,7 +42,7 @@ class Options:
     http_address: Address
     settings: OperatorSettings = attrs.Factory(OperatorSettings)
     lease_duration: float | None = None  # None: no leader election
-    dry_run: bool = False
+    dry_run: DryRun | None = None
     given: tuple[CustomResource, ...] = ()  # in place of the cluster's own, for a dry run
     remote: RemoteOptions | None = None
 
@@ -51,8 +52,8 @@ class Operator:
         self._client = client
         self._options = options
         self._metrics = Metrics()
-        new_core = DryRunCore if options.dry_run else Core
-        self._core = core = new_core(options.namespace, options.settings)
+        dry_run = options.dry_run
+        self._core = core = dry_run.core if dry_run else Core(options.namespace, options.settings)
         self._informers = informers = Informers(client, core, custom_resources=not options.given)
         for resource in options.given:
             informers.observe(None, resource)
@@ -62,33 +63,45 @@ class Operator:
         if options.lease_duration:
             identity = f"{socket.gethostname()}_{secrets.token_hex(4)}"
             self._lease = lease = Lease(client, options.namespace, identity, options.lease_duration)
-        writer = ClusterWriter(client, options.namespace, lease.held if lease else lambda: True)
+        writer: Writer = (
+            DryRunWriter(dry_run.core, informers, dry_run.admission.add)
+            if dry_run
+            else ClusterWriter(client, options.namespace, lease.held if lease else lambda: True)
+        )
         remote, allowed = options.remote, options.settings.remote
         self._new_leader = partial(
             Leader,
             client,
             core,
             informers,
-            DryRunWriter(informers) if options.dry_run else writer,
+            writer,
             OperatorMetrics(self._metrics, core, informers),
             Syncer(remote, allowed, core, self._metrics) if remote else None,
         )
 
     async def run(self) -> None:
-        """Runs until it is cancelled. Borrowers are left running."""
+        """Runs until it is cancelled, or a dry run is done. Borrowers are left running."""
         options = self._options
-        await check_reads(self._client, self._informers, needs_crds=options.dry_run)
-        if not options.dry_run:
+        await check_reads(self._client, self._informers, needs_crds=bool(options.dry_run))
+        if options.dry_run:
+            await options.dry_run.set_clock()
+        else:
             await check_writes(self._client, options.namespace, lease=bool(self._lease))
         app = probe_app(self._metrics, unready=self._unready, unhealthy=self._unhealthy)
         async with serving(app, options.http_address, "probes"):
             try:
-                await self._operate()
+                await (self._rehearse(options.dry_run) if options.dry_run else self._operate())
             except Exception as error:
                 log.error("a loop has died", exc_info=error)
                 self._failure = "a loop has died; see the log"
                 await asyncio.sleep(_EXIT_DELAY)
                 raise UserError(self._failure) from None
+
+    async def _rehearse(self, dry_run: DryRun) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            operating = tasks.create_task(self._operate())
+            await dry_run.run()
+            operating.cancel()
 
     async def _operate(self) -> None:
         lease, informers = self._lease, self._informers
@@ -126,7 +139,7 @@ class Operator:
     async def _lead(self) -> None:
         async def act() -> None:
             await self._informers.synced()
-            log.info("leading", dry_run=self._options.dry_run)
+            log.info("leading", dry_run=bool(self._options.dry_run))
             if missing := self._core.observed.priorities.missing():
                 advice = "run `gpupoold manifests | kubectl apply -f -`"
                 log.error(f"nothing is lent without PriorityClass {missing}; {advice}")

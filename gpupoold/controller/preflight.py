@@ -37,20 +37,24 @@ async def check_reads(client: Client, informers: Informers, *, needs_crds: bool 
 async def check_writes(client: Client, namespace: str, *, lease: bool) -> None:
     missing = []
     for verb, group, name in _WRITES + (_LEASE if lease else ()):
-        resource, _, subresource = name.partition("/")
-        attributes = {
-            "verb": verb,
-            "group": group,
-            "resource": resource,
-            "subresource": subresource,
-            "namespace": namespace,
-            "name": LEASE if resource == "leases" and verb != "create" else "",
-        }
         try:
-            review = await client.create(_REVIEWS, {"spec": {"resourceAttributes": attributes}})
+            if not await is_allowed(client, verb, group, name, namespace):
+                missing.append(f"{verb} {name}")
         except ApiError:
             return
-        if not review["status"]["allowed"]:
-            missing.append(f"{verb} {name}")
     if missing:
         raise UserError(f"not allowed to {', '.join(missing)} in {namespace}; grant that: {_ROLES}")
+
+
+async def is_allowed(client: Client, verb: str, group: str, name: str, namespace: str) -> bool:
+    resource, _, subresource = name.partition("/")
+    attributes = {
+        "verb": verb,
+        "group": group,
+        "resource": resource,
+        "subresource": subresource,
+        "namespace": namespace,
+        "name": LEASE if resource == "leases" and verb != "create" else "",
+    }
+    review = await client.create(_REVIEWS, {"spec": {"resourceAttributes": attributes}})
+    return bool(review["status"]["allowed"])

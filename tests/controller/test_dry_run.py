@@ -7,8 +7,8 @@ import pytest
 
 from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Requirement, Shape
-from gpupoold.controller.dry_run import IMAGINARY, DryRunCore
-from tests.support import eventually, node, pool, tenant, workload
+from gpupoold.controller.dry_run.imaginary import IMAGINARY, DryRunCore
+from tests.support import NAMESPACE, eventually, node, pool, tenant, workload
 from tests.support.proxy import Proxy
 from tests.support.world import World
 
@@ -70,7 +70,11 @@ async def test_a_dry_run_from_files_reads_no_crd_and_writes_nothing(cluster, tmp
         await eventually(lambda: len(operator.lines("would drain")), 2)
         await eventually(lambda: operator.metric("gpupoold_gpus", state="lent"), 1)
     assert {line["reason"] for line in operator.lines("would drain")} == {"TenantReclaim"}
-    assert {call.method for call in proxy.calls} == {"GET"}
+    assert await cluster.items("v1", "Pod", NAMESPACE) == []
+    for call in proxy.calls:
+        assert (
+            call.method == "GET" or call.path.endswith("reviews") or call.query["dryRun"] == "All"
+        )
     assert not [call for call in proxy.calls if "gpupool" in call.path]
 
 

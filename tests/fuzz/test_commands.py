@@ -2,12 +2,14 @@
 
 import os
 from contextlib import suppress
+from datetime import UTC, datetime
 from unittest import mock
 
 import click
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from gpupoold.api.moment import Moment
 from gpupoold.cli import explain, layout, remote_options
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.proxy import proxy_for
@@ -43,3 +45,13 @@ def test_explain_takes_a_subject_from_what_was_typed_or_shows_its_usage(words):
 def test_no_text_from_the_cluster_reaches_the_terminal_raw(text, spec):
     facts = {"summary": text, "spec": spec, "on": [text], "pools": [{"name": text, "gpus": 1}]}
     assert all(line.isprintable() for line in layout.describe(facts))
+
+
+@given(edited_text(["2027-03-01T22:00:00+02:00", "sat 2am Europe/Berlin", "tomorrow 9:30 UTC-5"]))
+def test_a_typed_time_is_refused_in_our_own_words_or_is_an_instant(text):
+    try:
+        moment = Moment.parse(text)
+    except ValueError as error:
+        assert str(error).startswith(repr(text[:100]))
+        return
+    assert moment.resolve(datetime(2027, 1, 31, tzinfo=moment.zone or UTC)).timestamp() > 0

@@ -17,7 +17,7 @@ _CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
 
 
 @cache
-def _zone_names() -> frozenset[str]:
+def zone_names() -> frozenset[str]:
     return frozenset(resources.files("tzdata").joinpath("zones").read_text("ascii").split())
 
 
@@ -113,7 +113,7 @@ class Schedule:
             rules=(
                 Rule(
                     "unknown time zone: use an IANA name such as Europe/Berlin",
-                    lambda name: name in _zone_names(),
+                    lambda name: name in zone_names(),
                 ),
             ),
         ),

@@ -1,7 +1,7 @@
 """Stands in for the cluster in a dry run: writes become log lines and imaginary borrowers."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import structlog
@@ -10,26 +10,63 @@ from gpupoold.api import Json
 from gpupoold.api.priority_classes import PRIORITY_CLASSES
 from gpupoold.api.records import Borrower, Shape, Tenant
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.api.resources.workload import InferenceWorkload
+from gpupoold.api.resources.workload import InferenceWorkload, WorkloadSpec
 from gpupoold.api.start import Start
 from gpupoold.borrower.record import as_borrower
+from gpupoold.controller.dry_run.tally import Tally
 from gpupoold.controller.informers import Informers
 from gpupoold.kube.client import Fenced
-from gpupoold.policy.actions import Action
-from gpupoold.policy.core import Core
+from gpupoold.policy.actions import Action, SetStatus, Statuses
+from gpupoold.policy.core import Core, Step
 from gpupoold.policy.fit.filters import could_use
 from gpupoold.policy.observed import Record
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.victims import Shortage, in_victim_order, select_victims
+from gpupoold.policy.settings import OperatorSettings
 from gpupoold.policy.state.ledger import Drain, NodeInfo, add
 
 log = structlog.get_logger(__name__)
 
 IMAGINARY = "imaginary"
+# What a dry run lends to when its files name no workload: anything that fits one card.
+ANY_WORKLOAD = WorkloadSpec(model="any", replicas=100_000)
+
+_PASSING = (Why.SECRET_UNCHECKED, Why.STALE_CACHE)  # these keep a pool from lending for a moment
+_PASSED = 15.0  # seconds after which they are the answer
 
 
 class DryRunCore(Core):
     """Does for imaginary borrowers what kube-scheduler would, if it could see them."""
+
+    def __init__(self, namespace: str, settings: OperatorSettings) -> None:
+        super().__init__(namespace, settings)
+        self.ahead = 0.0  # seconds by which its wall clock is ahead of the real one
+        self.began: float | None = None  # when it made its first plan
+        self.settled = False  # the last plan left nothing to do
+        self.statuses: Statuses = {}  # as of that plan
+        self.tally = Tally()
+
+    def wall(self) -> float:
+        return time.time() + self.ahead
+
+    def lend(self, now: float, wall: float, suffixes: Iterator[str]) -> Step:
+        step = super().lend(now, wall + self.ahead, suffixes)
+        if step.actions and isinstance(last := step.actions[-1], SetStatus):  # a plan was made
+            self.statuses = last.statuses
+            self.began = now if self.began is None else self.began
+            live = self.ledger.live.values()
+            self.tally.lent(sum(each.gpus for each in live), now)
+            blocked = (each.blocked for each in self.leadership.availability.values())
+            early = now < self.began + _PASSED and any(b and b.why in _PASSING for b in blocked)
+            leaving = any(each.borrower.uid == IMAGINARY for each in self.ledger.drains.values())
+            self.settled = not (early or leaving) and all(each.uid for each in live)
+        return step
+
+    def may_create(self, start: Start, wall: float) -> bool:
+        return super().may_create(start, wall + self.ahead)
+
+    def stand_by(self) -> None:
+        """It never leads again, and the summary needs what it decided."""
 
     def observe(self, old: Record | None, new: Record | None, now: float) -> list[Action]:
         actions = super().observe(old, new, now)
@@ -82,8 +119,12 @@ def _unused(info: NodeInfo, resource: str) -> int:
 class DryRunWriter:
     dry_run = True
 
-    def __init__(self, informers: Informers) -> None:
+    def __init__(
+        self, core: DryRunCore, informers: Informers, on_create: Callable[[Start], None]
+    ) -> None:
+        self._core = core
         self._observe = informers.observe
+        self._on_create = on_create
         for priority_class in PRIORITY_CLASSES:  # these need not be installed either
             self._observe(None, priority_class)
 
@@ -93,13 +134,16 @@ class DryRunWriter:
     async def create(self, start: Start, still_right: Callable[[], bool]) -> None:
         if not still_right():
             raise Fenced
-        borrower = as_borrower(start, time.time())
+        self._on_create(start)
+        borrower = as_borrower(start, self._core.wall())
         self._observe(None, attrs.evolve(borrower, uid=IMAGINARY, bound=True, ready=True))
 
     async def exists(self, borrower: str) -> bool:
         return False
 
     async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> None:
+        if not force and (drain := self._core.ledger.drains.get(borrower.name)):
+            self._core.tally.drained(drain)
         if borrower.uid == IMAGINARY:
             self._observe(borrower, None)
 
