@@ -84,7 +84,7 @@ async def test_ctrl_c_ends_it_with_what_was_drained_and_the_log_stays_json(clust
     child = await asyncio.create_subprocess_exec(sys.executable, *command, stdout=PIPE, stderr=PIPE)
     try:
         await logged("would lend", 4)
-        await cluster.create(tenant("job", 3))
+        await cluster.create(tenant("job", 3, nodeName="a"))
         await logged("would drain", 3)
     finally:
         child.send_signal(signal.SIGINT)
