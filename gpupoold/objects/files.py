@@ -1,6 +1,7 @@
 """Pools, workloads and profiles from manifest files, judged as the API server would judge them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,12 @@ from typing import Any
 import attrs
 
 from gpupoold.api import Json
-from gpupoold.api.names import PAUSED
+from gpupoold.api.opt_outs import KEYS
 from gpupoold.api.resources.crds import KINDS, POOL, PROFILE, WORKLOAD, CustomResource, Kind
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.schema.checks import shown
 from gpupoold.api.schema.convert import Invalid, Problem, structure
-from gpupoold.api.schema.envelope import Envelope
+from gpupoold.api.schema.envelope import Envelope, Metadata
 from gpupoold.kube.wire import Meta
 from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
 from gpupoold.settings.errors import UserError
@@ -141,9 +142,18 @@ def _declaration(document: Any, number: int, namespace: str) -> Declaration:
     )
     record = _READERS[kind.name](CustomObject(meta, envelope.spec))
     found = Declaration(kind.name, name, record, namespace=envelope.metadata.namespace)
-    if kind is not POOL and PAUSED in envelope.metadata.annotations:  # its record keeps none
-        found.warnings.append(Problem("metadata.annotations", f"{PAUSED} works only on a pool"))
+    found.warnings += _idle_opt_outs(kind, envelope.metadata)
     return found
+
+
+def _idle_opt_outs(kind: Kind, metadata: Metadata) -> Iterator[Problem]:
+    """The record cannot tell, since it keeps no label or annotation that has no effect."""
+    for field, said in (("labels", metadata.labels), ("annotations", metadata.annotations)):
+        for key in (each for each in said if each.lower().startswith("gpupoold")):
+            if key in KEYS and kind is not POOL:
+                yield Problem(f"metadata.{field}", f"{key} works only on a pool or a node")
+            elif key not in KEYS and (near := get_close_matches(key.lower(), KEYS, 1, 0.9)):
+                yield Problem(f"metadata.{field}", f"{key} does nothing (did you mean {near[0]}?)")
 
 
 def _kind(document: Json) -> Kind | list[Problem]:

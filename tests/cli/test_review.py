@@ -68,6 +68,7 @@ HERE, THERE = {"namespace": "here"}, {"namespace": "there"}
         ([chat(allocations=[{"gpus": 1, "maxVRAM": "80M"}])], "[0].maxVRAM: is under 1G"),
         ([chat(env=[{"name": "A", "value": "$(HF_TOKEN)"}])], "env[0].value: names a variable"),
         ([profile(args=["--seed 1"]), chat(profile="large")], "spec.args[0]: is one argument"),
+        ([pool(metadata={"annotations": {"gpupoold.dev/pause": "true"}})], f"mean {PAUSED}?"),
         ([chat({"annotations": {PAUSED: "true"}})], "works only on a pool"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -88,6 +89,7 @@ def test_each_slip_gets_one_warning(objects, warning):
         [SECRET, pool(hfTokenSecretRef={"name": "hugging-face"})],
         [profile(image="org/engine"), chat(profile="large", vendor="intel")],
         [pool(metadata={"annotations": {PAUSED: "true"}})],
+        [chat({"labels": {"gpupoold.dev/pool": "night", "gpupoold.dev/model": "a"}})],
         [chat(vendor="NVIDIA", cpu=96, memory="1Gi")],
     ],
 )
