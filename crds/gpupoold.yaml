@@ -320,9 +320,9 @@ spec:
                       a tenant in a borrower''s place. Default: false.'
                     type: boolean
                   minCandidateNodesPercentage:
-                    description: 'What kube-scheduler''s setting of this name is; the lowest of all pools
-                      counts. Below 100, the last idle nodes of a large cluster are not lent. Default:
-                      10.'
+                    description: 'What kube-scheduler''s setting of this name is; the lowest of the pools
+                      that lend counts. Below 100, the last idle nodes of a large cluster are not lent.
+                      Default: 10.'
                     type: integer
                     minimum: 0
                     maximum: 100

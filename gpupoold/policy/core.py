@@ -165,8 +165,9 @@ class Core:
         if self._pools_changed:
             self._pools_changed = False
             inventory.set_pools(resources.served(GPUPool).values())
-            valid = [pool.spec for pool in inventory.pools.values() if not pool.record.problem]
-            sampling.configure(valid, self.observed.priorities.highest)
+            valid = (pool.spec for pool in inventory.pools.values() if not pool.record.problem)
+            lending = [spec for spec in valid if spec.workloads.inference]
+            sampling.configure(lending, self.observed.priorities.highest)
         inventory.set_preempting_flavors(self.observed.demands.kueue.queues.preempting_flavors)
         if not sampling.refresh(most):
             return False

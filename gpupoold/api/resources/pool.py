@@ -129,8 +129,8 @@ class Preemption:
     ] = False
     min_candidate_nodes_percentage: Annotated[
         int,
-        "What kube-scheduler's setting of this name is; the lowest of all pools counts. Below "
-        "100, the last idle nodes of a large cluster are not lent. Default: 10.",
+        "What kube-scheduler's setting of this name is; the lowest of the pools that lend counts. "
+        "Below 100, the last idle nodes of a large cluster are not lent. Default: 10.",
         Field(minimum=0, maximum=100),
     ] = 10
 

@@ -82,6 +82,7 @@ def test_a_new_class_or_setting_takes_effect_with_no_other_change():
     world = cluster(199, 1, classes=()).settle()
     world.observe(None, URGENT)
     assert world.settle().lent() == 0
+    world.pool("withholding", nodeSelector={"team": "x"}, workloads={"inference": False})
     assert world.pool(nodeSelector={"lend": "yes"}, **setting(100)).settle().lent() == 1
 
 
