@@ -303,8 +303,8 @@ spec:
                     enum:
                     - tenant
                   cooldown:
-                    description: 'How long GPUs that a tenant has left or asked for stay unlent. Default:
-                      60s.'
+                    description: 'How long GPUs that a tenant has left or asked for stay unlent, and CPU
+                      or memory that it needed from borrowers. Default: 60s.'
                     type: string
                     maxLength: 32
                     pattern: "^(0|(([0-9]+\\.?[0-9]*|\\.[0-9]+)(ns|us|\xB5s|ms|s|m|h))+)$"
@@ -409,7 +409,7 @@ spec:
                 description: The most GPUs that caps and reserve let it lend now.
                 type: integer
               cooling:
-                description: Idle GPUs in their cooldown.
+                description: Idle GPUs in their cooldown, or on a node that is recovering.
                 type: integer
               kept:
                 description: Idle GPUs kept for waiting tenants.
@@ -444,7 +444,7 @@ spec:
                       description: The node.
                       type: string
                     reason:
-                      description: Skipped, Resting, Kept, Cooling or OtherPool.
+                      description: Skipped, Resting, Recovering, Kept, Cooling or OtherPool.
                       type: string
                     message:
                       description: The cause, for people.

@@ -20,7 +20,7 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Start
 from gpupoold.borrower.record import as_borrower
 from gpupoold.policy.actions import Action, Create, Delete, Event, SetStatus, TenantBound
-from gpupoold.policy.drains import REST, DrainRequest, Drains
+from gpupoold.policy.drains import DrainRequest, Drains
 from gpupoold.policy.lending.autoscale import Load
 from gpupoold.policy.lending.availability import (
     Availability,
@@ -31,6 +31,7 @@ from gpupoold.policy.lending.availability import (
 from gpupoold.policy.lending.desired import Desired, SyncState
 from gpupoold.policy.lending.limits import LONGEST_SLEEP, enforce_limits, enforce_pool_limits
 from gpupoold.policy.lending.planner import Plan
+from gpupoold.policy.lending.resume import resume
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.observed import Observed, Record
@@ -66,14 +67,14 @@ class Leadership:
     availability: Mapping[str, Availability] = attrs.Factory(dict)
     unplaced: Mapping[str, Cause] = attrs.Factory(dict)
     losses: Losses = attrs.Factory(Losses)
-    resumed: bool = False  # the cooldowns of an earlier leader
+    resumed: bool = False  # the waits of an earlier leader
     planned: tuple[int, ...] | None = None  # the versions that the last plan saw
     plan_at: float = -math.inf  # when the next one is due in any case
 
 
 class Core:
     def __init__(self, namespace: str, settings: OperatorSettings) -> None:
-        self.observed = Observed(namespace)
+        self.observed = Observed(namespace, settings.nodes)
         self.ledger = self.observed.ledger
         self.leading = False
         self._settings = settings
@@ -234,7 +235,7 @@ class Core:
         lead = self.leadership
         if not lead.resumed:
             lead.resumed = True
-            self._resume_cooldowns(now)
+            resume(self.observed, now)
         snapshot = self.view(now, wall)
         over_limits, deadline = enforce_limits(snapshot)
         yield self._drain(over_limits, now)
@@ -262,19 +263,6 @@ class Core:
             if drain.cause and drain.reason is DrainReason.UNHEALTHY:
                 self.observed.health.record_failure(drain.borrower, drain.cause, now)
         return self.leadership.drains.begin(drains, now)
-
-    def _resume_cooldowns(self, now: float) -> None:
-        """Restarts what an earlier leader's status shows, since it does not show for how long."""
-        for pool in self.observed.inventory.pools.values():
-            stored = pool.record.status
-            # Nor does it show which GPUs were cooling, or which ones tenants have left since.
-            if stored.get("cooling") or pool.idle > stored.get("idle", pool.idle):
-                for node in pool.with_room.values():
-                    self.ledger.start_cooldown(node.info, {node.resource: node.gpus.free}, now)
-        for record in self.observed.resources.served(GPUPool).values():
-            for note in record.status.get("nodes", ()):
-                if note.get("reason") == "Resting":
-                    self.ledger.rest(note.get("name"), now + REST)
 
     def _versions(self) -> tuple[int, ...]:
         parts = self.observed.inventory, self.leadership.reclaimer, self.observed.set_aside

@@ -4,6 +4,7 @@ import math
 
 import attrs
 
+from gpupoold.api.names import DrainReason
 from gpupoold.api.priority_classes import PriorityClass
 from gpupoold.api.records import Borrower, Namespace, Node, Refused, Tenant, Unreadable
 from gpupoold.api.records.schedulers import SchedulerObject
@@ -13,6 +14,7 @@ from gpupoold.policy.demand.refusals import Refusals
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.admission import altered
+from gpupoold.policy.state.flaps import Flaps, NodeSettings
 from gpupoold.policy.state.health import Health
 from gpupoold.policy.state.inventory import Inventory
 from gpupoold.policy.state.ledger import UNKNOWN_SHAPE, Drain, Ledger
@@ -21,6 +23,7 @@ from gpupoold.policy.state.resources import CustomResources
 from gpupoold.policy.state.sampling import Sampling
 from gpupoold.policy.state.set_aside import Note, SetAside
 from gpupoold.policy.state.watches import Watches
+from gpupoold.policy.state.yielded import Yielded
 
 Record = (
     Tenant
@@ -40,10 +43,12 @@ _PLACE = "workload", "node", "pool_uid"
 
 
 class Observed:
-    def __init__(self, namespace: str) -> None:
+    def __init__(self, namespace: str, nodes: NodeSettings) -> None:
         self.ledger = Ledger()
         self.set_aside = SetAside()
-        self.inventory = Inventory(self.ledger, self.set_aside)
+        self.flaps = Flaps(nodes)
+        self.yielded = Yielded()
+        self.inventory = Inventory(self.ledger, self.set_aside, self.flaps, self.yielded)
         self.demands = Demands(self.set_aside)
         self.refusals = Refusals(self.demands)
         self.health = Health()
@@ -68,9 +73,7 @@ class Observed:
         if isinstance(old, _Pod) and isinstance(new, _Pod):
             return self._pod_changed(old, new, now)
         if isinstance(old, Node | None) and isinstance(new, Node | None):
-            self.ledger.node_changed(old, new)
-            if old and not new:
-                self.health.forget_node(old.name)
+            self._node_changed(old, new, now)
         elif isinstance(old, CustomResource | None) and isinstance(new, CustomResource | None):
             self.resources.update(old, new)
         elif isinstance(old, SchedulerObject | None) and isinstance(new, SchedulerObject | None):
@@ -114,6 +117,16 @@ class Observed:
         borrowers = self.ledger.live.values()
         self.health.keep_only({each.workload for each in borrowers}, borrowers)
 
+    def _node_changed(self, old: Node | None, new: Node | None, now: float) -> None:
+        self.ledger.node_changed(old, new)
+        if new:
+            self.flaps.node_changed(old, new, now)
+        elif old:
+            self.health.forget_node(old.name)
+            self.yielded.forget(old.name)
+            if not ((info := self.ledger.nodes.get(old.name)) and info.node):  # nor a namesake
+                self.flaps.forget(old.name)
+
     def _pod_changed(self, old: _Pod, new: _Pod, now: float) -> Drain | None:
         if not old and isinstance(new, Tenant) and self._was_planned(new):
             self._disowned.add(new.uid)
@@ -128,7 +141,7 @@ class Observed:
         if isinstance(new, Borrower):
             self.demands.borrower_changed(new.uid, new)
             new = self._compared_with_plan(new)
-            self.health.observe(old if isinstance(old, Borrower) else None, new, now)
+            self._borrower_seen(old if isinstance(old, Borrower) else None, new, now)
             self.ledger.put_borrower(new)
             if new.deleting:
                 self.ledger.begin_drain(self._begun_by_others(new))
@@ -137,8 +150,22 @@ class Observed:
         if old and known and known.uid == old.uid:
             self._disowned.discard(old.uid)
             self.health.forget_borrower(old.name)
-            return self.ledger.drop_borrower(old.name)
+            info, drain = self.ledger.nodes[known.node], self.ledger.drop_borrower(old.name)
+            # A standby is not told what a drain is for.
+            if drain and info.node and drain.reason in (DrainReason.TENANT_RECLAIM, None):
+                self.yielded.borrower_left(info, known)
+            return drain
         return None
+
+    def _borrower_seen(self, old: Borrower | None, new: Borrower, now: float) -> None:
+        if not old:
+            self.yielded.borrower_came(new.node)
+        if new.failed and (info := self.ledger.nodes.get(new.node)) and info.node:
+            if not (old and old.failed):
+                self.flaps.borrower_failed(new, now)
+            if self.flaps.standing(new.node, new.resource, now).hold:
+                new = attrs.evolve(new, error="")  # which is the node's, and not the workload's
+        self.health.observe(old, new, now)
 
     def _tenant_changed(self, old: Tenant | None, new: Tenant | None, now: float) -> None:
         self._count_on_node(old, new, now)
@@ -157,8 +184,13 @@ class Observed:
         info = self.ledger.nodes.get(new.node) if new and new.unadmitted and not old else None
         if new and info and not info.could_admit(new.shape.requests):
             self._unfit.add(new.uid)
-        else:
-            self.ledger.tenant_changed(old, new, now)
+            return
+        self.ledger.tenant_changed(old, new, now)
+        was, tenant = (each if each and each.node else None for each in (old, new))
+        if (pod := tenant or was) and (info := self.ledger.nodes.get(pod.node)):
+            self.yielded.tenant_changed(info, was, tenant, now)
+            if not was:
+                self.flaps.tenant_bound(info, pod.shape.requests, now)
 
     def _volumes_changed(self, pods: list[Tenant]) -> None:
         for pod in pods:

@@ -66,6 +66,7 @@ class Why(Enum):
     POOL_DELETED = "its pool was deleted", Reason.POOL_REMOVED
     NODE_LEFT_POOL = "the node is no longer in the pool", Reason.NODE_UNAVAILABLE
     NODE_SKIPPED = "the node is skipped: {}", Reason.NODE_UNAVAILABLE
+    NODE_FAULT = "it failed, and its node is to blame ({})", Reason.NODE_UNAVAILABLE
     OVER_NODE_CAPACITY = "the node has only {} GPUs", Reason.OVER_CAPACITY
     OVER_POOL_LIMIT = "the pool may lend {} GPUs", Reason.OVER_CAPACITY
     OVER_REPLICAS = "{} replicas are wanted", Reason.SCALE_DOWN
@@ -123,6 +124,16 @@ class Why(Enum):
         " tenant; see spec.preemption.minCandidateNodesPercentage"
     )
     TAINTED = "spec.tolerations does not cover its taint {}"
+
+    # Why a node keeps its borrowers but gets no new one, each with its fault first; those faults.
+    NODE_IN_DOUBT = "{}; its borrowers stay a little longer, in case that passes"
+    NODE_RECOVERING = "after a fault ({}), it is lent again once it has been well for {}"
+    NODE_RELAPSED = "after repeated faults ({}), it is lent again once it has been well for {}"
+    NODE_TAINT = "it has the taint {}"
+    NO_DEVICES = "its device plugin offers no GPU"
+    FEWER_DEVICES = "its device plugin offers {} of {} GPUs"
+    LABELS_GONE = "labels such as {} have vanished"
+    EARLIER_FAULT = "seen by an earlier leader"
 
     # Why an object is set aside.
     UNREADABLE = "it cannot be read, and is left out: {}"

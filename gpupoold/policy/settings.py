@@ -5,10 +5,12 @@ import attrs
 from gpupoold.policy.cards import Card
 from gpupoold.policy.lending.allowlist import RemoteSettings
 from gpupoold.policy.reclaim.settings import ReclaimSettings
+from gpupoold.policy.state.flaps import NodeSettings
 
 
 @attrs.frozen
 class OperatorSettings:
     cards: tuple[Card, ...] = ()
+    nodes: NodeSettings = attrs.Factory(NodeSettings)
     reclaim: ReclaimSettings = attrs.Factory(ReclaimSettings)
     remote: RemoteSettings = attrs.Factory(RemoteSettings)

@@ -64,8 +64,9 @@ class World:
         spec = structure({"model": name, "replicas": replicas, **spec}, WorkloadSpec)
         return self._put(self.workloads, name, InferenceWorkload(name, "ours", name, spec=spec))
 
-    def tenant(self, name, gpus, *, node="", waiting=NEVER, **fields):
-        shape = Shape({"pods": 1, NVIDIA_GPU: gpus})
+    def tenant(self, name, gpus, *, node="", waiting=NEVER, requests=None, **fields):
+        amounts = {"pods": 1, NVIDIA_GPU: gpus, **(requests or {})}
+        shape = Shape({name: n for name, n in amounts.items() if n or not requests})
         tenant = Tenant(name, name, shape, node, waiting=None if node else waiting, **fields)
         return self._put(self.tenants, name, tenant)
 

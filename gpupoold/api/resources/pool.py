@@ -114,7 +114,8 @@ class Preemption:
     ] = "tenant"
     cooldown: Annotated[
         Duration,
-        "How long GPUs that a tenant has left or asked for stay unlent. Default: 60s.",
+        "How long GPUs that a tenant has left or asked for stay unlent, "
+        "and CPU or memory that it needed from borrowers. Default: 60s.",
         Field(maximum="168h"),
     ] = 60
     force_delete: Annotated[

@@ -20,7 +20,7 @@ class NodeNote:
     """A node with idle GPUs that are not for lending."""
 
     name: Annotated[str, "The node."]
-    reason: Annotated[str, "Skipped, Resting, Kept, Cooling or OtherPool."]
+    reason: Annotated[str, "Skipped, Resting, Recovering, Kept, Cooling or OtherPool."]
     message: Annotated[str, "The cause, for people."]
     gpus: Annotated[int, "How many GPUs this is about."]
 
@@ -50,7 +50,7 @@ class PoolStatus:
     lent: Annotated[int, "GPUs that borrowers hold, draining ones included."] = 0
     workloads: Annotated[int, "Borrowers that are not draining."] = 0
     limit: Annotated[int, "The most GPUs that caps and reserve let it lend now."] = 0
-    cooling: Annotated[int, "Idle GPUs in their cooldown."] = 0
+    cooling: Annotated[int, "Idle GPUs in their cooldown, or on a node that is recovering."] = 0
     kept: Annotated[int, "Idle GPUs kept for waiting tenants."] = 0
     skipped: Annotated[int, "Idle GPUs on nodes that are not lent from."] = 0
     next_schedule_change: Annotated[str | None, "When it next opens or closes."] = None

@@ -81,6 +81,9 @@ def _misplaced(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
 def _unhealthy(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
     if borrower.ready:
         return None
+    node = snapshot.pools[borrower.pool].nodes[borrower.node]
+    if node.hold and (borrower.failed or borrower.unschedulable):
+        return Why.NODE_FAULT(node.hold.facts[0], quoting=borrower.error)
     if borrower.unschedulable:
         info = snapshot.ledger.nodes[borrower.node]
         reserved = any(each.hard for each in info.reservations.values())
@@ -95,6 +98,8 @@ def _unhealthy(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
 
 def _ready_by(snapshot: Snapshot, borrower: Borrower) -> float:
     since = snapshot.watches.pods_since if snapshot.watches.pods_fresh else math.inf
+    # The pods of a node that is not ready are marked unready, whatever their state.
+    since = max(since, snapshot.pools[borrower.pool].nodes[borrower.node].ready_since)
     return snapshot.health.deadline(borrower, _startup_timeout(snapshot, borrower), since)
 
 

@@ -61,7 +61,7 @@ class Placer:
         """The borrower's node, if the workload may run there at all."""
         pool = self._snapshot.pools[borrower.pool]
         node = pool.nodes[borrower.node]
-        if node.resting or not self._lends_to(workload, pool):
+        if node.resting or node.hold or not self._lends_to(workload, pool):
             return None
         size = self._size(workload, pool, node)
         candidate = Candidate(pool, node, size) if isinstance(size, Size) else None
@@ -160,7 +160,8 @@ class Placer:
         warm = health.warm.get(workload.model, set())
         streams = []
         for pool in self._open_pools(workload):
-            if self._lendable(pool) <= 0 and not (after_drains and pool.gpus.draining):
+            later = after_drains and (pool.gpus.draining or pool.in_doubt)
+            if self._lendable(pool) <= 0 and not later:
                 continue
             for nodes in self._by_hardware(pool):
                 if isinstance(size := self._size(workload, pool, nodes[0]), Size):

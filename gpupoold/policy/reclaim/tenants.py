@@ -24,6 +24,7 @@ class Tenants:
         self.awaited: set[str] = set()  # draining borrowers that a tenant counts on
         self.version = 0  # grows whenever what may be lent has changed
         self._ledger = observed.ledger
+        self._yielded = observed.yielded
         self._by_owner: dict[str, dict[str, WaitingTenant]] = {}
 
     def of_owner(self, owner: str) -> Collection[WaitingTenant]:
@@ -71,6 +72,7 @@ class Tenants:
             for each in pod_sets if node in self._ledger.nodes else ():
                 asked = {name: n * each.count for name, n in each.shape.requests.items()}
                 self._ledger.start_cooldown(self._ledger.nodes[node], asked, now)
+                self._yielded.asked_for(self._ledger.nodes[node], asked, now)
         self.version += bool(unused)
         tenant.other_room, tenant.round = {}, None
         if keep_own:

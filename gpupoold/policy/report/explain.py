@@ -13,7 +13,7 @@ from gpupoold.api.start import Size, Workload
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.conditions import stored_message
-from gpupoold.policy.report.overview import node_facts, pool_facts
+from gpupoold.policy.report.overview import node_facts, pool_facts, recovery_of
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.policy.state.selection import label_of, unmet
 
@@ -37,7 +37,8 @@ def explain_pool(pool: PoolInventory) -> Json:
 def explain_node(snapshot: Snapshot, node: Node) -> Json:
     info, gpus = snapshot.ledger.nodes[node.name], snapshot.ledger.gpu_resources
     pools = [_in_pool(pool, node) for pool in snapshot.pools.values()]
-    verdicts = [f"pool {each['name']}: {each['verdict']}" for each in pools if each["gpus"]]
+    its = (p for p in pools if p["gpus"] or recovery_of(snapshot.pools[p["name"]], node.name))
+    verdicts = [f"pool {each['name']}: {each['verdict']}" for each in its]
     return {
         "summary": "; ".join(verdicts) or "it has no GPU in any pool, so nothing is lent",
         "pools": pools,
@@ -64,7 +65,7 @@ def _in_pool(pool: PoolInventory, node: Node) -> Json:
     elif rival := pool.elsewhere.get(node.name):
         verdict = f"it belongs to {rival.described}"
     else:
-        verdict = _unselected(pool, node)
+        verdict = recovery_of(pool, node.name) or _unselected(pool, node)
     return {"name": pool.name, "gpus": gpus, "verdict": verdict}
 
 

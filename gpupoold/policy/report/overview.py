@@ -5,11 +5,13 @@ cooldowns, comes from the status that it wrote.
 """
 
 from gpupoold.api import Json
+from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.conditions import stored_message
 from gpupoold.policy.report.overlap import lost_nodes
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 
-_REMEMBERED = {"Kept": "kept", "Cooling": "cooling", "Resting": "skipped"}
+_REMEMBERED = {"Kept": "kept", "Cooling": "cooling", "Recovering": "cooling", "Resting": "skipped"}
+_MAY_PASS = Why.NODE_NOT_READY, Why.NODE_PRESSURE, Why.TAINTED
 
 
 def pool_facts(pool: PoolInventory) -> Json:
@@ -35,8 +37,16 @@ def pool_facts(pool: PoolInventory) -> Json:
     }
 
 
+def recovery_of(pool: PoolInventory, node: str) -> str:
+    """What the operator says of a node that has, or has just had, a fault."""
+    notes = (each for each in pool.record.status.get("nodes", ()) if each["name"] == node)
+    return next((each["message"] for each in notes if each["reason"] == "Recovering"), "")
+
+
 def node_facts(pool: PoolInventory, node: PoolNode) -> Json:
     gpus, note = node.gpus._asdict(), str(node.skip or "")
+    if node.skip and node.skip.why in _MAY_PASS:
+        note = recovery_of(pool, node.name) or note
     gpus["free"] += gpus.pop("cooling")  # this process has not been watching for long enough
     gpus["cooling"] = 0
     for stored in () if node.skip else pool.record.status.get("nodes", ()):

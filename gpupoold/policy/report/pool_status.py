@@ -122,9 +122,11 @@ def _next_obstacle(snapshot: Snapshot, pool: PoolInventory) -> tuple[str, object
     if lent >= pool.cap:
         return "AtCapacity", f"spec.capacity allows {pool.cap} GPUs"
     if not gpus.free:
+        recovering = sum(node.gpus.cooling for node in pool.withheld.values() if node.hold)
         parts = {
             "KeptForTenant": (gpus.kept, "kept for waiting tenants"),
-            "Cooldown": (gpus.cooling, "in their cooldown"),
+            "Cooldown": (gpus.cooling - recovering, "in their cooldown"),
+            "NodesRecovering": (recovering, "on nodes that have just had a fault"),
             "NodesSkipped": (gpus.skipped, "on skipped nodes"),
         }
         message = ", ".join(f"{count} {what}" for count, what in parts.values() if count)
@@ -176,8 +178,13 @@ def _notes_on(node: PoolNode) -> Iterator[NodeNote]:
         yield NodeNote(name, "Skipped", str(node.skip), gpus.skipped)
     elif node.resting:
         yield NodeNote(name, "Resting", "a borrower had to be force-deleted here", gpus.skipped)
-    if gpus.cooling:
+    elif node.hold:
+        yield NodeNote(name, "Recovering", str(node.hold), gpus.cooling)
+    elif gpus.cooling:
         yield NodeNote(name, "Cooling", "a tenant has just left or asked for them", gpus.cooling)
+    elif node.cooling and gpus.free:
+        what = " and ".join(sorted(node.cooling.keys() - {"pods"}) or ["room"])
+        yield NodeNote(name, "Cooling", f"a tenant has just left {what} that borrowers gave up", 0)
     if gpus.kept:
         yield NodeNote(name, "Kept", "kept for a waiting tenant", gpus.kept)
 
@@ -185,7 +192,9 @@ def _notes_on(node: PoolNode) -> Iterator[NodeNote]:
 def _node_notes(pool: PoolInventory) -> Iterator[NodeNote]:
     # Rests come first, since a new leader resumes them from here, and the many cooldowns last.
     first = heapq.nsmallest(
-        _NODES, pool.withheld.values(), lambda node: (not node.resting, not node.skip, node.name)
+        _NODES,
+        pool.withheld.values(),
+        lambda node: (not node.resting, not (node.skip or node.hold), node.name),
     )
     for node in first:
         yield from _notes_on(node)

@@ -42,7 +42,7 @@ class _Offer:
         for node in () if blocked and availability.drain else pool.nodes.values():
             if not node.skip:
                 lendable = node.lendable(node.resource, after_drains=True)
-                free = 0 if blocked or node.resting else max(0, lendable)
+                free = 0 if blocked or node.resting or node.hold else max(0, lendable)
                 self.kinds[_Kind(node.hardware, node.gpus.lent + free, free)] += 1
                 self.examples[node.hardware] = node.record
         free = sum(kind.free * nodes for kind, nodes in self.kinds.items())

@@ -6,15 +6,17 @@ from typing import NamedTuple
 
 import attrs
 
-from gpupoold.api.records import RESIZABLE, Node, Selector
+from gpupoold.api.records import RESIZABLE, Node, Resources, Selector
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import hardware
 from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo
+from gpupoold.policy.state.flaps import Flaps
+from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo, add
 from gpupoold.policy.state.nodes import flavor_of, skip_reason
 from gpupoold.policy.state.ownership import Claim, Rival, claims, rank
 from gpupoold.policy.state.set_aside import SetAside
+from gpupoold.policy.state.yielded import Yielded
 
 
 class GPUs(NamedTuple):
@@ -24,7 +26,7 @@ class GPUs(NamedTuple):
     lent: int = 0
     draining: int = 0
     kept: int = 0  # for a waiting tenant
-    cooling: int = 0
+    cooling: int = 0  # after a tenant, or a fault of their node
     free: int = 0
     skipped: int = 0
 
@@ -44,10 +46,15 @@ class PoolNode:
     hardware: Hashable
     crowded: bool  # borrowers hold CPU or memory that a resized tenant needs
     preempting_flavor: str  # in which Kueue may evict a tenant here, unless it is skipped anyway
+    hold: Cause | None  # why it gets no new borrower, during a fault or after one
+    in_doubt: bool  # it has a fault, and is counted as it was before
+    ready_since: float
+    cooling: Resources  # all but GPUs
 
     def lendable(self, resource: str, *, after_drains: bool) -> int:
         """What new borrowers may take here. It is negative if tenants are owed some."""
-        room = self.info.unreserved(resource) - self.gpus.cooling * (resource == self.resource)
+        cooling = self.gpus.cooling if resource == self.resource else self.cooling.get(resource, 0)
+        room = self.info.unreserved(resource) - cooling
         return room + self.info.being_drained(resource) if after_drains else room
 
 
@@ -62,7 +69,9 @@ class PoolInventory:
         self.preempting: dict[str, PoolNode] = {}  # in such a flavor of Kueue's
         self.elsewhere: dict[str, Rival] = {}  # selected nodes that another pool has
         self.allocatable = 0
+        self.assumed = 0  # the GPUs that an earlier leader counted, while they may yet be back
         self._totals = Counter[str]()
+        self._in_doubt = Counter[str]()  # the part of those that is on nodes in doubt
 
     @property
     def gpus(self) -> GPUs:
@@ -73,15 +82,22 @@ class PoolInventory:
         return self.allocatable - self._totals["tenant"]
 
     @property
+    def in_doubt(self) -> bool:
+        return self.assumed > self.allocatable or any(self._in_doubt.values())
+
+    @property
     def cap(self) -> int:
+        return self._cap(max(self.allocatable, self.assumed))
+
+    def _cap(self, gpus: int) -> int:
         capacity = self.spec.capacity
-        share = self.allocatable * capacity.max_utilization_pct // 100
+        share = gpus * capacity.max_utilization_pct // 100
         return share if capacity.max_gpus is None else min(share, capacity.max_gpus)
 
     @property
     def limit(self) -> int:
         """The most GPUs that borrowers may hold."""
-        usable = self.idle - self._totals["skipped"]
+        usable = self.idle - self._totals["skipped"] + max(0, self.assumed - self.allocatable)
         return max(0, min(self.cap, usable - self.spec.capacity.reserve_gpus))
 
     def lendable(self, *, after_drains: bool = False, strays: int = 0, unusable: int = 0) -> int:
@@ -93,15 +109,21 @@ class PoolInventory:
         gpus = self.gpus
         under_limit = min(self.limit, self.cap - strays) - gpus.lent - gpus.draining
         beyond_reserve = gpus.free + gpus.cooling - unusable - self.spec.capacity.reserve_gpus
+        if self.in_doubt and not after_drains:  # a start must be right if those nodes are lost, too
+            doubt = self._in_doubt
+            lent = gpus.lent + gpus.draining - doubt["lent"] - doubt["draining"]
+            cap = self._cap(self.allocatable - doubt["allocatable"])
+            under_limit = min(under_limit, cap - strays - lent)
+            beyond_reserve -= doubt["cooling"]
         return min(under_limit, beyond_reserve) + gpus.draining * after_drains
 
     def add(self, node: PoolNode) -> None:
         name, gpus = node.name, node.gpus
         self.nodes[name] = node
         self._count(node, 1)
-        if (gpus.free or gpus.draining) and not (node.skip or node.resting):
+        if (gpus.free or gpus.draining) and not (node.skip or node.resting or node.hold):
             self.with_room[name] = node
-        if node.skip or node.resting or gpus.kept or gpus.cooling:
+        if node.skip or node.resting or node.hold or node.cooling or gpus.kept or gpus.cooling:
             self.withheld[name] = node
         if node.crowded or gpus.tenant + gpus.lent > node.allocatable:
             self.overfull[name] = node
@@ -126,17 +148,21 @@ class PoolInventory:
         for state, count in zip(GPUs._fields, node.gpus, strict=True):
             if count:
                 self._totals[state] += sign * count
+        if node.in_doubt:
+            add(self._in_doubt, {**node.gpus._asdict(), "allocatable": node.allocatable}, sign)
 
 
 class Inventory:
     """Follows the ledger, and counts a node again only when it has changed."""
 
-    def __init__(self, ledger: Ledger, set_aside: SetAside) -> None:
+    def __init__(self, ledger: Ledger, set_aside: SetAside, flaps: Flaps, yielded: Yielded) -> None:
         self.pools: dict[str, PoolInventory] = {}  # in the order in which they are given nodes
         self.version = 0  # grows with each change that could matter to lending
-        self.deadlines = Deadlines[str]()  # when a node's cooldown or rest ends
+        self.deadlines = Deadlines[str]()  # when a node's cooldown, rest or hold ends
         self._ledger = ledger
         self._set_aside = set_aside
+        self._flaps, self._yielded = flaps, yielded
+        self._assumed_until: dict[PoolInventory, float] = {}
         self._changed = ledger.subscribe()
         self._preempting_flavors: Mapping[str, Selector] = {}
         self._unlent = frozenset[tuple[str, str]]()
@@ -166,9 +192,24 @@ class Inventory:
         self._changed.update(node for node, _ in unlent ^ self._unlent)
         self._unlent = unlent
 
+    def assume_gpus(self, pool: PoolInventory, gpus: int, until: float) -> None:
+        """Until then, or until a pool is edited, nothing drains for the pool's having fewer."""
+        if gpus > pool.allocatable:
+            pool.assumed, self._assumed_until[pool] = gpus, until
+            self.deadlines.set("", until)
+
+    def recount(self, nodes: Iterable[str]) -> None:
+        self._changed.update(nodes)
+
     def refresh(self, now: float, most: int | None = None) -> bool:
         """Counts up to `most` of the nodes that changed, and says whether that was all."""
         self._changed.update(self.deadlines.due(now))
+        for pool, until in list(self._assumed_until.items()):
+            if now < until:
+                self.deadlines.set("", until)
+            else:
+                pool.assumed, self.version = 0, self.version + 1
+                del self._assumed_until[pool]
         for _ in range(min(len(self._changed), most or len(self._changed))):
             name = self._changed.pop()
             with self._set_aside.guard("node", name, f"node {name}"):  # which is then in no pool
@@ -179,7 +220,9 @@ class Inventory:
         known, selecting = self._selected.pop(name, (None, []))
         before = [self.pools[claim.pool.name].remove(name) for claim, _ in selecting]
         info = self._ledger.nodes.get(name)
-        node = info.node if info else None
+        node = self._flaps.as_before(info.node, now) if info and info.node else None
+        if info and node is not info.node and node == known:
+            node = known
         self.version += node is not known
         if not info or not node:
             return
@@ -216,16 +259,38 @@ class Inventory:
         unused = max(0, allocatable - tenant - lent - draining)
         if resting := now < info.resting_until:
             self.deadlines.set(node.name, info.resting_until)
+        standing = self._flaps.standing(node.name, resource, now)
+        self.deadlines.set(node.name, standing.changes_at)
+        cools: dict[str, int] = {}
         if skip or resting:
             gpus = GPUs(tenant, lent, draining, skipped=unused)
         else:
-            unreserved = max(0, min(unused, info.unreserved(resource)))
+            lost = allocatable - (info.node or node).allocatable.get(resource, 0)  # while in doubt
+            unreserved = max(0, min(unused, info.unreserved(resource) + lost))
             ends = [t + cooldown for t in info.vacated.get(resource, ()) if t + cooldown > now]
             if ends:
                 self.deadlines.set(node.name, min(ends))
-            cooling = min(unreserved, len(ends))
+            for left_at, amounts in self._yielded.cooling(node.name):
+                if left_at + cooldown > now:
+                    self.deadlines.set(node.name, left_at + cooldown)
+                    add(cools, amounts)
+            cooling = unreserved if standing.hold else min(unreserved, len(ends))
             gpus = GPUs(tenant, lent, draining, unused - unreserved, cooling, unreserved - cooling)
         crowded = any(map(info.shortfall, RESIZABLE))
         return PoolNode(
-            node.name, node, info, resource, gpus, allocatable, skip, resting, kind, crowded, flavor
+            node.name,
+            node,
+            info,
+            resource,
+            gpus,
+            allocatable,
+            skip,
+            resting,
+            kind,
+            crowded,
+            flavor,
+            standing.hold,
+            standing.in_doubt,
+            standing.ready_since,
+            cools,
         )

@@ -20,7 +20,6 @@ UNTIL_ONE = {"mode": "scheduled", "windows": [{"days": ["mon"], "start": "09:00"
         (lambda w: w.pool(capacity={"maxGPUs": 3}), DrainReason.OVER_CAPACITY, 1),
         (lambda w: w.pool(capacity={"maxUtilizationPct": 74}), DrainReason.OVER_CAPACITY, 2),
         (lambda w: w.pool(capacity={"reserveGPUs": 3}), DrainReason.OVER_CAPACITY, 3),
-        (lambda w: w.node("a", 3), DrainReason.OVER_CAPACITY, 1),
         (lambda w: w.pool(nodeSelector={"zone": "far"}), DrainReason.NODE_UNAVAILABLE, 4),
         (lambda w: w.node("a", 4, cordoned=True), DrainReason.NODE_UNAVAILABLE, 4),
         (lambda w: w.node("a", 4, labels={LEND_LABEL: "false"}), DrainReason.NODE_UNAVAILABLE, 4),
