@@ -306,6 +306,17 @@ async def _collect_pods(rig: Rig, node: str) -> None:
         await rig.owner.delete(objects.tenant(pod.name, namespace=namespace), grace=0)
 
 
+async def flap_node(rig: Rig, chance: Random) -> bool:
+    """The node lifecycle controller's taint follows the condition, each way."""
+    node = layout.node(chance.choice(list(NODES)))
+    taint = {"key": "node.kubernetes.io/not-ready", "effect": "NoSchedule"}
+    for ready, taints in (("False", [taint]), ("True", None)):
+        await rig.owner.patch(node, status={"conditions": [{"type": "Ready", "status": ready}]})
+        await rig.owner.patch(node, spec={"taints": taints})
+        await asyncio.sleep(chance.uniform(0.2, 1))
+    return True
+
+
 async def add_vast_node(rig: Rig, chance: Random) -> bool:
     labels = {layout.ZONE: "a", layout.POOL: chance.choice(POOLS)}
     await rig.owner.create(node := objects.node("vast", 4097, labels=labels))
@@ -387,6 +398,7 @@ FAULTS = {
     "lost reply to a delete": Kind(partial(lose_reply, "DELETE"), 4),
     "rotated token": Kind(rotate_token, 3, "token"),
     "node vanishes mid-drain": Kind(vanish_node, 4, "node"),
+    "node not ready briefly": Kind(flap_node, 4, "node"),
     "node with too many GPUs": Kind(add_vast_node, 1.5, "vast node"),
     "unreadable pod on a node": Kind(bind_unreadable_pod, 2),
     "pool deleted and applied": Kind(reapply_pool, 1.5, "pool"),

@@ -37,7 +37,9 @@ class Drain:
         most += max(total(world.staying(pool=borrower.pool)) for world in window)
         replicas = sum(pod.workload == borrower.workload for pod in unseen)
         replicas += max(len(w.staying(workload=borrower.workload)) for w in window)
+        flapped = any(node in world.nodes and world.nodes[node].flapping for world in window)
         for world in window:
+            then = world.pods.get(borrower.name, borrower)
             pool, wanted = world.pool_of(borrower), world.workloads.get(borrower.workload)
             # The brake is an annotation, so a read cannot tell that it was on and is off again.
             counts = world.revision >= self.known
@@ -47,17 +49,19 @@ class Drain:
                 "InferenceDisabled": closed,
                 "ScheduleInactive": closed,
                 "OverCapacity": counts and pool and most > pool.cap,
-                "NodeUnavailable": node not in _usable(world),
+                "NodeUnavailable": node not in _usable(world)
+                or (flapped and (then.unschedulable or then.ended)),
                 "ScaleDown": not wanted or replicas > wanted.replicas,
                 "Displaced": self.reason in ("", "Displaced")
                 and outranked(world, borrower, unseen),
-                "Unhealthy": world.pods.get(borrower.name, borrower).ended,
+                "Unhealthy": then.ended,
             }
             yield from (why for why in held if held[why] and self.reason in ("", why))
 
     def tenants(self, window: list[World]) -> Iterator[str]:
         # The watch on nodes may be at another moment than the watch on pods.
         steady = set.intersection(*map(_usable, window))
+        steady -= {name for world in window for name, each in world.nodes.items() if each.flapping}
         seen = {name: each for world in window for name, each in world.nodes.items()}
         reclaim = self.reason in ("", "TenantReclaim", "Unhealthy")
         for world in window:

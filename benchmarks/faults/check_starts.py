@@ -93,6 +93,7 @@ def _takes_back(
     return (
         any(victim in world.pods and world.pods[victim].place == node for world in since)
         and all(node in world.homes(tenant) for world in since)
+        and not any(world.nodes[each].flapping for world in since for each in world.homes(tenant))
         and all(node in world.fits(tenant, world.room) for world in window)
         and not any(world.contested(each, but=name) for world in window for each in needed)
     )

@@ -127,6 +127,7 @@ async def assemble(
         await owner.open()
 
         hub, flags = _hub(cluster) if remote else (None, ())
+        flags = *flags, *_node_settings(plane)
         env = {launcher.SABOTAGE: " ".join(sabotage)}
         operators = []
         for account, proxy in zip(_ACCOUNTS, proxies, strict=True):
@@ -163,6 +164,15 @@ def _controller_manager(plane: ControlPlane) -> Server:
     }
     program = plane.binaries / "kube-controller-manager"
     return Server(plane.processes, program, flags, f"https://{LOOPBACK}:{port}/healthz")
+
+
+def _node_settings(plane: ControlPlane) -> tuple[str, Path]:
+    """However slow the machine, no flap outlasts the patience, and no wait outlasts a storm."""
+    folder = plane.folder / "operator"
+    folder.mkdir(exist_ok=True)
+    settings = {"operator": {"nodes": {"patience": "1h", "recovery": "0.1s"}}}
+    (folder / "nodes.yaml").write_text(json.dumps(settings))
+    return "--config-dir", folder
 
 
 def _listed_models(plane: ControlPlane) -> tuple[str, Path]:

@@ -200,7 +200,10 @@ def _volume(volume: dict) -> tuple[str, str]:
 
 
 def _node(node: dict) -> Node:
-    return Node(int(node["status"]["allocatable"][names.NVIDIA_GPU]), node["metadata"]["labels"])
+    status, taints = node["status"], node.get("spec", {}).get("taints")
+    ready = any((c["type"], c["status"]) == ("Ready", "True") for c in status["conditions"])
+    gpus = int(status["allocatable"][names.NVIDIA_GPU])
+    return Node(gpus, node["metadata"]["labels"], flapping=bool(taints) or not ready)
 
 
 def read_workload(manifest: dict) -> Workload:

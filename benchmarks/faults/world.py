@@ -22,6 +22,7 @@ Space = Callable[[str], int]  # the GPUs that may be counted on, by node
 class Node:
     gpus: int
     labels: Mapping[str, str] = attrs.Factory(dict)
+    flapping: bool = False  # it is not ready, or tainted so, and never for long
 
 
 @attrs.frozen

@@ -217,6 +217,31 @@ def test_a_pod_that_overfills_its_node_explains_a_drain_if_it_can_run_there(
     assert story.broken() == broken
 
 
+def flap(story, name):
+    well = story.world.nodes
+    story.change(nodes={**well, name: attrs.evolve(well[name], flapping=True)})
+    story.change(nodes=well)
+
+
+@pytest.mark.parametrize(("refused", "broken"), [(False, [3]), (True, [])])
+def test_a_flap_explains_only_the_drain_of_a_borrower_that_it_had_refused(story, refused, broken):
+    flap(story, "a")
+    story.edit("new", unschedulable=refused)
+    story.drain("new", "NodeUnavailable")
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize(("flaps", "broken"), [(False, [3]), (True, [])])
+def test_a_tenant_need_not_wait_for_free_room_on_a_node_that_flaps(story, flaps, broken):
+    story.change(nodes=nodes(a=2, b=2))
+    story.calm()
+    story.tenant()
+    if flaps:
+        flap(story, "b")
+    story.drain("new", "TenantReclaim", "job")
+    assert story.broken() == broken
+
+
 def test_a_gang_waits_until_its_last_pod_is_bound(story):
     story.change(nodes=nodes(a=2, b=2))
     story.job(2, 2)
