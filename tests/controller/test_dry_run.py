@@ -119,4 +119,4 @@ def test_a_tenant_that_is_bound_beside_the_room_cleared_for_it_is_not_drained_fo
 
 
 def test_a_card_that_fails_is_not_blamed_on_a_tenant(world):
-    assert world.node("a", 3).think() == ["OverCapacity"]
+    assert world.node("a", 3).think(after=30) == ["OverCapacity"]
