@@ -146,7 +146,7 @@ def _unlent(pool: PoolInventory, status: PoolStatus) -> Iterator[Json]:
         for cause, count in (
             (f"skipped: {node.skip or 'a borrower was force-deleted there'}", gpus.skipped),
             ("kept for a waiting tenant", gpus.kept),
-            ("in their cooldown", gpus.cooling),
+            (str(node.hold or "in their cooldown"), gpus.cooling),
             ("held by a borrower that is draining", gpus.draining),
             (obstacle, gpus.free),
         ):

@@ -170,7 +170,7 @@ class Core:
             lending = [spec for spec in valid if spec.workloads.inference]
             sampling.configure(lending, self.observed.priorities.highest)
         inventory.set_preempting_flavors(self.observed.demands.kueue.queues.preempting_flavors)
-        if not sampling.refresh(most):
+        if not sampling.refresh(now, most):
             return False
         inventory.set_unlent(sampling.unlent)
         return inventory.refresh(now, most)

@@ -53,7 +53,7 @@ class Observed:
         self.refusals = Refusals(self.demands)
         self.health = Health()
         self.priorities = Priorities(self.ledger)
-        self.sampling = Sampling(self.ledger)
+        self.sampling = Sampling(self.ledger, self.flaps)
         self.resources = CustomResources(namespace)
         self.watches = Watches()
         self.altered: list[Drain] = []  # that are called for; the reader empties it
@@ -112,7 +112,7 @@ class Observed:
         """A standby makes no plan, so it calls this to keep its to-do lists from growing."""
         self.expire(now)
         self.demands.refresh()
-        self.sampling.refresh()
+        self.sampling.refresh(now)
         self.inventory.refresh(now)
         borrowers = self.ledger.live.values()
         self.health.keep_only({each.workload for each in borrowers}, borrowers)

@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 from gpupoold.api.records import Toleration
 from gpupoold.api.resources.pool import PoolSpec
+from gpupoold.policy.deadlines import Deadlines
+from gpupoold.policy.instance_types import INSTANCE_TYPE
 from gpupoold.policy.selectors import untolerated
+from gpupoold.policy.state.flaps import Flaps
 from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo, tally
 
 SAMPLE = 100  # the fewest nodes that kube-scheduler collects: its minCandidateNodesAbsolute
 _RISK = 0.001  # that a sample has none of the idle nodes
 _BURST = 4  # pods that may be placed before a drain could free their room
 _MARGIN = 4  # nodes, so that a count that wavers costs no drains
-_INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 
 _Kind = tuple[str, str | None]  # a resource, and a card or None for any
 
@@ -77,10 +79,11 @@ def miss_chance(evictable: int, idle: int, percentage: int) -> float:
 class Sampling:
     """Follows the ledger, and counts a node again only when it has changed."""
 
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, flaps: Flaps) -> None:
         self.unlent = frozenset[tuple[str, str]]()  # nodes, each with a resource
         self.percentage = 100  # of the nodes, that a sample has at least
-        self._ledger = ledger
+        self._ledger, self._flaps = ledger, flaps
+        self._deadlines = Deadlines[str]()  # when a node's fault has lasted too long to ignore
         self._changed = ledger.subscribe()
         self._highest = 0
         self._tolerations: dict[str, set[Toleration]] = {}  # by each resource that is lent
@@ -105,18 +108,19 @@ class Sampling:
         """Whether enough nodes have tenants to evict that a sample could hold no other."""
         return any(nodes.evictable >= SAMPLE for nodes in self._kinds.values())
 
-    def refresh(self, most: int | None = None) -> bool:
+    def refresh(self, now: float, most: int | None = None) -> bool:
         """Counts up to `most` of the nodes that changed, and says whether that was all."""
+        self._changed.update(self._deadlines.due(now))
         for _ in range(min(len(self._changed), most or len(self._changed))):
-            self._recount(self._changed.pop())
+            self._recount(self._changed.pop(), now)
         if self._undecided and not self._changed:
             self._decide()
         return not self._changed
 
-    def _recount(self, name: str) -> None:
+    def _recount(self, name: str, now: float) -> None:
         info = self._ledger.nodes.get(name)
         for resource in self._ledger.gpu_resources:
-            old, new = self._counted.pop((name, resource), None), self._count(info, resource)
+            old, new = self._counted.pop((name, resource), None), self._count(info, resource, now)
             if new:
                 self._counted[name, resource] = new
             for node, sign in ((old, -1), (new, 1)):
@@ -125,10 +129,13 @@ class Sampling:
                         self._kinds[kind].count(name, node, sign)
                         self._undecided.add(kind)
 
-    def _count(self, info: NodeInfo | None, resource: str) -> _Counted | None:
+    def _count(self, info: NodeInfo | None, resource: str, now: float) -> _Counted | None:
         if not (info and info.node) or resource not in self._tolerations or self.percentage == 100:
             return None
-        node = info.node
+        if (node := self._flaps.as_before(info.node, now)) is not info.node:
+            self._deadlines.set(
+                node.name, self._flaps.standing(node.name, resource, now).changes_at
+            )
         if not 0 < (allocatable := node.allocatable.get(resource, 0)) <= MAX_GPUS:
             return None
         held = [
@@ -140,7 +147,7 @@ class Sampling:
         idle = max(0, allocatable - sum(gpus for gpus, _ in held))
         if untolerated(node, self._tolerations[resource]):
             idle = reach = 0  # no tenant is known to go there
-        card = node.labels.get(f"{resource}.product") or node.labels.get(_INSTANCE_TYPE, "")
+        card = node.labels.get(f"{resource}.product") or node.labels.get(INSTANCE_TYPE, "")
         return _Counted(card, idle, reach, frozenset(gpus for gpus, _ in held))
 
     def _decide(self) -> None:

@@ -78,6 +78,12 @@ def test_borrowers_leave_as_idle_nodes_get_few_and_do_not_return_at_every_turn()
     assert world.settle().lent() == 14
 
 
+def test_a_node_that_is_not_ready_counts_as_idle_until_its_own_borrowers_must_leave():
+    world = cluster(186, 14).settle().change("idle-0", ready=False)
+    assert world.settle(after=1).lent() == 14
+    assert world.settle(after=30).lent() == 0
+
+
 def test_a_new_class_or_setting_takes_effect_with_no_other_change():
     world = cluster(199, 1, classes=()).settle()
     world.observe(None, URGENT)
