@@ -402,6 +402,9 @@ spec:
               lent:
                 description: GPUs that borrowers hold, draining ones included.
                 type: integer
+              pending:
+                description: Idle GPUs set aside for borrowers that are not bound yet.
+                type: integer
               workloads:
                 description: Borrowers that are not draining.
                 type: integer
@@ -877,7 +880,10 @@ spec:
                 description: Why the rest are not placed.
                 type: string
               lastError:
-                description: The engine's last error.
+                description: The last error of a replica, until it is mended.
+                type: string
+              lastErrorTime:
+                description: When that error was last seen to happen.
                 type: string
               stableSpec:
                 description: The last spec rolled out whole, which held replicas start from.

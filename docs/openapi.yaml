@@ -87,7 +87,7 @@ components:
           items: {$ref: "#/components/schemas/NodeReport"}
         running:
           type: array
-          description: Borrowers that are not draining, ready or not.
+          description: Borrowers that are bound and not draining, ready or not.
           items: {$ref: "#/components/schemas/BorrowerReport"}
         draining:
           type: array

@@ -13,6 +13,7 @@ _MAX_DRAWN = 64
 _MARKS = {
     "tenant": ("T", "blue"),
     "lent": ("L", "green"),
+    "pending": ("p", "bright_yellow"),
     "draining": ("d", "yellow"),
     "kept": ("k", "magenta"),
     "cooling": ("c", "cyan"),

@@ -92,4 +92,8 @@ def _print(report: Json, output: str, watch: bool) -> None:
 def _brief(pool: Json) -> Json:
     """What is the same everywhere, or too long for a row, is left to `explain`."""
     connection = None if pool["connection"] == "Connected" else pool["connection"]
-    return pool | {"connection": connection, "nextScheduleChange": None}
+    return pool | {
+        "pending": pool["pending"] or None,
+        "connection": connection,
+        "nextScheduleChange": None,
+    }

@@ -1,6 +1,7 @@
 """Creates the borrowers that a plan has started, and tells the core how each create ended."""
 
 import asyncio
+import re
 import time
 
 from gpupoold.api.start import Start
@@ -14,6 +15,8 @@ from gpupoold.telemetry.traces import tracer
 # The server gives up on a create when we do. After this, a pod that is not there never will be.
 _SETTLED = 2 * TIMEOUT
 _REFUSED = (400, 403, 404, 413, 422)
+# Admission comes before storage, so these are refusals whatever their status, which is often 500.
+_BY_WEBHOOK = re.compile(r'(Internal error occurred: )?(failed calling|admission) webhook "')
 
 
 class Creator:
@@ -50,6 +53,7 @@ class Creator:
                 informer.relist()
         except ApiError as error:
             pause = error.retry_after or 1
+            self._core.create_failed(starts[-1], str(error), time.time())
         for start in starts:
             self._act(self._core.not_created(start.name))
         return pause
@@ -63,13 +67,15 @@ class Creator:
         except Fenced:
             self._act(core.not_created(start.name))
         except ApiError as error:
-            if error.status in _REFUSED:
+            if error.status in _REFUSED or _BY_WEBHOOK.match(str(error)):
                 self._act(core.create_refused(start, str(error), time.monotonic(), time.time()))
                 return 0
+            core.create_failed(start, str(error), time.time())
             if error.status in (401, 429):
                 self._act(core.not_created(start.name))
             else:  # it may have been created
                 self._unseen.add_after(start.name, _SETTLED)
+                self._act([])
             return error.retry_after or 1
         else:
             self._act(core.created(start, time.time()))

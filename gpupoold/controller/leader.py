@@ -43,7 +43,7 @@ class Leader:
         self._reconciler = Reconciler(core, self._preemption, self._carry_out)
         self._creator = Creator(core, informers, writer, self._act)
         self._recorder = Recorder(writer, core.observed.resources.namespace)
-        self._status = StatusWriter(core.observed.resources, writer)
+        self._status = StatusWriter(core.observed.resources, writer, self._recorder)
         self._secrets = SecretCheck(client, core, self._act)
         self.rounds = self._preemption.decisions, self._reconciler.queue  # these send no request
 

@@ -1,6 +1,6 @@
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from gpupoold.api.names import DrainReason
@@ -8,10 +8,20 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.status import PoolStatus
 from gpupoold.controller.informers import Informers
 from gpupoold.kube.queue import WorkQueue
-from gpupoold.policy.actions import Action, DrainEnded, Event, SetStatus, Statuses, TenantBound
+from gpupoold.policy.actions import (
+    Action,
+    DrainEnded,
+    Event,
+    Progress,
+    SetStatus,
+    Statuses,
+    TenantBound,
+)
 from gpupoold.policy.core import Core
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.conditions import true_since
+from gpupoold.policy.report.gpus import held, nodes_with_pending, pool_gpus
+from gpupoold.policy.state.errors import REASONS
 from gpupoold.telemetry.metrics import Metrics
 
 _SECONDS = (0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 45, 60, 120, 300)
@@ -24,6 +34,7 @@ class OperatorMetrics:
         self._core = core
         self._informers = informers
         self._statuses: Statuses = {}
+        self._workloads: Mapping[str, Progress] = {}
         self._rates: dict[str, tuple[int, int]] = {}  # idle and lent GPUs by pool
         self._accrued = 0.0
         counter, gauge = metrics.counter, metrics.gauge
@@ -63,6 +74,18 @@ class OperatorMetrics:
         gauge("gpupoold_gpus", "GPUs by state", self._gpus)
         gauge("gpupoold_pool_phase", "1 for each pool's present phase", self._phases)
         gauge("gpupoold_pool_paused_seconds", "For how long a pool has been paused", self._pauses)
+        gauge("gpupoold_workload_replicas", "Each workload's replicas by state", self._replicas)
+        gauge("gpupoold_workload_failure", "1 for why its replicas fail", self._failures)
+        gauge(
+            "gpupoold_workload_down",
+            "1 while no replica is ready, and no lack of GPUs explains it",
+            lambda: [(int(each.down), labels) for each, labels in self._labelled()],
+        )
+        gauge(
+            "gpupoold_workload_rollout_halted",
+            "1 while its present spec fails, and is not rolled out",
+            lambda: [(int(each.halted), labels) for each, labels in self._labelled()],
+        )
         gauge("gpupoold_watch_age_seconds", "Since a watch last showed life", self._watch_ages)
         for kind in ("events", "lists", "failures"):
             total(f"gpupoold_watch_{kind}", f"Informers' {kind}", partial(self._watch_counts, kind))
@@ -89,12 +112,12 @@ class OperatorMetrics:
                 self._drain_duration.record(seconds)
             case TenantBound(waited):
                 self._tenant_wait.record(waited)
-            case SetStatus(statuses):
-                self._statuses = statuses
+            case SetStatus(statuses, workloads):
+                self._statuses, self._workloads = statuses, workloads
                 self._accrue()
 
     def stand_by(self) -> None:
-        self.queues, self._statuses = [], {}
+        self.queues, self._statuses, self._workloads = [], {}, {}
         self._accrue()
 
     def _accrue(self) -> None:
@@ -110,12 +133,31 @@ class OperatorMetrics:
             for reason in DrainReason:
                 self._drains.add(0, {"pool": name, "reason": reason.value})
         self._accrued = now
-        self._rates = {name: (p.idle, p.gpus.lent + p.gpus.draining) for name, p in pools.items()}
+        pending = nodes_with_pending(self._core.ledger)
+        self._rates = {name: (p.idle, held(pool_gpus(p, pending))) for name, p in pools.items()}
 
     def _gpus(self) -> Iterator[_Sample]:
+        pending = nodes_with_pending(self._core.ledger)
         for name, pool in self._core.observed.inventory.pools.items():
-            for state, count in pool.gpus._asdict().items() if name in self._rates else ():
+            for state, count in pool_gpus(pool, pending).items() if name in self._rates else ():
                 yield count, {"pool": name, "state": state}
+
+    def _labelled(self) -> Iterator[tuple[Progress, dict[str, str]]]:
+        for name, each in self._workloads.items():
+            yield each, {"workload": name, "model": each.model}
+
+    def _replicas(self) -> Iterator[_Sample]:
+        for each, labels in self._labelled():
+            yield each.desired, labels | {"state": "desired"}
+            yield each.bound, labels | {"state": "bound"}
+            yield each.ready, labels | {"state": "ready"}
+            yield each.updated, labels | {"state": "updated"}
+
+    def _failures(self) -> Iterator[_Sample]:
+        for each, labels in self._labelled():
+            present = each.failure and each.failure.reason
+            for reason in REASONS:
+                yield int(reason == present), labels | {"reason": reason}
 
     def _phases(self) -> Iterator[_Sample]:
         for name, pool in self._core.observed.inventory.pools.items():

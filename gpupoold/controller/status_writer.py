@@ -9,6 +9,7 @@ from gpupoold.api import Json
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import unstructure
+from gpupoold.controller.recorder import Recorder
 from gpupoold.controller.writer import Writer
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.policy.actions import Statuses
@@ -22,10 +23,11 @@ _UNSEEN = 20  # writes to one object that are remembered while its watch lags
 
 
 class StatusWriter:
-    def __init__(self, resources: CustomResources, writer: Writer) -> None:
+    def __init__(self, resources: CustomResources, writer: Writer, recorder: Recorder) -> None:
         self.queue = WorkQueue("status")
         self._resources = resources.by_uid
         self._writer = writer
+        self._recorder = recorder
         self._wanted: Statuses = {}
         self._compared: dict[str, Mapping[str, object]] = {}  # the stored status, when last read
         self._unseen: dict[str, list[Json]] = {}  # what was written, and the watch has yet to show
@@ -59,6 +61,9 @@ class StatusWriter:
             return None
         await self._writer.status(resource, wanted)
         self._unseen[uid] = [*self._unseen.get(uid, [])[-_UNSEEN:], wanted]
+        if isinstance(resource, InferenceWorkload):
+            before = stored.get("conditions", ())
+            self._recorder.conditions_changed(resource, before, wanted["conditions"])
         for each in changed if isinstance(resource, GPUPool) else ():
             if each["status"] == "False" and each["type"] != "Lending":
                 log.warning(each["message"], pool=resource.name, reason=each["reason"])

@@ -1,24 +1,25 @@
-"""Builds the Events that are recorded on a pool."""
+"""Builds the Events that are recorded on a pool or a workload."""
 
 import secrets
 import time
 
 from gpupoold.api import Json, names
+from gpupoold.api.resources.crds import Kind
 from gpupoold.settings.units import format_time
 
 
-def pool_event(
-    namespace: str, pool: str, uid: str, reason: str, message: str, *, warning: bool
+def event_on(
+    kind: Kind, namespace: str, name: str, uid: str, reason: str, message: str, *, warning: bool
 ) -> Json:
     now = format_time(time.time())
     return {
         # The name is chosen here, so that a retry cannot record the event twice.
-        "metadata": {"name": f"{pool}.{secrets.token_hex(8)}", "namespace": namespace},
+        "metadata": {"name": f"{name}.{secrets.token_hex(8)}", "namespace": namespace},
         "involvedObject": {
-            "apiVersion": names.POOL_API,
-            "kind": "GPUPool",
+            "apiVersion": kind.api_version,
+            "kind": kind.name,
             "namespace": namespace,
-            "name": pool,
+            "name": name,
             "uid": uid,
         },
         "reason": reason,

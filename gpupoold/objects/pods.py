@@ -111,6 +111,8 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         failed=failed,
         error=(scheduled.message if unschedulable else error)[:_MAX_ERROR],
         unschedulable=unschedulable,
+        scheduler=sys.intern(pod.spec.scheduler_name),
+        gates=", ".join(each.name for each in pod.spec.scheduling_gates)[:_MAX_ERROR],
         preempted=(target.status, target.reason) == ("True", "PreemptionByScheduler"),
         deleting=meta.deletion_timestamp is not None,
     )

@@ -113,6 +113,10 @@ class _WorkloadRef(Wire):
     pod_group_replica_key: str = ""
 
 
+class _Gate(Wire):
+    name: str = ""
+
+
 class PodSpec(Wire):
     containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] = ()
@@ -124,7 +128,7 @@ class PodSpec(Wire):
     affinity: _Affinity | None = None
     tolerations: tuple[records.Toleration, ...] = ()
     scheduler_name: str = "default-scheduler"
-    scheduling_gates: tuple[Any, ...] = ()
+    scheduling_gates: tuple[_Gate, ...] = ()
     scheduling_group: _SchedulingGroup | None = None
     workload_ref: _WorkloadRef | None = None
     priority: int = 0

@@ -8,6 +8,7 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.status import PoolStatus, WorkloadStatus
 from gpupoold.api.start import Start
 from gpupoold.policy.reasons import Cause
+from gpupoold.policy.state.errors import ReplicaError
 from gpupoold.policy.state.ledger import Drain
 
 Statuses = Mapping[str, PoolStatus | WorkloadStatus]  # by the resource's UID
@@ -33,8 +34,25 @@ class SetTimer(NamedTuple):
     at: float  # infinity cancels it
 
 
+class Progress(NamedTuple):
+    """How one workload is doing. Its counts leave out draining borrowers."""
+
+    model: str
+    desired: int
+    pods: int
+    bound: int
+    ready: int
+    down: bool  # it should serve and does not, and no lack of GPUs explains that
+    updated: int = 0
+    complete: bool = False  # no replica runs an earlier spec, and the present one has served
+    halted: bool = False  # it is not complete, and the present spec fails
+    stalled: ReplicaError | None = None  # of a pod that should be on its node by now
+    failure: ReplicaError | None = None  # that, or any other that still matters
+
+
 class SetStatus(NamedTuple):
     statuses: Statuses
+    workloads: Mapping[str, Progress] = {}  # by name, a control plane's included
 
 
 class Event(NamedTuple):

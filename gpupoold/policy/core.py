@@ -16,7 +16,7 @@ from gpupoold.api.names import DrainReason
 from gpupoold.api.priority_classes import PriorityClass
 from gpupoold.api.records import Borrower
 from gpupoold.api.resources.crds import CustomResource
-from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.pool import GPUPool, SecretRef
 from gpupoold.api.start import Start
 from gpupoold.borrower.record import as_borrower
 from gpupoold.policy.actions import Action, Create, Delete, Event, SetStatus, TenantBound
@@ -39,6 +39,7 @@ from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.reclaimer import Reclaimer
 from gpupoold.policy.report.overlap import Losses
 from gpupoold.policy.report.pool_status import pool_statuses
+from gpupoold.policy.report.progress import progress_of_workloads
 from gpupoold.policy.report.workload_status import workload_statuses
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.policy.state.ledger import Drain
@@ -124,6 +125,13 @@ class Core:
 
     def observe_secrets(self, secrets: Secrets) -> None:
         self.leadership.secrets = secrets
+        self._replan()
+
+    def secret_changed(self, secret: SecretRef) -> None:
+        """It has another value, with which what has failed may work."""
+        for pool in self.observed.resources.served(GPUPool).values():
+            if pool.spec.hf_token_secret_ref == secret:
+                self.observed.health.pool_changed(pool.name)
         self._replan()
 
     def engines_to_measure(self) -> list[Borrower]:
@@ -247,6 +255,7 @@ class Core:
         yield self._drain([*plan.drains.values()], now)
         self.catch_up(now)
         lead.desired.stable |= plan.rolled_out
+        self.observed.health.review(plan.recovered, wall)
         lead.unplaced, lead.planned = plan.unplaced, self._versions()
         changes = (each.wake - wall for each in lead.availability.values() if each.wake < math.inf)
         sleep = min([LONGEST_SLEEP, *(min(seconds, _CLOCK_CHECK) for seconds in changes)])
@@ -256,7 +265,12 @@ class Core:
             yield [SetStatus({})]
         else:
             snapshot = attrs.evolve(snapshot, unplaced=plan.unplaced)
-            yield [SetStatus({**pool_statuses(snapshot), **workload_statuses(snapshot)})]
+            progress = progress_of_workloads(snapshot)
+            pools, workloads = (
+                pool_statuses(snapshot, progress),
+                workload_statuses(snapshot, progress),
+            )
+            yield [SetStatus({**pools, **workloads}, progress)]
 
     def _drain(self, drains: list[Drain], now: float) -> list[Action]:
         for drain in drains:
@@ -292,12 +306,22 @@ class Core:
         return [Event(pod, Why.LENT(pod.gpus, pod.resource, pod.model))]
 
     def create_refused(self, start: Start, error: str, now: float, wall: float) -> list[Action]:
+        # Without the pod's name, one refusal reads the same at every try and for every workload.
+        error = error.replace(f'pods "{start.name}" is ', "").replace(
+            start.name, start.workload.name
+        )
         pod, cause = as_borrower(start, wall), Why.CREATE_REFUSED(error)
         self.observed.health.record_failure(pod, cause, now)
         return [Event(pod, cause), *self.not_created(start.name)]
 
+    def create_failed(self, start: Start, error: str, wall: float) -> None:
+        """The server gave no verdict. The start still counts, since its pod may exist."""
+        if self.ledger.is_unseen(start.name):
+            self.observed.health.record_error(as_borrower(start, wall), Why.CREATE_FAILED(error))
+            self._replan()
+
     def not_created(self, name: str) -> list[Action]:
-        """Call this only when sure: until then, a start counts as lent."""
+        """Call this only when sure: until then, a start counts towards the limits."""
         if not self.ledger.is_unseen(name):
             return []
         self.ledger.drop_borrower(name)

@@ -10,6 +10,7 @@ from gpupoold.api.records import Borrower, Namespace, Node, Refused, Tenant, Unr
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.api.records.storage import StorageObject
 from gpupoold.api.resources.crds import CustomResource
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.demand.refusals import Refusals
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.reasons import Why
@@ -76,6 +77,8 @@ class Observed:
             self._node_changed(old, new, now)
         elif isinstance(old, CustomResource | None) and isinstance(new, CustomResource | None):
             self.resources.update(old, new)
+            if isinstance(new, GPUPool) and not (old and old.spec == new.spec):
+                self.health.pool_changed(new.name)
         elif isinstance(old, SchedulerObject | None) and isinstance(new, SchedulerObject | None):
             self.demands.group_changed(old, new)
         elif isinstance(old, StorageObject | None) and isinstance(new, StorageObject | None):

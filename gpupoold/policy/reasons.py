@@ -90,6 +90,18 @@ class Why(Enum):
     # What became of a create or a drain.
     LENT = "{} x {} for {}", None, "Lent"
     CREATE_REFUSED = "the API server refused the pod: {:.468}", None, "FailedCreate"
+    CREATE_FAILED = "the request to create the pod failed: {:.468}", None, "FailedCreate"
+    GATED = (
+        "its pod is held by the scheduling gate {}; exempt namespace {} from whatever sets that"
+        " (Kueue: managedJobsNamespaceSelector), then delete the pod",
+        None,
+        "SchedulingGated",
+    )
+    NOT_SCHEDULED = (
+        "scheduler {} has neither bound nor refused its pod; check that it runs",
+        None,
+        "NotScheduled",
+    )
     FORCE_DELETED = (
         "still there after its grace period; its process may yet hold the GPUs",
         None,
@@ -153,6 +165,7 @@ class Why(Enum):
     FRAGMENTED = "needs {} GPUs on one node; no suitable node has more than {} free"
     ROOM_WITHHELD = "a waiting tenant could use the free room, or a replica just failed there"
     NO_CPU_OR_MEMORY = "the nodes with free GPUs lack the CPU, memory or disk for a replica"
+    CREATES_FAIL = "its pods cannot be created here; the pool's status says why"
     REPLICAS_FAIL = "its replicas fail here; the pool's events say why"
 
     # Why a workload cannot run on a kind of card.

@@ -1,21 +1,15 @@
 """What others can write to a real API server, and what admission can do to our own pods."""
 
-import base64
 import json
 import math
-import ssl
 import sys
-from contextlib import asynccontextmanager
 
 import pytest
-import trustme
-from aiohttp import web
 
 from gpupoold.api import names
-from gpupoold.net.serving import serving
-from gpupoold.settings.address import Address
 from tests.support import NAMESPACE, eventually, node, pool, tenant, workload
 from tests.support.proxy import Proxy, refuse
+from tests.support.webhooks import webhook
 
 BRAKE = {"annotations": {names.PAUSED: "true"}}
 
@@ -104,52 +98,6 @@ async def test_a_tenant_that_its_scheduler_ignores_costs_nothing_until_it_speaks
     await cluster.client.patch(path, {"status": {"conditions": [refusal]}})
     await eventually(lambda: len(cluster.drains()) >= 2)
     await cluster.delete(job)
-
-
-@asynccontextmanager
-async def webhook(cluster, patch):
-    """A real mutating webhook on the creation of pods in our namespace."""
-
-    async def review(request):
-        asked = await request.json()
-        encoded = base64.b64encode(json.dumps(patch).encode()).decode()
-        verdict = {"uid": asked["request"]["uid"], "allowed": True}
-        verdict |= {"patchType": "JSONPatch", "patch": encoded}
-        return web.json_response({**asked, "request": None, "response": verdict})
-
-    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(tls)
-    app = web.Application()
-    app.router.add_post("/", review)
-    async with serving(app, Address("127.0.0.1", 0), "webhook", tls) as address:
-        bundle = base64.b64encode(authority.cert_pem.bytes()).decode()
-        rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
-        hook = {
-            "name": "rewrite.example.com",
-            "admissionReviewVersions": ["v1"],
-            "sideEffects": "None",
-            "clientConfig": {"url": f"https://{address}/", "caBundle": bundle},
-            "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": NAMESPACE}},
-            "rules": [rule | {"operations": ["CREATE"]}],
-        }
-        configuration = {
-            "apiVersion": "admissionregistration.k8s.io/v1",
-            "kind": "MutatingWebhookConfiguration",
-            "metadata": {"name": "rewrite"},
-            "webhooks": [hook],
-        }
-        await cluster.create(configuration)
-        probe = tenant("probe", 0, namespace=NAMESPACE)
-
-        async def is_in_force():
-            path, query = f"/api/v1/namespaces/{NAMESPACE}/pods", {"dryRun": "All"}
-            made = await cluster.client.call("POST", path, probe, query=query)
-            return made["spec"].get("hostname")
-
-        patch.append({"op": "add", "path": "/spec/hostname", "value": "rewritten"})
-        await eventually(is_in_force)
-        yield
-        await cluster.delete(configuration)
 
 
 @pytest.mark.parametrize(

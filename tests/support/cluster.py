@@ -60,8 +60,8 @@ class Testbed(Cluster):
                 traceback = daemon.output[start : start + 8000].replace("\\n", "\n")
                 pytest.fail(f"{daemon.name} logged: {traceback}", pytrace=False)
 
-    async def events(self, reason):
-        selector = f"involvedObject.kind=GPUPool,reason={reason}"
+    async def events(self, reason, kind="GPUPool"):
+        selector = f"involvedObject.kind={kind},reason={reason}"
         return await self.items("v1", "Event", fieldSelector=selector)
 
     async def operator(self, *flags, overlay=None, elect=False, kubeconfig=None, **options):

@@ -43,7 +43,7 @@ class World:
         self.nodes, self.pools, self.workloads, self.tenants = {}, {}, {}, {}
         # What the core has asked for.
         self.starts, self.drains, self.events, self.waits = [], [], [], []
-        self.statuses, self.timers = {}, {}
+        self.statuses, self.progress, self.timers = {}, {}, {}
         self._suffixes = map(str, itertools.count())
         for priority_class in PRIORITY_CLASSES:
             self.observe(None, priority_class)
@@ -163,8 +163,8 @@ class World:
                         self.drains.append(drain)
                 case actions.SetTimer(name, at):
                     self.timers[name] = at
-                case actions.SetStatus(statuses):
-                    self.statuses = statuses
+                case actions.SetStatus(statuses, progress):
+                    self.statuses, self.progress = statuses, progress
                 case actions.Event(_, cause):
                     self.events.append(cause.why)
                 case actions.TenantBound(waited):

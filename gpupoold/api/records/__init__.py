@@ -206,6 +206,8 @@ class Borrower:
     failed: bool = False  # it has ended, or keeps crashing
     error: str = ""  # the kubelet's or the engine's last error
     unschedulable: bool = False
+    scheduler: str = "default-scheduler"
+    gates: str = ""  # the names of its scheduling gates
     preempted: bool = False  # the scheduler marked it as a victim
     deleting: bool = False
     gpus: int = attrs.field(init=False)  # a plan reads it several times for every borrower

@@ -48,6 +48,7 @@ class PoolStatus:
     gpus: Annotated[int, "GPUs allocatable on the pool's nodes."] = 0
     idle: Annotated[int, "GPUs that no tenant holds, lent or not."] = 0
     lent: Annotated[int, "GPUs that borrowers hold, draining ones included."] = 0
+    pending: Annotated[int, "Idle GPUs set aside for borrowers that are not bound yet."] = 0
     workloads: Annotated[int, "Borrowers that are not draining."] = 0
     limit: Annotated[int, "The most GPUs that caps and reserve let it lend now."] = 0
     cooling: Annotated[int, "Idle GPUs in their cooldown, or on a node that is recovering."] = 0
@@ -84,7 +85,8 @@ class WorkloadStatus:
     desired_replicas: Annotated[int, "How many are wanted, after autoscaling."] = 0
     recommended_replicas: Annotated[int | None, "How many the load calls for."] = None
     unplaced: Annotated[str | None, "Why the rest are not placed."] = None
-    last_error: Annotated[str | None, "The engine's last error."] = None
+    last_error: Annotated[str | None, "The last error of a replica, until it is mended."] = None
+    last_error_time: Annotated[str | None, "When that error was last seen to happen."] = None
     stable_spec: Annotated[
         Mapping[str, Any] | None, "The last spec rolled out whole, which held replicas start from."
     ] = None

@@ -82,7 +82,8 @@ class Desired:
                         spec = structure(stored, WorkloadSpec)
                         self.stable[each.name] = resolve(each.name, spec, {})
         self.known = not sync or sync.assignment is not None
-        self._resolved, profiles = {}, observed.resources.served(InferenceProfile)
+        before, self._resolved = self._resolved, {}
+        profiles = observed.resources.served(InferenceProfile)
         for name, spec in specs.items():
             self.broken[name] = "gpupoold failed to judge it; the operator's log has the details"
             with observed.set_aside.guard("workload", name, f"workload {name}"):
@@ -93,7 +94,15 @@ class Desired:
                 except Invalid as error:
                     self.broken[name] = str(error)
         observed.set_aside.keep_only("workload", specs)
+        for name, workload in self._resolved.items():
+            if name in before and _of_one_replica(before[name]) != _of_one_replica(workload):
+                observed.health.workload_changed(name)
         present = {*self._resolved, *self.broken}
         self.stable = {name: each for name, each in self.stable.items() if name in present}
         specified = *self._resolved.values(), *self.stable.values()
         observed.health.keep_only(present, [*specified, *observed.ledger.live.values()])
+
+
+def _of_one_replica(workload: Workload) -> tuple[object, ...]:
+    """All that could make a replica fail. An autoscaler's edits must not end a back-off."""
+    return workload.revision, workload.pool, workload.startup_timeout, workload.spec.cpu

@@ -28,6 +28,8 @@ def enforce_limits(snapshot: Snapshot) -> tuple[list[Drain], float]:
             drains[borrower.name] = Drain(borrower, cause)
         elif not borrower.ready:
             wake = min(wake, _ready_by(snapshot, borrower))
+            if (stalls := snapshot.health.stalls_at(borrower)) > snapshot.now:
+                wake = min(wake, stalls)  # status is to say so
     staying, rules = live, [_above_tenant, _over_node, _crowded_out, _over_replicas, _over_pool]
     if (relisted := snapshot.watches.relisted) is not None:
         # Pods that are gone may still be counted, so the rules that count tenants wait.

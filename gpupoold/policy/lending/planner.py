@@ -11,7 +11,13 @@ from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start, Workload
 from gpupoold.policy.fit.protected import Protected
 from gpupoold.policy.lending.placement import Candidate, Placer
-from gpupoold.policy.lending.rollout import Replicas, is_rolled_out, next_revision, plan_replacement
+from gpupoold.policy.lending.rollout import (
+    Replicas,
+    has_recovered,
+    is_rolled_out,
+    next_revision,
+    plan_replacement,
+)
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.victims import in_victim_order, select_victims
@@ -51,6 +57,12 @@ class Plan:
             for name, wanted in self._wanted.items()
             if is_rolled_out(wanted, self._replicas[name])
         }
+        self.recovered = [  # from their last error
+            name
+            for name, error in snapshot.health.errors.items()
+            if (wanted := self._wanted.get(name))
+            and has_recovered(wanted, self._replicas[name], error.borrower.revision)
+        ]
         if self._add_replicas(_IN_FLIGHT - unseen):
             self._replace_outdated()
         self.wake = min(self.wake, self._placer.wake)

@@ -44,6 +44,8 @@ def next_revision(snapshot: Snapshot, wanted: Wanted, replicas: Replicas) -> Wor
         workload = wanted.stable
         trying = replicas.count - replicas.updated > replicas.ready - replicas.updated_ready
     failures = snapshot.health.failures(workload)
+    if failures and failures.refused:  # a try is over once its pod exists
+        trying = replicas.count > sum(bool(each.uid) for each in replicas.borrowers)
     if failures and (trying or snapshot.now < failures.retry_at):
         return Why.BACKING_OFF(failures.cause)
     return workload
@@ -88,6 +90,12 @@ def is_rolled_out(wanted: Wanted, replicas: Replicas) -> bool:
     """Whether the revision has worked, and nothing runs or is to run an earlier one."""
     unstaged = not wanted.stable or _enabled(wanted) >= max(wanted.workload.replicas, wanted.total)
     return unstaged and replicas.updated_ready > 0 and replicas.updated == replicas.count
+
+
+def has_recovered(wanted: Wanted, replicas: Replicas, revision: str) -> bool:
+    """Whether an error of that revision is past: all is ready, or no more replicas will run it."""
+    in_use = any(each and each.revision == revision for each in (wanted.workload, wanted.stable))
+    return not in_use or replicas.updated_ready >= wanted.replicas
 
 
 def _enabled(wanted: Wanted) -> float:

@@ -11,13 +11,16 @@ from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Size, Workload
 from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.conditions import stored_message
+from gpupoold.policy.report.gpus import node_gpus
 from gpupoold.policy.report.overview import node_facts, pool_facts, recovery_of
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.policy.state.selection import label_of, unmet
 
 _CONDITIONS = "conditions", "type", "status", "reason", "message"
+_BACKING_OFF = str(Why.BACKING_OFF(""))
 
 
 def explain_pool(pool: PoolInventory) -> Json:
@@ -70,9 +73,10 @@ def _in_pool(pool: PoolInventory, node: Node) -> Json:
 
 
 def _use(pool: PoolInventory, node: PoolNode) -> str:
-    gpus = node.gpus
-    use = f"of {node.allocatable} GPUs, tenants hold {gpus.tenant} and {gpus.lent} are lent"
-    return f"{use}; {gpus.free} are free: {pool_facts(pool)['message']}" if gpus.free else use
+    gpus = node_gpus(node)
+    use = f"of {node.allocatable} GPUs, tenants hold {gpus['tenant']} and {gpus['lent']} are lent"
+    rest = " and ".join(f"{gpus[each]} are {each}" for each in ("pending", "free") if gpus[each])
+    return f"{use}; {rest}: {pool_facts(pool)['message']}" if rest else use
 
 
 def _unselected(pool: PoolInventory, node: Node) -> str:
@@ -92,14 +96,17 @@ def explain_workload(snapshot: Snapshot, name: str) -> Json:
         summary = "it has no InferenceWorkload: a remote control plane sets it, or it was deleted"
         return {"summary": summary, "borrowers": borrowers}
     stored, wanted = resource.status, snapshot.desired.wanted.get(name)
-    causes = [stored_message(resource, "Ready") or "no status yet", stored.get("unplaced")]
-    summary = "; ".join(dict.fromkeys(filter(None, causes)))
+    summary = stored_message(resource, "Ready") or "no status yet"
+    for cause in (stored_message(resource, "ReplicaFailure"), stored.get("unplaced")):
+        if cause and cause.removeprefix(_BACKING_OFF) not in summary:
+            summary += f"; {cause}"
     return {
         "summary": snapshot.desired.broken.get(name, summary),
         "desiredReplicas": stored.get("desiredReplicas"),
         "readyReplicas": stored.get("readyReplicas"),
         "recommendedReplicas": stored.get("recommendedReplicas"),
         "lastError": stored.get("lastError"),
+        "lastErrorTime": stored.get("lastErrorTime"),
         "profile": resource.spec.profile,
         "effectiveSpec": wanted and unstructure(wanted.workload.spec),
         "conditions": _stored(resource, *_CONDITIONS),
@@ -141,7 +148,9 @@ def _state(borrower: Borrower) -> str:
         return "Draining"
     if borrower.failed:
         return "Failed"
-    return "Ready" if borrower.ready else "Starting" if borrower.bound else "Pending"
+    if not borrower.bound:
+        return "SchedulingGated" if borrower.gates else "Pending"
+    return "Ready" if borrower.ready else "Starting"
 
 
 def _stored(resource: CustomResource, field: str, *columns: str) -> list[Json]:

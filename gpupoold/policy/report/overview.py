@@ -7,6 +7,7 @@ cooldowns, comes from the status that it wrote.
 from gpupoold.api import Json
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.conditions import stored_message
+from gpupoold.policy.report.gpus import held, node_gpus, pool_gpus
 from gpupoold.policy.report.overlap import lost_nodes
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 
@@ -22,12 +23,14 @@ def pool_facts(pool: PoolInventory) -> Json:
     held_back = (pool.nodes[name].gpus for name in resting)
     skipped = gpus.skipped + sum(each.free + each.cooling + each.kept for each in held_back)
     usable = pool.idle - skipped - pool.spec.capacity.reserve_gpus
+    states = pool_gpus(pool, pool.nodes)
     return {
         "name": pool.name,
         "phase": record.status.get("phase", "Unknown"),
         "gpus": pool.allocatable,
         "idle": pool.idle,
-        "lent": gpus.lent + gpus.draining,
+        "lent": held(states),
+        "pending": states["pending"],
         "limit": max(0, min(pool.cap, usable)),
         "workloads": sum(each.pool_uid == record.uid for each in borrowers),
         "connection": record.status.get("connection"),
@@ -44,16 +47,16 @@ def recovery_of(pool: PoolInventory, node: str) -> str:
 
 
 def node_facts(pool: PoolInventory, node: PoolNode) -> Json:
-    gpus, note = node.gpus._asdict(), str(node.skip or "")
+    gpus, note = node_gpus(node), str(node.skip or "")
     if node.skip and node.skip.why in _MAY_PASS:
         note = recovery_of(pool, node.name) or note
     gpus["free"] += gpus.pop("cooling")  # this process has not been watching for long enough
     gpus["cooling"] = 0
     for stored in () if node.skip else pool.record.status.get("nodes", ()):
         if stored["name"] == node.name and (state := _REMEMBERED.get(stored["reason"])):
-            held = gpus["free"] if state == "skipped" else min(max(0, stored["gpus"]), gpus["free"])
-            gpus["free"] -= held
-            gpus[state] += held
+            part = gpus["free"] if state == "skipped" else min(max(0, stored["gpus"]), gpus["free"])
+            gpus["free"] -= part
+            gpus[state] += part
             note = stored["message"]
     served = sorted({each.workload for each in node.info.live.values() if each.pool == pool.name})
     return {"name": node.name, "pool": pool.name, "gpus": gpus, "workloads": served, "note": note}

@@ -2,52 +2,52 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from gpupoold.api.names import Connection
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.status import Condition, NodeNote, ObjectNote, PoolStatus, TenantNote
+from gpupoold.policy.actions import Progress
 from gpupoold.policy.lending.availability import paused
 from gpupoold.policy.lending.snapshot import Snapshot
-from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.states import WaitingTenant
 from gpupoold.policy.report.conditions import condition, wrong_namespace
+from gpupoold.policy.report.gpus import held, nodes_with_pending, pool_gpus
 from gpupoold.policy.report.overlap import lost_nodes
 from gpupoold.policy.report.preemption_safe import preemption_safe
+from gpupoold.policy.report.progress import EXPECTED
 from gpupoold.policy.report.tenants import PUT_OFF, describe_wait
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.settings.units import format_time
 
 _NODES, _TENANTS, _OBJECTS = 50, 20, 20  # the most that a status lists
-# These leave a pool Ready: its owner asked for them, or a watch will be back in moments.
-_EXPECTED = (
-    Why.PAUSED,
-    Why.PAUSED_UNTIL,
-    Why.DISABLED,
-    Why.CLOSED,
-    Why.CLOSED_UNTIL,
-    Why.CLOSING,
-    Why.STALE_CACHE,
-)
 
 
-def pool_statuses(snapshot: Snapshot) -> dict[str, PoolStatus]:
+def pool_statuses(snapshot: Snapshot, progress: Mapping[str, Progress]) -> dict[str, PoolStatus]:
     """By UID."""
     namespace = snapshot.resources.namespace
     borrowers = Counter(each.pool_uid for each in snapshot.ledger.live.values() if each.uid)
     waiting = [t for t in snapshot.waiting if t.placement or t.state in PUT_OFF]
+    pending = nodes_with_pending(snapshot.ledger)
     return {
         uid: PoolStatus(each.generation, "Inactive", conditions=(wrong_namespace(namespace),))
         for uid, each in snapshot.resources.by_uid.items()
         if isinstance(each, GPUPool) and each.namespace != namespace
     } | {
-        pool.record.uid: _status(snapshot, pool, borrowers[pool.record.uid], waiting)
+        pool.record.uid: _status(
+            snapshot, pool, pool_gpus(pool, pending), borrowers[pool.record.uid], waiting, progress
+        )
         for pool in snapshot.pools.values()
     }
 
 
 def _status(
-    snapshot: Snapshot, pool: PoolInventory, borrowers: int, waiting: list[WaitingTenant]
+    snapshot: Snapshot,
+    pool: PoolInventory,
+    states: dict[str, int],
+    borrowers: int,
+    waiting: list[WaitingTenant],
+    progress: Mapping[str, Progress],
 ) -> PoolStatus:
     gpus, availability, sync = pool.gpus, snapshot.availability[pool.name], snapshot.sync
     if pool.record.problem:
@@ -70,7 +70,8 @@ def _status(
         phase=phase,
         gpus=pool.allocatable,
         idle=pool.idle,
-        lent=gpus.lent + gpus.draining,
+        lent=held(states),
+        pending=states["pending"],
         workloads=borrowers,
         limit=pool.limit,
         cooling=gpus.cooling,
@@ -85,7 +86,7 @@ def _status(
         set_aside=tuple(ObjectNote(each.name, str(each.cause)) for each in set_aside) or None,
         conditions=(
             _ready(snapshot, pool),
-            condition("Lending", gpus.lent > 0, *_next_obstacle(snapshot, pool)),
+            _lending(snapshot, pool, states, progress),
             _nodes_owned(pool),
             _tenants_visible(snapshot),
             preemption_safe(snapshot, pool),
@@ -101,9 +102,50 @@ def _time(moment: float | None) -> str | None:
 
 def _ready(snapshot: Snapshot, pool: PoolInventory) -> Condition:
     blocked = snapshot.availability[pool.name].blocked
-    if blocked and blocked.why not in _EXPECTED:
+    if blocked and blocked.why not in EXPECTED:
         return condition("Ready", False, blocked.why.reason, blocked)
     return condition("Ready", True, "Valid", "the pool is served")
+
+
+def _lending(
+    snapshot: Snapshot,
+    pool: PoolInventory,
+    states: dict[str, int],
+    progress: Mapping[str, Progress],
+) -> Condition:
+    reason, message = _next_obstacle(snapshot, pool)
+    if reason == "NoDemand":
+        reason, message = _unmet_demand(snapshot, pool, progress) or (reason, message)
+    if not snapshot.availability[pool.name].blocked:
+        if failure := _failure(pool, progress):
+            reason, message = failure
+        elif pending := states["pending"]:
+            reason, message = "Pending", f"{pending} GPUs wait for their borrowers to be bound"
+    return condition("Lending", states["lent"] > 0, reason, message)
+
+
+def _failure(pool: PoolInventory, progress: Mapping[str, Progress]) -> tuple[str, str] | None:
+    """GPUs that failing replicas hold or leave unused are not lent as the owner meant."""
+    for name, each in sorted(progress.items()):
+        failure = each.failure if each.ready < each.desired else None
+        if failure and failure.borrower.pool == pool.name:
+            return failure.reason, f"workload {name}: {failure}"
+    return None
+
+
+def _unmet_demand(
+    snapshot: Snapshot, pool: PoolInventory, progress: Mapping[str, Progress]
+) -> tuple[str, str] | None:
+    desired = snapshot.desired
+    here = [n for n, each in desired.wanted.items() if each.workload.pool in (None, pool.name)]
+    if name := min(snapshot.unplaced.keys() & here, default=None):
+        return "WorkloadUnplaced", f"workload {name}: {snapshot.unplaced[name]}"
+    if name := min(desired.broken, default=None):
+        return "WorkloadUnplaced", f"workload {name}: {desired.broken[name]}"
+    for name in sorted(here):
+        if (ready := progress[name].ready) < (wanted := progress[name].desired):
+            return "Starting", f"workload {name}: {ready} of {wanted} replicas are ready"
+    return None
 
 
 def _next_obstacle(snapshot: Snapshot, pool: PoolInventory) -> tuple[str, object]:
@@ -133,9 +175,6 @@ def _next_obstacle(snapshot: Snapshot, pool: PoolInventory) -> tuple[str, object
         return max(parts, key=lambda reason: parts[reason][0]), f"of the other idle GPUs, {message}"
     if (more := min(gpus.free, pool.lendable())) <= 0:
         return "Reserve", f"spec.capacity.reserveGPUs keeps {pool.spec.capacity.reserve_gpus} idle"
-    for name, cause in sorted(snapshot.unplaced.items()):
-        if snapshot.desired.wanted[name].workload.pool in (None, pool.name):
-            return "WorkloadUnplaced", f"workload {name}: {cause}"
     return "NoDemand", f"{more} more GPUs could be lent; no workload wants them"
 
 

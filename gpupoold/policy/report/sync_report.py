@@ -14,11 +14,14 @@ from gpupoold.api.sync import (
     PoolReport,
     WorkloadReport,
 )
+from gpupoold.policy.actions import Progress
 from gpupoold.policy.cards import product_of
 from gpupoold.policy.lending.availability import Availability
 from gpupoold.policy.lending.desired import Wanted
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause, Why
+from gpupoold.policy.report.gpus import node_gpus
+from gpupoold.policy.report.progress import progress_of_workloads
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.policy.state.ledger import Drain
 
@@ -59,7 +62,8 @@ def sync_report(
     """`unreported` are the drains that no sync has carried yet. They may have ended."""
     running, draining = (defaultdict[str, list[BorrowerReport]](list) for _ in range(2))
     for borrower in snapshot.ledger.live.values():
-        running[borrower.pool].append(_borrower(borrower))
+        if borrower.bound:
+            running[borrower.pool].append(_borrower(borrower))
     drains = {n: d for n, d in snapshot.ledger.drains.items() if d.borrower.pool in snapshot.pools}
     for drain in (*drains.values(), *(d for d in unreported if d.borrower.name not in drains)):
         if drain.reason:
@@ -72,7 +76,8 @@ def sync_report(
         capacity = _count(offer.capacity)
         pools.append(PoolReport(name, capacity, pool.spec.resource_name, nodes, *borrowers))
     pools += [PoolReport(name, 0, draining=tuple(left)) for name, left in draining.items()]
-    workloads = [_workload(snapshot, each, offers) for each in snapshot.desired.wanted.values()]
+    progress, wanted = progress_of_workloads(snapshot), snapshot.desired.wanted
+    workloads = [_workload(snapshot, wanted[name], progress[name], offers) for name in wanted]
     assignment = snapshot.sync and snapshot.sync.assignment
     for name, why in snapshot.desired.broken.items():
         assigned = assignment.replicas.get(name, 0) if assignment else 0
@@ -100,12 +105,13 @@ def _borrower(borrower: Borrower, reason: str = "") -> BorrowerReport:
 
 def _node(node: PoolNode) -> NodeReport:
     idle, product = node.allocatable - node.gpus.tenant, product_of(node.record.labels)
-    return NodeReport(
-        node.name, _count(node.allocatable), _count(idle), _count(node.gpus.lent), product
-    )
+    lent = node_gpus(node)["lent"] if node.gpus.lent else 0
+    return NodeReport(node.name, _count(node.allocatable), _count(idle), _count(lent), product)
 
 
-def _workload(snapshot: Snapshot, wanted: Wanted, offers: list[_Offer]) -> WorkloadReport:
+def _workload(
+    snapshot: Snapshot, wanted: Wanted, progress: Progress, offers: list[_Offer]
+) -> WorkloadReport:
     """An estimate by GPUs alone. Where CPU or memory then runs out, the reason says so."""
     workload, capacity, room = wanted.workload, 0, 0
     cards, misses = set(), []
@@ -123,7 +129,7 @@ def _workload(snapshot: Snapshot, wanted: Wanted, offers: list[_Offer]) -> Workl
             cards.add(least := min(gpus.values()))
             capacity += min(offer.capacity // least, sum(k.offered // g * n for k, g, n in fits))
             room += min(offer.free // least, sum(k.free // g * n for k, g, n in fits))
-    cause = _unplaced(snapshot, wanted)
+    cause = _unplaced(snapshot, wanted, progress)
     if misses and not cards:  # else nobody would learn why this cluster is assigned none
         cause = cause or min(misses, key=lambda miss: miss.distance).cause
     if workload.pool and workload.pool not in snapshot.pools:
@@ -140,7 +146,11 @@ def _workload(snapshot: Snapshot, wanted: Wanted, offers: list[_Offer]) -> Workl
     )
 
 
-def _unplaced(snapshot: Snapshot, wanted: Wanted) -> Cause | None:
+def _unplaced(snapshot: Snapshot, wanted: Wanted, progress: Progress) -> Cause | None:
+    if progress.stalled:
+        return progress.stalled.cause
+    if progress.failure and progress.failure.of_create:
+        return Why.CREATES_FAIL()  # the cause would quote the cluster's own rules
     cause = snapshot.unplaced.get(wanted.workload.name)
     if not cause or any(map(_awaits_sync, snapshot.availability.values())):
         return None

@@ -1,26 +1,26 @@
 """The status of each InferenceWorkload."""
 
-from collections import defaultdict
+from collections.abc import Mapping
 
 from gpupoold.api import names
-from gpupoold.api.records import Borrower
 from gpupoold.api.resources.status import Condition, WorkloadStatus
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Workload
-from gpupoold.policy.lending.rollout import Replicas
+from gpupoold.policy.actions import Progress
 from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.reasons import Cause
 from gpupoold.policy.report.conditions import condition, wrong_namespace
+from gpupoold.settings.units import format_time
 
+NOT_PLACED_YET = "no replica is placed yet"
 _REMOTE = condition("Ready", False, "NotServed", "a remote control plane sets the workloads")
 
 
-def workload_statuses(snapshot: Snapshot) -> dict[str, WorkloadStatus]:
+def workload_statuses(
+    snapshot: Snapshot, progress: Mapping[str, Progress]
+) -> dict[str, WorkloadStatus]:
     """By UID."""
-    borrowers = defaultdict[str, list[Borrower]](list)
-    for borrower in snapshot.ledger.live.values():
-        if borrower.uid:
-            borrowers[borrower.workload].append(borrower)
     resources, statuses = snapshot.resources, {}
     for uid, each in resources.by_uid.items():
         foreign = each.namespace != resources.namespace
@@ -28,7 +28,7 @@ def workload_statuses(snapshot: Snapshot) -> dict[str, WorkloadStatus]:
             why = wrong_namespace(resources.namespace) if foreign else _REMOTE
             statuses[uid] = WorkloadStatus(each.generation, _selector(each), conditions=(why,))
     for name, each in resources.served(InferenceWorkload).items() if not snapshot.sync else ():
-        statuses[each.uid] = _status(snapshot, each, borrowers[name])
+        statuses[each.uid] = _status(snapshot, each, progress[name])
     return statuses
 
 
@@ -36,50 +36,55 @@ def _selector(workload: InferenceWorkload) -> str:
     return f"{names.MANAGED_BY}={names.MANAGER},{names.WORKLOAD_LABEL}={workload.name}"
 
 
-def _status(
-    snapshot: Snapshot, resource: InferenceWorkload, borrowers: list[Borrower]
-) -> WorkloadStatus:
+def _status(snapshot: Snapshot, resource: InferenceWorkload, progress: Progress) -> WorkloadStatus:
     name, desired = resource.name, snapshot.desired
     wanted, stable = desired.wanted.get(name), desired.stable.get(name)
     unplaced, error = snapshot.unplaced.get(name), snapshot.health.errors.get(name)
-    replicas = Replicas.of(borrowers, wanted.workload.revision if wanted else "")
     if wanted:
-        ready = _ready(replicas, wanted.replicas, unplaced or error)
-        conditions = [ready, _updated(snapshot, wanted.workload, replicas)]
+        conditions = [_ready(progress, unplaced), _updated(snapshot, wanted.workload, progress)]
     else:
         conditions = [condition("Ready", False, "Invalid", desired.broken[name])]
+    if failure := progress.failure:
+        conditions.append(condition("ReplicaFailure", True, failure.reason, failure))
+    unplaced = progress.stalled.cause if progress.stalled else unplaced
     return WorkloadStatus(
         observed_generation=resource.generation,
         selector=_selector(resource),
         model=wanted.workload.model if wanted else None,
-        replicas=replicas.count,
-        ready_replicas=replicas.ready,
-        updated_replicas=replicas.updated,
-        desired_replicas=wanted.replicas if wanted else replicas.count,
+        replicas=progress.pods,
+        ready_replicas=progress.ready,
+        updated_replicas=progress.updated,
+        desired_replicas=progress.desired,
         recommended_replicas=wanted.recommended if wanted else None,
         unplaced=str(unplaced) if unplaced else None,
-        last_error=str(error) if error else None,
+        last_error=str(error.cause) if error else None,
+        last_error_time=format_time(error.time) if error and error.time else None,
         stable_spec=unstructure(stable.spec) if stable else None,
         conditions=tuple(conditions),
     )
 
 
-def _ready(replicas: Replicas, wanted: int, cause: object) -> Condition:
-    if replicas.ready or not wanted:
-        message = f"{replicas.ready} of {wanted} replicas are ready"
+def _ready(progress: Progress, unplaced: Cause | None) -> Condition:
+    failure = progress.failure
+    if progress.ready or not progress.desired:
+        message = f"{progress.ready} of {progress.desired} replicas are ready"
         return condition("Ready", True, "Serving", message)
-    if replicas.count:
-        return condition("Ready", False, "Starting", "no replica is ready yet")
-    return condition("Ready", False, "Unplaced", cause or "no replica is placed yet")
+    if progress.bound or (progress.pods and not progress.stalled):
+        cause = f": {failure}" if failure else ""
+        return condition("Ready", False, "Starting", f"no replica is ready yet{cause}")
+    return condition("Ready", False, "Unplaced", failure or unplaced or NOT_PLACED_YET)
 
 
-def _updated(snapshot: Snapshot, workload: Workload, replicas: Replicas) -> Condition:
-    if replicas.updated == replicas.count:
+def _updated(snapshot: Snapshot, workload: Workload, progress: Progress) -> Condition:
+    if progress.complete:
         return condition("Updated", True, "Complete", "every replica runs the present spec")
     if failures := snapshot.health.failures(workload):
-        return condition("Updated", False, "Halted", f"the changed spec failed: {failures.cause}")
+        return condition("Updated", False, "Halted", f"the present spec failed: {failures.cause}")
+    if progress.updated == progress.pods:
+        message = "no replica of the present spec has been ready yet"
+        return condition("Updated", False, "Progressing", message)
     reason, then = "Replacing", "the next goes once the new spec has room"
-    if workload.enabled_replicas is not None and replicas.updated >= workload.enabled_replicas:
+    if workload.enabled_replicas is not None and progress.updated >= workload.enabled_replicas:
         reason, then = "Staged", "raise spec.rollout.enabledReplicas"
-    progress = f"{replicas.updated} of {replicas.count} replicas run the present spec"
-    return condition("Updated", False, reason, f"{progress}; {then}")
+    share = f"{progress.updated} of {progress.pods} replicas run the present spec"
+    return condition("Updated", False, reason, f"{share}; {then}")

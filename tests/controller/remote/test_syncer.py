@@ -21,6 +21,7 @@ from gpupoold.policy.core import Core
 from gpupoold.policy.lending.allowlist import RemoteSettings
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.pool_status import pool_statuses
+from gpupoold.policy.report.progress import progress_of_workloads
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.telemetry.metrics import Metrics
 
@@ -59,7 +60,8 @@ class World:
         """A new process takes over, knowing only what a pool's status holds."""
         if self._task:
             self._task.cancel()
-            status = unstructure(pool_statuses(self.core.view(now(), self.wall()))["pool"])
+            view = self.core.view(now(), self.wall())
+            status = unstructure(pool_statuses(view, progress_of_workloads(view))["pool"])
         self.core, self.metrics = Core("ours", OperatorSettings()), Metrics()
         self.core.observe(None, GPUPool("pool", "ours", "pool", status=status), now())
         options = RemoteOptions(self, "here", ("acme/*",))

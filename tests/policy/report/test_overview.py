@@ -4,6 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gpupoold.api.schema.convert import unstructure
+from gpupoold.policy.report.gpus import node_gpus
 from gpupoold.policy.report.overview import node_facts, pool_facts
 from tests.support.world import World
 
@@ -53,6 +54,4 @@ def test_every_figure_is_the_operators_own(events, capacity, replicas):
     for column in ("phase", "gpus", "idle", "lent", "limit", "workloads"):
         assert facts[column] == status[column], column
     for name, node in pool.nodes.items():
-        assert (
-            node_facts(pool, node)["gpus"] == world.view().pools["pool"].nodes[name].gpus._asdict()
-        )
+        assert node_facts(pool, node)["gpus"] == node_gpus(world.view().pools["pool"].nodes[name])

@@ -1,0 +1,41 @@
+"""GPUs by state, as they are reported.
+
+Limits count a start as lent from the moment it is planned. But its GPUs are `pending` until its pod
+is bound, and that pod may be gated, ignored by its scheduler, or never created.
+"""
+
+from collections.abc import Collection, Iterable
+
+from gpupoold.policy.state.inventory import GPUs, PoolInventory, PoolNode
+from gpupoold.policy.state.ledger import Ledger
+
+
+def nodes_with_pending(ledger: Ledger) -> set[str]:
+    return {borrower.node for borrower in ledger.borrowers() if not borrower.bound}
+
+
+def pool_gpus(pool: PoolInventory, nodes: Collection[str]) -> dict[str, int]:
+    """`nodes` include all that have a pending borrower."""
+    return _states(pool.gpus, (pool.nodes[name] for name in nodes if name in pool.nodes))
+
+
+def node_gpus(node: PoolNode) -> dict[str, int]:
+    return _states(node.gpus, [node])
+
+
+def held(gpus: dict[str, int]) -> int:
+    """What a status calls lent."""
+    return gpus["lent"] + gpus["draining"]
+
+
+def _states(gpus: GPUs, nodes: Iterable[PoolNode]) -> dict[str, int]:
+    states = gpus._asdict() | {"pending": 0}
+    for node in nodes:
+        info = node.info
+        groups = ("lent", info.live), ("draining", info.draining), ("draining", info.stuck)
+        for state, borrowers in groups:
+            for each in borrowers.values():
+                if not each.bound and each.resource == node.resource:
+                    states[state] -= each.gpus
+                    states["pending"] += each.gpus
+    return states
