@@ -24,6 +24,9 @@ class GatewayMetrics(Metrics):
         self.requests = self.counter(
             "gpupoold_gateway_requests", "Requests that have ended, by how."
         )
+        self.unavailable = self.counter(
+            "gpupoold_gateway_unavailable", "Requests that were answered 503, by the error's code."
+        )
         self._tokens = self.counter(
             "gpupoold_gateway_tokens", "Tokens as in usage, counted once across moves."
         )
@@ -32,11 +35,17 @@ class GatewayMetrics(Metrics):
             "From a streamed request's arrival to its first event.",
             _BUCKETS,
         )
+        self._add_codes(UNKNOWN_MODEL, "identity_provider_unavailable")
 
     def add_model(self, model: str) -> None:
         """Starts each series at 0, since Prometheus sees no increase in one that appears at 1."""
         for outcome in Outcome:
             self.requests.add(0, {"model": model, "outcome": outcome.value})
+        self._add_codes(model)
+
+    def _add_codes(self, model: str, *more: str) -> None:
+        for code in ("no_replica", "overloaded", *more):
+            self.unavailable.add(0, {"model": model, "code": code})
 
     def count_tokens(self, key: str, model: str, prompt: int, completion: int) -> None:
         for kind, count in (("prompt", prompt), ("completion", completion)):

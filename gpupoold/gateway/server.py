@@ -114,6 +114,8 @@ class Server:
             return web.Response(status=499)  # the client has gone
         except RequestError as error:
             outcome = Outcome.FAILED if error.status == 502 else Outcome.REFUSED
+            if error.status == 503:
+                metrics.unavailable.add(1, {"model": label, "code": error.code})
             raise
         finally:
             metrics.requests.add(1, {"model": label, "outcome": outcome.value})

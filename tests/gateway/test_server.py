@@ -82,6 +82,8 @@ async def test_a_model_with_no_replica_is_503_and_an_unknown_one_404(start):
         with pytest.raises(openai.NotFoundError, match="does not exist"):
             await rig.client.chat.completions.create(**{**CHAT, "model": model})
     await rig.counted(refused=5)
+    assert rig.metric("gpupoold_gateway_unavailable_total") == 3
+    assert rig.metric("gpupoold_gateway_unavailable_total", model=MODEL, code="no_replica") == 1
     labels = {sample.labels["model"] for sample in rig.samples("gpupoold_gateway_requests_total")}
     assert labels == {MODEL, "listed", "declared", "unknown"}
 

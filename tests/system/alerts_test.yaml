@@ -129,6 +129,75 @@ tests:
               summary: Syncs with the control plane fail, and all borrowers drain at the disconnect timeout.
       - {alertname: GpupooldDisconnected, eval_time: 14m, exp_alerts: *disconnected}
 
+  - name: a workload may load or wait for GPUs, but not stay down
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_workload_down{pod="a", workload="broken"}', values: 1x10 stale}
+      - {series: 'gpupoold_workload_down{pod="b", workload="broken"}', values: _x11 1x30}
+      - {series: 'gpupoold_workload_down{pod="a", workload="slow"}', values: 1x20 0x20}
+      - {series: 'gpupoold_workload_down{pod="a", workload="closed"}', values: 0x40}
+    alert_rule_test:
+      - {alertname: GpupooldNoReadyReplica, eval_time: 20m}
+      - alertname: GpupooldNoReadyReplica
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, workload: broken}
+            exp_annotations: {summary: "Workload broken has no ready replica, and not for lack of idle GPUs."}
+
+  - name: a halted rollout is told while an earlier spec serves
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_workload_rollout_halted{workload="chat"}', values: 1x20}
+      - {series: 'gpupoold_workload_replicas{workload="chat", state="ready"}', values: 3x20}
+      - {series: 'gpupoold_workload_rollout_halted{workload="closed"}', values: 1x20}
+      - {series: 'gpupoold_workload_replicas{workload="closed", state="ready"}', values: 0x20}
+    alert_rule_test:
+      - {alertname: GpupooldRolloutHalted, eval_time: 14m}
+      - alertname: GpupooldRolloutHalted
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, workload: chat}
+            exp_annotations: {summary: "The changed spec of workload chat fails, so an earlier one still serves."}
+
+  - name: a webhook may restart, but not stay down
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_workload_failure{workload="chat", reason="FailedCreate"}', values: 1x4 0 1x20}
+      - {series: 'gpupoold_workload_failure{workload="code", reason="Unhealthy"}', values: 1x25}
+    alert_rule_test:
+      - {alertname: GpupooldPodsRefused, eval_time: 15m}
+      - alertname: GpupooldPodsRefused
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, workload: chat, reason: FailedCreate}
+            exp_annotations: {summary: Pods of workload chat do not reach a node (FailedCreate).}
+
+  - name: 503s are told unless the model only lacks GPUs
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="broken", code="no_replica"}', values: 0+60x20}
+      - {series: 'gpupoold_gateway_requests_total{job="gateway", model="broken", outcome="refused"}', values: 0+60x20}
+      - {series: 'gpupoold_workload_replicas{job="operator", model="broken", state="ready"}', values: 0x20}
+      - {series: 'gpupoold_workload_down{job="operator", model="broken"}', values: 1x20}
+      - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="closed", code="no_replica"}', values: 0+60x20}
+      - {series: 'gpupoold_gateway_requests_total{job="gateway", model="closed", outcome="refused"}', values: 0+60x20}
+      - {series: 'gpupoold_workload_replicas{job="operator", model="closed", state="ready"}', values: 0x20}
+      - {series: 'gpupoold_workload_down{job="operator", model="closed"}', values: 0x20}
+      - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="busy", code="overloaded"}', values: 0+1x20}
+      - {series: 'gpupoold_gateway_requests_total{job="gateway", model="busy", outcome="completed"}', values: 0+600x20}
+      - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="unknown", code="overloaded"}', values: 0+30x20}
+      - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="unknown", code="no_replica"}', values: 0+30x20}
+      - {series: 'gpupoold_gateway_requests_total{job="gateway", model="unknown", outcome="refused"}', values: 0+60x20}
+    alert_rule_test:
+      - {alertname: GpupooldGatewayUnavailable, eval_time: 10m}
+      - alertname: GpupooldGatewayUnavailable
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: gateway, model: broken, code: no_replica}
+            exp_annotations: {summary: 100% of the requests for broken get 503 no_replica.}
+          - exp_labels: {severity: warning, job: gateway, model: unknown, code: overloaded}
+            exp_annotations: {summary: 50% of the requests for unknown get 503 overloaded.}
+
   - name: truncated streams count for each model, against all its requests
     interval: 1m
     input_series:

@@ -55,6 +55,43 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Syncs with the control plane fail, and all borrowers drain at the disconnect timeout.
+      - alert: GpupooldNoReadyReplica
+        # Longer than the default startupTimeout, since a replica that loads is not ready either.
+        expr: max without (instance, pod) (gpupoold_workload_down) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Workload {{ $labels.workload }} has no ready replica, and not for lack of idle GPUs.
+      - alert: GpupooldRolloutHalted
+        expr: |
+          max without (instance, pod) (gpupoold_workload_rollout_halted) == 1
+            and max without (instance, pod, state) (gpupoold_workload_replicas{state="ready"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The changed spec of workload {{ $labels.workload }} fails, so an earlier one still serves.
+      - alert: GpupooldPodsRefused
+        expr: max without (instance, pod) (gpupoold_workload_failure{reason!="Unhealthy"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Pods of workload {{ $labels.workload }} do not reach a node ({{ $labels.reason }}).
+      - alert: GpupooldGatewayUnavailable
+        # A model whose workloads all lack idle GPUs, or want no replica, is expected to have none.
+        expr: |
+          (
+            sum without (instance, pod) (rate(gpupoold_gateway_unavailable_total{code!="no_replica"}[5m]))
+            or sum without (instance, pod) (rate(gpupoold_gateway_unavailable_total{model!="unknown"}[5m]))
+              unless on (model) (
+                max by (model) (gpupoold_workload_replicas{state="ready"}) + max by (model) (gpupoold_workload_down) == 0
+              )
+          )
+            / ignoring (code) group_left sum without (instance, pod, outcome) (rate(gpupoold_gateway_requests_total[5m]))
+            > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} get 503 {{ $labels.code }}."
       - alert: GpupooldStreamsTruncated
         expr: |
           sum without (instance, pod, outcome) (increase(gpupoold_gateway_requests_total{outcome="truncated"}[15m]))
