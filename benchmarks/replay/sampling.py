@@ -4,7 +4,7 @@ kube-scheduler has its default minCandidateNodesPercentage. Each case is played 
 with it, and with the last idle nodes lent as well.
 
 \b
-trace      Six stretches of two days of the Philly trace, all at once. Every third job is urgent.
+trace      Stretches of two days of the Philly trace, all at once. Every third job is urgent.
 last-node  Tenants fill all nodes but one. Urgent jobs come for that one, one after another.
 gang       Tenants fill all nodes but 20. Urgent gangs come for all 20, one after another.
 """
@@ -24,7 +24,7 @@ from benchmarks.replay.traces import DAY, NODE_GPUS, Trace, job_of
 from gpupoold.cli.options import FILE
 from gpupoold.telemetry.logs import configure_logs
 
-NODES, DAYS, LAYERS = 200, 2, 6
+NODES, DAYS = 200, 2
 _MADE_UP = {"last-node": (1, 30), "gang": (20, 5)}  # idle nodes, and jobs that come for them
 
 
@@ -33,23 +33,31 @@ _MADE_UP = {"last-node": (1, 30), "gang": (20, 5)}  # idle nodes, and jobs that 
 @click.argument("trace", type=FILE, required=False)
 @scores_option
 @start_option
+@click.option("--layers", type=click.IntRange(1), default=6, show_default=True, help="Stretches.")
 @click.option("--runs", type=click.IntRange(1), default=1, show_default=True, help="Of each arm.")
 @click.option("--seconds", type=click.FloatRange(1), default=90, show_default=True, help="A run.")
 def main(
-    case: str, trace: Path | None, scores: str, start: datetime, runs: int, seconds: float
+    case: str,
+    trace: Path | None,
+    scores: str,
+    start: datetime,
+    layers: int,
+    runs: int,
+    seconds: float,
 ) -> None:
     configure_logs("error")
     if case in _MADE_UP:
         played = _nearly_full(*_MADE_UP[case])
     elif trace:
-        jobs = enumerate(read(trace, start, DAYS, LAYERS))
+        jobs = enumerate(read(trace, start, DAYS, layers))
         played = Trace([attrs.evolve(job, urgent=n % 3 == 0) for n, job in jobs], NODES, DAYS * DAY)
     else:
         raise click.UsageError("the case trace needs the file of the Philly trace")
     ways = ((False, False), (True, False), (True, True))
     packs = scores == "packing"
     arms = [Arm(lending, packs=packs, lends_last_nodes=last) for lending, last in ways]
-    sys.exit(not asyncio.run(compare(f"sampling-{case}-{scores}", played, arms, runs, seconds)))
+    name = f"sampling-{case if case in _MADE_UP else layers}-{scores}"
+    sys.exit(not asyncio.run(compare(name, played, arms, runs, seconds)))
 
 
 def _nearly_full(idle: int, comers: int) -> Trace:
