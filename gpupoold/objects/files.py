@@ -138,6 +138,7 @@ def _declaration(document: Any, number: int, namespace: str) -> Declaration:
         name=name,
         namespace=namespace,
         uid=f"{kind.name}/{namespace}/{name}",
+        labels=dict(envelope.metadata.labels),
         annotations=dict(envelope.metadata.annotations),
     )
     record = _READERS[kind.name](CustomObject(meta, envelope.spec))

@@ -74,6 +74,13 @@ async def test_the_summary_says_what_is_lent_and_why_the_rest_is_not(cluster, su
     assert "Admitted pool chat" in text
 
 
+async def test_a_pool_in_a_file_is_paused_by_a_label_as_it_would_be_once_applied(cluster, summary):
+    await cluster.create(node("a", 2))
+    paused = pool()
+    paused["metadata"]["labels"] = {"gpupoold.dev/paused": "true"}
+    assert "Would lend 0 of 2 idle GPUs" in await summary(objects=[paused])
+
+
 async def test_ctrl_c_ends_it_with_what_was_drained_and_the_log_stays_json(cluster):
     async def logged(event, times):
         while times:
