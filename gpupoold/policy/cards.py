@@ -56,8 +56,8 @@ class Card:
 
 # The columns are product, TFLOPS, MiB, compute capability, MIG slices and aliases, which may go on
 # in an indented line. A name that stands for cards of several sizes (a100) is the alias of the
-# smallest. GeForce cards have their rate with FP32 accumulation, and an MI250 that of one of its
-# two dies, since each is a GPU.
+# smallest, and of two rows with one alias the first counts. GeForce cards have their rate with FP32
+# accumulation, and an MI250 that of one of its two dies, since each is a GPU.
 _TABLE = """\
 Tesla-T4                65  15360  7.5 7  nvidia-tesla-t4 t4 g4dn.* standard_nc*_t4_v3
 Tesla-V100             125  16160  7.0 7  nvidia-tesla-v100 v100 p3.*
@@ -87,7 +87,7 @@ NVIDIA-H200-NVL        835 143771    - 7
 NVIDIA-GH200           989      -    - 7
 NVIDIA-B200           2250 183359 10.0 7  nvidia-b200 b200 p6-b200.*
 NVIDIA-B300           2250 275040 10.3 7  b300 p6-b300.*
-NVIDIA-GB200          2500 189471 10.0 7  nvidia-gb200 p6e-gb200.* standard_nd*_gb200_v6
+NVIDIA-GB200          2500 189471 10.0 7  nvidia-gb200 b200 p6e-gb200.* standard_nd*_gb200_v6
 NVIDIA-GB300          2500 284208 10.3 7  nvidia-gb300
 NVIDIA-RTX-A4000        76  16376    - 7
 NVIDIA-RTX-A5000       111  24564    - 7
@@ -247,11 +247,17 @@ def _vram(text: str) -> int | None:
 def _cloud_card(labels: Labels, cards: Sequence[Card], vendor: str = "") -> Card | None:
     """None if the labels name different models, or a card of another vendor's."""
     values = filter(None, (labels.get(key, "").lower() for key in _CLOUD_LABELS))
-    named = [card for value in values if (card := _aliased(value, cards))]
-    if not named or not all(_words(card.product) & _words(named[0].product) for card in named):
+    named = {value: card for value in values if (card := _aliased(value, cards))}
+    if not (first := next(iter(named.values()), None)):
         return None
-    makers = _VENDORS.intersection(words_of(named[0].product.replace("Tesla", "NVIDIA")))
-    return None if vendor in _VENDORS and makers - {vendor} else named[0]
+    agree = (
+        _words(card.product) & _words(first.product) or _aliased(value, [first])
+        for value, card in named.items()
+    )
+    if first in CARDS and not all(agree):  # a row from the settings may have any name
+        return None
+    makers = _VENDORS.intersection(words_of(first.product.replace("Tesla", "NVIDIA")))
+    return None if vendor in _VENDORS and makers - {vendor} else first
 
 
 def _aliased(value: str, cards: Iterable[Card]) -> Card | None:

@@ -68,6 +68,8 @@ def test_a_part_of_a_card_has_only_its_part(labels, expected):
         ({AWS_NAME: "rtx-pro-server-6000", AWS_MEMORY: "98304"}, (97887, 500)),
         ({GKE: "nvidia-rtx-pro-6000", TYPE: "g4-standard-48"}, (97887, 500)),
         ({TYPE: "p6-b300.48xlarge"}, (275040, 2250)),
+        ({AWS_NAME: "b200"}, (183359, 2250)),
+        ({AWS_NAME: "b200", TYPE: "p6e-gb200.36xlarge"}, (189471, 2500)),
         ({TYPE: "Standard_NC80adis_H100_v5"}, (95830, 835)),
         (nvidia("Tesla-T4", 15109), (15109, 65)),
         (nvidia("Tesla-V100-SXM2-32GB", 32768), (32768, 125)),
@@ -152,6 +154,11 @@ def test_a_vgpu_of_an_unknown_card_has_no_known_share_but_the_settings_can_give_
     labels = nvidia("GRID-A100D-20C", 20480)
     assert "no label" in miss(labels, resources={"computePercent": {"request": 10}})
     assert facts(labels, cards=[Card("A100D-20C", 78)]) == (20480, 78)
+
+
+def test_a_row_from_the_settings_names_an_instance_types_card_as_it_likes():
+    ours = Card("House-Card", 60, 20000 * MIB, aliases=("g5.*",))
+    assert facts({TYPE: "g5.xlarge", AWS_NAME: "a10g"}, cards=[ours]) == (20000, 60)
 
 
 def test_a_quarter_and_a_whole_card_are_sized_apart():
