@@ -72,8 +72,8 @@ spec:
             type: object
             properties:
               nodeSelector:
-                description: 'Labels that a node must have. A nvidia.com/gpu.product value also matches
-                  as whole dash-separated tokens: B200 matches NVIDIA-B200. Default: every node.'
+                description: 'Labels that a node must have. A value of nvidia.com/gpu.product or amd.com/gpu.product-name
+                  also matches as whole words: B200 matches NVIDIA-B200. Default: every node.'
                 type: object
                 additionalProperties:
                   type: string
@@ -83,8 +83,7 @@ spec:
                 - rule: self.all(key, size(key) <= 317 && key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
                   message: every key must be like zone or nvidia.com/gpu.product
               nodeExpressions:
-                description: Conditions on labels that a node must also meet. Values of nvidia.com/gpu.product
-                  match as in nodeSelector.
+                description: Conditions on labels that a node must also meet. Products match as in nodeSelector.
                 type: array
                 items:
                   type: object

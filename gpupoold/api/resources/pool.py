@@ -186,14 +186,14 @@ class Workloads:
 class PoolSpec:
     node_selector: Annotated[
         Labels,
-        "Labels that a node must have. A nvidia.com/gpu.product value also matches as whole "
-        "dash-separated tokens: B200 matches NVIDIA-B200. Default: every node.",
+        "Labels that a node must have. A value of nvidia.com/gpu.product or "
+        "amd.com/gpu.product-name also matches as whole words: B200 matches NVIDIA-B200. "
+        "Default: every node.",
         Field(max_size=32),
     ] = attrs.field(factory=dict)
     node_expressions: Annotated[
         tuple[NodeExpression, ...],
-        "Conditions on labels that a node must also meet. "
-        "Values of nvidia.com/gpu.product match as in nodeSelector.",
+        "Conditions on labels that a node must also meet. Products match as in nodeSelector.",
         Field(max_size=32),
     ] = ()
     precedence: Annotated[

@@ -10,7 +10,7 @@ from gpupoold.policy.actions import NodesLost
 from gpupoold.policy.cards import CARDS
 from gpupoold.policy.report.conditions import stored_message
 from gpupoold.policy.state.inventory import PoolInventory
-from gpupoold.policy.state.selection import PRODUCT, meets, requirements
+from gpupoold.policy.state.selection import PRODUCT_KEYS, meets, requirements
 
 _COMPARED = 200  # pools, since each is compared with every other
 
@@ -74,7 +74,7 @@ def _contradicted(*specs: PoolSpec) -> str:
 
 def _possible(key: str, asked: list[Requirement]) -> bool:
     values = ["another value", *(value for each in asked for value in each.values)]
-    if key == PRODUCT:  # two names can be words of one card's, as H100 and 80GB are
+    if key in PRODUCT_KEYS:  # two names can be words of one card's, as H100 and 80GB are
         values += [card.product for card in CARDS]
     nodes = (Node("", {}, {} if value is None else {key: value}) for value in (None, *values))
     return any(all(meets(each, node) for each in asked) for node in nodes)

@@ -7,6 +7,7 @@ from gpupoold.api.resources.pool import PoolSpec
 from gpupoold.policy.cards import product_of, words_of
 
 PRODUCT = "nvidia.com/gpu.product"
+PRODUCT_KEYS = PRODUCT, "amd.com/gpu.product-name"  # whose values match by words
 
 
 def requirements(spec: PoolSpec) -> Iterator[Requirement]:
@@ -22,19 +23,20 @@ def unmet(spec: PoolSpec, node: Node) -> Requirement | None:
 def meets(asked: Requirement, node: Node) -> bool:
     if asked.operator in ("Exists", "DoesNotExist"):
         found = label_of(node, asked.key) is not None
-    elif asked.key == PRODUCT:
-        found = any(_is_product(node, name) for name in asked.values)
+    elif asked.key in PRODUCT_KEYS:
+        product = label_of(node, asked.key) or ""
+        found = any(_is_product(product, name) for name in asked.values)
     else:
         found = node.labels.get(asked.key) in asked.values
     return found == (asked.operator in ("In", "Exists"))
 
 
 def label_of(node: Node, key: str) -> str | None:
+    """Other labels stand in for a missing NVIDIA product."""
     return (product_of(node.labels) or None) if key == PRODUCT else node.labels.get(key)
 
 
-def _is_product(node: Node, name: str) -> bool:
+def _is_product(product: str, name: str) -> bool:
     """Whole words, in order: B200 names NVIDIA-B200, but not NVIDIA-GB200."""
-    product = product_of(node.labels)  # a cloud's own labels stand in for a missing one
     wanted, words = " ".join(words_of(name)), " ".join(words_of(product))
     return bool(wanted) and f" {wanted} " in f" {words} "

@@ -17,6 +17,8 @@ NO = {"workloads": {"inference": False}}
 VISION = {"nodeSelector": {"team": "vision"}}
 MIG = "nvidia.com/mig-3g.40gb"
 H100 = {PRODUCT: "NVIDIA-H100-80GB-HBM3"}
+AMD_PRODUCT = "amd.com/gpu.product-name"
+MI300X = {AMD_PRODUCT: "AMD_Instinct_MI300X_OAM"}
 GKE_L4 = {"cloud.google.com/gke-accelerator": "nvidia-l4"}
 
 
@@ -65,6 +67,9 @@ def verdicts(world, node):
         ((PRODUCT, "NotIn", "H10"), H100, None),
         ((PRODUCT, "NotIn", "H100"), H100, f"NotIn H100, and it has {PRODUCT}={H100[PRODUCT]}"),
         ((PRODUCT, "NotIn", "L4"), GKE_L4, f"NotIn L4, and it has {PRODUCT}=NVIDIA-L4"),
+        ((AMD_PRODUCT, "In", "MI300X"), MI300X, None),
+        ((AMD_PRODUCT, "NotIn", "MI300X"), MI300X, "=AMD_Instinct_MI300X_OAM"),
+        ((AMD_PRODUCT, "In", "H100"), H100, "In H100, and it has no such label"),
         ((PRODUCT, "Exists"), GKE_L4, None),
         ((PRODUCT, "Exists"), {}, "Exists, and it has no such label"),
     ],
