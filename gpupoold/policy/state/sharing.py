@@ -65,6 +65,12 @@ def sharing_of(node: Node, resource: str) -> Cause | None:
 
 def uncounted(requests: Resources, resource: str) -> str:
     """A resource through which a pod may hold cards that `resource` shows as free."""
+    return _uncounted(tuple(requests), resource)
+
+
+# By pod and not by name: one node's pods can make up more names than any cache holds.
+@lru_cache(maxsize=1024)
+def _uncounted(requests: tuple[str, ...], resource: str) -> str:
     for name in requests:
         if "/" not in name or name == resource:
             continue
@@ -104,7 +110,6 @@ def _layer(name: str, resource: str) -> str:
     return next((layer for names, layer in _LAYERS.items() if re.match(names, name.lower())), "")
 
 
-@lru_cache(maxsize=1024)
 def _may_overlap(name: str, resource: str) -> bool:
     if _OTHER_WORDS.search(name) or _are_other_cards(name, resource):
         return False

@@ -3,6 +3,7 @@
 import pytest
 
 from gpupoold.api.records import Shape, Tenant
+from gpupoold.policy.state import sharing
 from gpupoold.policy.state.nodes import skip_reason
 from tests.support.workloads import node_record, pool_record
 from tests.support.world import World
@@ -179,6 +180,16 @@ def test_other_devices_and_other_cards_leave_the_node_open(resource, holds):
 )
 def test_a_label_says_that_the_cards_are_shared_or_needed(key, value, expected):
     assert expected in why(labels={key: value})
+
+
+def test_resources_that_a_nodes_tenants_made_up_are_not_judged_again_at_each_count():
+    node, pool = node_record(), pool_record()
+    shapes = (Shape({f"nvidia.com/x{pod}-{n}": 1 for n in range(60)}) for pod in range(20))
+    tenants = [Tenant("uid", "job", shape, node.name) for shape in shapes]
+    assert skip_reason(pool, node, tenants) is None
+    judged = sharing._layer.cache_info().misses
+    assert skip_reason(pool, node, tenants) is None
+    assert sharing._layer.cache_info().misses - judged <= len(node.allocatable)
 
 
 def test_the_labels_of_a_node_at_rest_are_no_sign():
