@@ -14,6 +14,7 @@ _MAX_LENGTH = 100
 # What a time is tried out on: the shortest month, so that what parses then parses on any day.
 _ANY_DAY = datetime(2001, 2, 1)  # noqa: DTZ001
 _WEEKDAY = re.compile(rf"\b({'|'.join(DAYS)})", re.IGNORECASE)
+_MONTH = re.compile(r"JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC")
 _DAYS_AHEAD = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _SPELLINGS = {
     r"\bnoon\b": "12:00",
@@ -31,6 +32,7 @@ class Moment:
     text: str  # without the words that dateutil does not know
     days_ahead: int = 0
     zone: tzinfo | None = None  # if it names one
+    has_year: bool = True
 
     @classmethod
     def parse(cls, typed: str) -> Self:
@@ -51,8 +53,8 @@ class Moment:
             if not (name := names.get(found[1].lower())):
                 refuse("has an unknown time zone: use an IANA name such as Europe/Berlin")
             text, named = text.replace(found[0], " "), zone(name)
-        if found := re.search("|".join(_DAYS_AHEAD), text, re.IGNORECASE | re.ASCII):
-            text, days = text.replace(found[0], " "), days + _DAYS_AHEAD[found[0].lower()]
+        if relative := re.search("|".join(_DAYS_AHEAD), text, re.IGNORECASE | re.ASCII):
+            text, days = text.replace(relative[0], " "), days + _DAYS_AHEAD[relative[0].lower()]
         for spelling, plain in _SPELLINGS.items():
             text = re.sub(spelling, plain, text, flags=re.IGNORECASE)
         text = text.upper().strip()  # dateutil knows a zone only in capitals
@@ -68,18 +70,22 @@ class Moment:
             refuse(f"is not a time: {_EXAMPLES}")
         weekday = _WEEKDAY.search(text)  # dateutil lets a date win over it in silence
         dated = sample.year != _ANY_DAY.year
+        if weekday and not dated and (relative or _MONTH.search(text)):
+            refuse("names its day twice: leave out the weekday, or give a date with its year")
         if weekday and dated and DAYS[sample.weekday()] != weekday[1].lower():
             refuse(f"contradicts itself: that date is a {sample:%A}")
         if not 2000 <= sample.year < 3000:
             refuse("is not between the years 2000 and 2999")
         if named and sample.tzinfo and sample.utcoffset() != named.utcoffset(sample):
             refuse("has two time zones")
-        return cls(text, days, named or sample.tzinfo)
+        return cls(text, days, named or sample.tzinfo, dated)
 
     def resolve(self, now: datetime) -> datetime:
-        """In the zone of `now`. A missing date is today's, and a weekday is the next such."""
+        """In the zone of `now`. No date is today. A weekday, or a date with no year, is to come."""
         today = now.replace(hour=0, minute=0, second=0, microsecond=0, tzinfo=None, fold=0)
         wall: datetime = parser.parse(self.text, default=today, ignoretz=True)
+        if wall < today and not self.has_year:
+            wall = wall.replace(year=wall.year + 1)
         wall += timedelta(days=self.days_ahead)
         # By way of UTC, so that a time which daylight saving skips shows what it was taken for.
         return wall.replace(tzinfo=now.tzinfo).astimezone(UTC).astimezone(now.tzinfo)

@@ -23,6 +23,8 @@ WEDNESDAY = datetime(2027, 3, 3, 15, 4, 5, tzinfo=zone("Europe/Berlin"))
         ("2027/03/06 9:30", "2027-03-06T09:30+01:00"),
         ("2027-03-06", "2027-03-06T00:00+01:00"),
         ("6 March 10pm", "2027-03-06T22:00+01:00"),
+        ("2 Jan 10pm", "2028-01-02T22:00+01:00"),
+        ("2 Jan 2027 10pm", "2027-01-02T22:00+01:00"),
         (" 08:00 ", "2027-03-03T08:00+01:00"),
         ("22:00 utc", "2027-03-03T22:00+00:00"),
         ("sat 2am", "2027-03-06T02:00+01:00"),
@@ -51,6 +53,8 @@ def test_a_time_is_read_as_it_was_meant(typed, meant):
         *((each, "is not a time") for each in ("", "22", "sat", "sat 2", "25:00", "soon 1:00")),
         *((each, "is not a time") for each in ("2027-02-30", "22:00+99:00", "Feb 29 10:00")),
         ("Mon 2027-03-06 10:00", "is a Saturday"),
+        ("Mon 6 March 10:00", "names its day twice"),
+        ("tomorrow sat 2am", "names its day twice"),
     ],
 )
 def test_a_time_in_doubt_is_refused_with_the_cause(typed, cause):
