@@ -14,7 +14,7 @@ from gpupoold.api.resources.pool import Pause
 from gpupoold.kube.wire import Meta
 
 _UNTIL = re.compile(r"until[ :=]*(.*)", re.IGNORECASE)
-_LIKE_A_TIME = re.compile("[0-9].")
+_LIKE_AN_END = re.compile(r"^[0-9].|\buntil\b", re.IGNORECASE)
 
 
 def read_pause(meta: Meta) -> Pause | None:
@@ -24,7 +24,7 @@ def read_pause(meta: Meta) -> Pause | None:
 
 def _pause(said: OptOut) -> Pause:
     source, until = f"{said.kind} {said.key}", _UNTIL.fullmatch(said.value)
-    if said.key != PAUSED or not (until or _LIKE_A_TIME.match(said.value)):
+    if said.key != PAUSED or not (until or _LIKE_AN_END.search(said.value)):
         return Pause(source)
     with suppress(ValueError, OverflowError):
         # With no offset, a guess at the zone could end it hours early.

@@ -45,6 +45,7 @@ def test_an_end_is_a_time_with_its_offset(value):
         "until 9999-12-31T23:59-10:00",
         "2020-01-01T00:00:00Z",  # perhaps when it began
         "2h",
+        f"incident 4711, until {END}",
     ],
 )
 def test_an_end_that_cannot_be_read_keeps_the_brake_on_and_is_quoted(value):
