@@ -15,8 +15,9 @@ from gpupoold.policy.report.conditions import condition, wrong_namespace
 from gpupoold.policy.report.gpus import held, nodes_with_pending, pool_gpus
 from gpupoold.policy.report.overlap import lost_nodes
 from gpupoold.policy.report.preemption_safe import preemption_safe
-from gpupoold.policy.report.progress import EXPECTED
+from gpupoold.policy.report.progress import EXPECTED, stalled_among
 from gpupoold.policy.report.tenants import PUT_OFF, describe_wait
+from gpupoold.policy.state.errors import ReplicaError
 from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.settings.units import format_time
 
@@ -117,20 +118,27 @@ def _lending(
     if reason == "NoDemand":
         reason, message = _unmet_demand(snapshot, pool, progress) or (reason, message)
     if not snapshot.availability[pool.name].blocked:
-        if failure := _failure(pool, progress):
-            reason, message = failure
+        if failure := _failure(snapshot, pool, states, progress):
+            reason, message = failure.reason, f"workload {failure.borrower.workload}: {failure}"
         elif pending := states["pending"]:
             reason, message = "Pending", f"{pending} GPUs wait for their borrowers to be bound"
     return condition("Lending", states["lent"] > 0, reason, message)
 
 
-def _failure(pool: PoolInventory, progress: Mapping[str, Progress]) -> tuple[str, str] | None:
+def _failure(
+    snapshot: Snapshot,
+    pool: PoolInventory,
+    states: dict[str, int],
+    progress: Mapping[str, Progress],
+) -> ReplicaError | None:
     """GPUs that failing replicas hold or leave unused are not lent as the owner meant."""
-    for name, each in sorted(progress.items()):
+    for _, each in sorted(progress.items()):
         failure = each.failure if each.ready < each.desired else None
         if failure and failure.borrower.pool == pool.name:
-            return failure.reason, f"workload {name}: {failure}"
-    return None
+            return failure
+    # A workload tells of one failure, which may be in another pool.
+    here = (each for each in snapshot.ledger.live.values() if each.pool == pool.name)
+    return stalled_among(snapshot, here) if states["pending"] else None
 
 
 def _unmet_demand(

@@ -1,6 +1,7 @@
 """How each workload is doing. Its status, its metrics, its pools and a hub all tell this."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 from gpupoold.api.records import Borrower
 from gpupoold.api.resources.workload import InferenceWorkload
@@ -44,15 +45,22 @@ def progress_of_workloads(snapshot: Snapshot) -> dict[str, Progress]:
     return found
 
 
+def stalled_among(snapshot: Snapshot, borrowers: Iterable[Borrower]) -> ReplicaError | None:
+    """One that should be on a node by now."""
+    for each in borrowers if snapshot.watches.pods_fresh else ():
+        if snapshot.now >= snapshot.health.stalls_at(each):
+            return ReplicaError(unbound_because(each), each)
+    return None
+
+
 def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progress:
     wanted, health = snapshot.desired.wanted[name], snapshot.health
     workload, stable = wanted.workload, snapshot.desired.stable.get(name)
     replicas = Replicas.of([each for each in borrowers if each.uid], workload.revision)
     unbound = [each for each in borrowers if not each.bound]
-    late = next((each for each in unbound if snapshot.now >= health.stalls_at(each)), None)
-    stalled = (
-        ReplicaError(unbound_because(late), late) if late and snapshot.watches.pods_fresh else None
-    )
+    stalled = stalled_among(snapshot, unbound)
+    # The last error is past once its replica is ready, but another may be stuck on an earlier one.
+    stuck = (ReplicaError(Why.FAILED(b.error), b) for b in borrowers if b.error and not b.ready)
     # While there is nowhere to try again, an error is history.
     waits = replicas.ready == len(borrowers) and _lacks_gpus(snapshot, name)
     worked = replicas.updated_ready or (stable and stable.revision == workload.revision)
@@ -68,7 +76,7 @@ def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progr
         complete=complete,
         halted=not complete and bool(health.failures(workload)),
         stalled=stalled,
-        failure=stalled or (None if waits else health.errors.get(name)),
+        failure=stalled or (None if waits else health.errors.get(name) or next(stuck, None)),
     )
 
 
@@ -76,10 +84,15 @@ def _lacks_gpus(snapshot: Snapshot, name: str) -> bool:
     """Whether it is short only because its pools are closed, or have no GPU for it."""
     if not (cause := snapshot.unplaced.get(name)):
         return False
+    workload = snapshot.desired.wanted[name].workload
+    pools = {p: each for p, each in snapshot.availability.items() if workload.pool in (None, p)}
     if cause.why in (Why.POOL_BLOCKED, Why.BOTH):
-        tied = snapshot.desired.wanted[name].workload.pool
-        pools = (each for pool, each in snapshot.availability.items() if tied in (None, pool))
-        return all(each.blocked and each.blocked.why in EXPECTED for each in pools)
+        return all(each.blocked and each.blocked.why in EXPECTED for each in pools.values())
+    if failures := snapshot.health.failures(workload):
+        # Between two tries its GPUs are draining, or with a workload that it may not displace yet.
+        lent = any(snapshot.pools[each].gpus.lent for each in pools)
+        if cause.why is Why.AWAITING_DRAIN or (lent and snapshot.now < failures.displace_at):
+            return False
     if cause.why is Why.ROOM_WITHHELD:  # also said of a node where a replica has just failed
         return name not in snapshot.health.errors
     return cause.why not in (Why.BACKING_OFF, Why.NO_POOL, Why.NO_SUCH_POOL)

@@ -25,6 +25,8 @@ class ReplicaError:
 
     @property
     def reason(self) -> str:
+        if self.cause.why is Why.NEVER_READY and not self.borrower.bound:
+            return unbound_because(self.borrower).why.reason
         return self.cause.why.reason or "Unhealthy"
 
     @property

@@ -138,6 +138,53 @@ def test_a_workload_is_not_down_for_want_of_gpus_whatever_failed_before(change, 
     assert down or not world.progress["chat"].failure
 
 
+def test_a_workload_stays_down_while_its_failed_replica_holds_the_only_gpu():
+    world = World(a=1).pool().workload("chat", 1)
+    world.think()
+    world.update(*world.ledger.live, bound=True)
+    for after in (20 * 60, 5, 20):  # the back-off ends long before the drain does
+        world.think(after)
+        assert world.progress["chat"].down
+        assert said(world, "pool", "Lending").reason == "Unhealthy"
+
+
+def test_a_workload_stays_down_while_another_has_the_gpu_that_it_failed_on():
+    world = World(a=2).pool().workload("chat", 1).workload("greedy", 2)
+    for _ in range(90):
+        world.think(after=60)
+        assert world.progress["chat"].down
+        world.end_drains()
+        world.think()
+        for each in list(world.ledger.live.values()):
+            world.update(each.name, bound=True, ready=each.workload == "greedy")
+    assert {each.reason for each in world.drains} == {"Unhealthy", "Displaced"}
+
+
+def test_a_gated_pod_that_runs_out_of_time_is_still_put_down_to_its_gate():
+    world = started(1, gates="example.com/gate")
+    assert world.think(after=20 * 60) == ["Unhealthy"]
+    world.end_drains()
+    world.think()
+    assert said(world, "chat", "ReplicaFailure").reason == "SchedulingGated"
+
+
+def test_each_pool_names_the_gate_that_holds_its_borrowers():
+    world = World().node("a", 1, labels={"in": "a"}).node("b", 1, labels={"in": "b"})
+    world.pool("one", nodeSelector={"in": "a"}).pool("two", nodeSelector={"in": "b"})
+    world.workload("chat", 2).think()
+    for name in list(world.ledger.live):
+        world.update(name, gates="example.com/gate")
+    world.think(after=10)
+    assert {said(world, each, "Lending").reason for each in world.pools} == {"SchedulingGated"}
+
+
+def test_a_replica_that_recovers_does_not_hide_one_that_has_not():
+    world = started(2, bound=True, error=PULL)
+    world.update([*world.ledger.live][-1], error="", ready=True)
+    world.think()
+    assert said(world, "chat", "ReplicaFailure").message == PULL
+
+
 def test_a_hub_is_told_of_bound_borrowers_only_and_why_the_rest_are_not():
     world = World(a=4).pool()
     spec = World().workload("chat", 4).workloads["chat"].spec
