@@ -10,6 +10,7 @@ from gpupoold.controller.informers import Informers
 from gpupoold.controller.load import measure_load
 from gpupoold.controller.metrics import OperatorMetrics
 from gpupoold.controller.preemption import PreemptionEngine
+from gpupoold.controller.recheck import recheck_admission
 from gpupoold.controller.reconciler import Reconciler
 from gpupoold.controller.recorder import Recorder
 from gpupoold.controller.remote.syncer import Syncer
@@ -35,6 +36,8 @@ class Leader:
         metrics: OperatorMetrics,
         syncer: Syncer | None,
     ) -> None:
+        self._client = client
+        self._dry_run = writer.dry_run
         self._core = core
         self._informers = informers
         self._metrics = metrics
@@ -62,6 +65,8 @@ class Leader:
                 if self._syncer:
                     tasks.create_task(self._syncer.run(self._act))
                 tasks.create_task(measure_load(core, self._act))
+                if not self._dry_run:
+                    tasks.create_task(recheck_admission(self._client, core, self._act))
                 for part in (self._secrets, self._creator, self._status, self._reconciler):
                     tasks.create_task(part.run())
         finally:

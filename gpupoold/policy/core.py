@@ -31,6 +31,7 @@ from gpupoold.policy.lending.availability import (
 from gpupoold.policy.lending.desired import Desired, SyncState
 from gpupoold.policy.lending.limits import LONGEST_SLEEP, enforce_limits, enforce_pool_limits
 from gpupoold.policy.lending.planner import Plan
+from gpupoold.policy.lending.recheck import replace_gated
 from gpupoold.policy.lending.resume import resume
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.snapshot import Snapshot
@@ -133,6 +134,12 @@ class Core:
             if pool.spec.hf_token_secret_ref == secret:
                 self.observed.health.pool_changed(pool.name)
         self._replan()
+
+    def admission_mended(self, workload: str, now: float, wall: float) -> list[Action]:
+        """A new pod of that workload would be neither gated nor rewritten."""
+        self.observed.health.workload_changed(workload)
+        self._replan()
+        return self._drain(replace_gated(self.view(now, wall), workload), now)
 
     def engines_to_measure(self) -> list[Borrower]:
         wanted = self.leadership.desired.wanted

@@ -78,6 +78,7 @@ class Why(Enum):
     MOVED_TO_POOL = "its workload moved to pool {}", Reason.SPEC_CHANGED
     POOL_CHANGED = "its pool's grace period or next close changed", Reason.SPEC_CHANGED
     CLOSE_MOVED = "its deadline was set for a close that has moved", Reason.SPEC_CHANGED
+    NO_LONGER_GATED = "its pod is gated, and a new one would not be", Reason.SPEC_CHANGED
     FAILED = "{}", Reason.UNHEALTHY
     ENGINE_ENDED = "the engine ended", Reason.UNHEALTHY
     NEVER_READY = "not ready in {}", Reason.UNHEALTHY
@@ -93,7 +94,7 @@ class Why(Enum):
     CREATE_FAILED = "the request to create the pod failed: {:.468}", None, "FailedCreate"
     GATED = (
         "its pod is held by the scheduling gate {}; exempt namespace {} from whatever sets that"
-        " (Kueue: managedJobsNamespaceSelector), then delete the pod",
+        " (Kueue: managedJobsNamespaceSelector)",
         None,
         "SchedulingGated",
     )

@@ -152,6 +152,48 @@ async def test_a_new_value_in_the_secret_ends_the_back_off(cluster):
     await eventually(lambda: operator.metric("gpupoold_starts_total"), 2)
 
 
+QUICK_RECHECKS = f"""
+from gpupoold.controller import recheck
+recheck._INTERVAL = 0.2
+from gpupoold.policy.state import health
+health._UNBOUND_SECONDS = 0.5
+{HOUR_OF_BACKOFF}
+"""
+GATE = {"op": "add", "path": "/spec/schedulingGates", "value": [{"name": "example.com/gate"}]}
+REWRITE = {"op": "add", "path": "/metadata/annotations", "value": {}}
+
+
+def creates(cluster, *, dry):
+    sent = cluster.operator_writes(verb="create", resource="pods")
+    return sum(each.name.endswith("-dry-run") == dry for each in sent)
+
+
+async def rechecked(cluster, times):
+    async def enough():
+        return creates(cluster, dry=True) >= times
+
+    await eventually(enough)
+
+
+@pytest.mark.parametrize("harm", [GATE, REWRITE])
+async def test_mending_a_webhook_that_harmed_our_pods_is_all_that_it_takes(cluster, harm):
+    async with webhook(cluster, [harm]):
+        await cluster.create(node("a", 1), pool(), workload("chat"))
+        await cluster.operator(program=[sys.executable, "-c", QUICK_RECHECKS])
+        await rechecked(cluster, 3)
+        assert creates(cluster, dry=False) == 1
+    await cluster.lent(1)
+    assert creates(cluster, dry=False) == 2
+
+
+async def test_a_webhook_that_spares_dry_runs_costs_one_more_try(cluster):
+    async with webhook(cluster, [GATE], spares="chat-dry-run"):
+        await cluster.create(node("a", 1), pool(), workload("chat"))
+        await cluster.operator(program=[sys.executable, "-c", QUICK_RECHECKS])
+        await rechecked(cluster, 6)
+        assert creates(cluster, dry=False) == 2
+
+
 def test_events_come_in_a_burst_and_then_once_a_minute_for_each_object():
     limit = RateLimit()
     assert sum(limit.allows("chat", 0) for _ in range(100)) == 20

@@ -42,12 +42,13 @@ async def admitted(cluster):
 
 
 @asynccontextmanager
-async def webhook(cluster, patch):
-    """One that applies a JSON patch."""
+async def webhook(cluster, patch, spares=None):
+    """One that applies a JSON patch, but not to the pod named `spares`."""
 
     async def review(request):
         asked = await request.json()
-        encoded = base64.b64encode(json.dumps(patch).encode()).decode()
+        changes = [] if asked["request"].get("name", "") == spares else patch
+        encoded = base64.b64encode(json.dumps(changes).encode()).decode()
         verdict = {"uid": asked["request"]["uid"], "allowed": True}
         verdict |= {"patchType": "JSONPatch", "patch": encoded}
         return web.json_response({**asked, "request": None, "response": verdict})

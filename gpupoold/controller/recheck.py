@@ -1,0 +1,46 @@
+"""Asks with dry-run creates whether admission still gates or rewrites a workload's pods."""
+
+import asyncio
+import time
+
+import msgspec
+
+from gpupoold.borrower.manifest import borrower_manifest
+from gpupoold.controller.informers import Act
+from gpupoold.kube.client import ApiError, Client, path_of
+from gpupoold.objects.pods import Pod, read_borrower
+from gpupoold.policy.core import Core
+from gpupoold.policy.lending.recheck import Recheck, rechecks
+
+_INTERVAL = 15.0
+
+
+async def recheck_admission(client: Client, core: Core, act: Act) -> None:
+    # A webhook may treat dry runs differently, so a pass counts again only after a fail.
+    passed = set[str]()
+    while True:
+        await asyncio.sleep(_INTERVAL)
+        snapshot = core.view(time.monotonic(), time.time())
+        due = list(rechecks(snapshot))
+        unbound = {each.workload for each in core.ledger.borrowers() if not each.bound}
+        passed &= unbound | snapshot.health.errors.keys()
+        for each in due:
+            workload = each.start.workload.name
+            try:
+                passes = await _passes(client, each)
+            except (ApiError, ValueError):  # which says nothing of what it would do to a pod
+                continue
+            if not passes:
+                passed.discard(workload)
+            elif workload not in passed:
+                passed.add(workload)
+                act(core.admission_mended(workload, time.monotonic(), time.time()))
+
+
+async def _passes(client: Client, recheck: Recheck) -> bool:
+    namespace = recheck.start.pool.namespace
+    manifest = borrower_manifest(recheck.start, recheck.wall)
+    path = path_of("v1", "pods", namespace)
+    pod = await client.call("POST", path, manifest, query={"dryRun": "All"})
+    wire = msgspec.json.decode(msgspec.json.encode(pod), type=Pod)
+    return recheck.is_passed_by(read_borrower(wire, namespace))
