@@ -172,7 +172,7 @@ tests:
           - exp_labels: {severity: warning, workload: chat, reason: FailedCreate}
             exp_annotations: {summary: Pods of workload chat do not reach a node (FailedCreate).}
 
-  - name: 503s are told unless the model only lacks GPUs
+  - name: 503s are told unless the model only lacks GPUs, or has just got them
     interval: 1m
     input_series:
       - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="broken", code="no_replica"}', values: 0+60x20}
@@ -183,6 +183,10 @@ tests:
       - {series: 'gpupoold_gateway_requests_total{job="gateway", model="closed", outcome="refused"}', values: 0+60x20}
       - {series: 'gpupoold_workload_replicas{job="operator", model="closed", state="ready"}', values: 0x20}
       - {series: 'gpupoold_workload_down{job="operator", model="closed"}', values: 0x20}
+      - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="loading", code="no_replica"}', values: 0+60x12 720x8}
+      - {series: 'gpupoold_gateway_requests_total{job="gateway", model="loading", outcome="refused"}', values: 0+60x12 720x8}
+      - {series: 'gpupoold_workload_replicas{job="operator", model="loading", state="ready"}', values: 0x12 1x8}
+      - {series: 'gpupoold_workload_down{job="operator", model="loading"}', values: 0x2 1x9 0x8}
       - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="busy", code="overloaded"}', values: 0+1x20}
       - {series: 'gpupoold_gateway_requests_total{job="gateway", model="busy", outcome="completed"}', values: 0+600x20}
       - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="unknown", code="overloaded"}', values: 0+30x20}

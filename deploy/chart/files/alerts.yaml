@@ -78,13 +78,14 @@ groups:
           summary: Pods of workload {{ $labels.workload }} do not reach a node ({{ $labels.reason }}).
       - alert: GpupooldGatewayUnavailable
         # A model whose workloads all lack idle GPUs, or want no replica, is expected to have none.
+        # It then has the default startupTimeout to load one.
         expr: |
           (
             sum without (instance, pod) (rate(gpupoold_gateway_unavailable_total{code!="no_replica"}[5m]))
             or sum without (instance, pod) (rate(gpupoold_gateway_unavailable_total{model!="unknown"}[5m]))
-              unless on (model) (
-                max by (model) (gpupoold_workload_replicas{state="ready"}) + max by (model) (gpupoold_workload_down) == 0
-              )
+              unless on (model) min_over_time((
+                max by (model) (gpupoold_workload_replicas{state="ready"}) + max by (model) (gpupoold_workload_down)
+              )[20m:1m]) == 0
           )
             / ignoring (code) group_left sum without (instance, pod, outcome) (rate(gpupoold_gateway_requests_total[5m]))
             > 0.05
