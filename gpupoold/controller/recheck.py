@@ -1,13 +1,14 @@
 """Asks with dry-run creates whether admission still gates or rewrites a workload's pods."""
 
-import asyncio
 import time
+from contextlib import suppress
 
 import msgspec
 
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.controller.informers import Act
 from gpupoold.kube.client import ApiError, Client, path_of
+from gpupoold.kube.queue import WorkQueue
 from gpupoold.objects.pods import Pod, read_borrower
 from gpupoold.policy.core import Core
 from gpupoold.policy.lending.recheck import Recheck, rechecks
@@ -18,23 +19,24 @@ _INTERVAL = 15.0
 async def recheck_admission(client: Client, core: Core, act: Act) -> None:
     # A webhook may treat dry runs differently, so a pass counts again only after a fail.
     passed = set[str]()
-    while True:
-        await asyncio.sleep(_INTERVAL)
-        snapshot = core.view(time.monotonic(), time.time())
-        due = list(rechecks(snapshot))
+
+    async def recheck(_: str) -> None:
         unbound = {each.workload for each in core.ledger.borrowers() if not each.bound}
-        passed &= unbound | snapshot.health.errors.keys()
-        for each in due:
+        troubled = unbound | core.observed.health.errors.keys()
+        passed.intersection_update(troubled)
+        for each in list(rechecks(core.view(time.monotonic(), time.time()))) if troubled else ():
             workload = each.start.workload.name
-            try:
-                passes = await _passes(client, each)
-            except (ApiError, ValueError):  # which says nothing of what it would do to a pod
-                continue
-            if not passes:
-                passed.discard(workload)
-            elif workload not in passed:
-                passed.add(workload)
-                act(core.admission_mended(workload, time.monotonic(), time.time()))
+            with suppress(ApiError, ValueError):  # neither says what it would do to a pod
+                if not await _passes(client, each):
+                    passed.discard(workload)
+                elif workload not in passed:
+                    passed.add(workload)
+                    act(core.admission_mended(workload, time.monotonic(), time.time()))
+        queue.add_after("all", _INTERVAL)
+
+    queue = WorkQueue("rechecks")
+    queue.add_after("all", _INTERVAL)
+    await queue.run(recheck)
 
 
 async def _passes(client: Client, recheck: Recheck) -> bool:

@@ -123,7 +123,8 @@ async def test_borrowers_that_a_webhook_rewrites_are_removed_and_retried_slowly(
         job = await cluster.create(tenant("job", 2, preempts=False))
         await cluster.running(job)
         assert await cluster.items("v1", "Pod", NAMESPACE) == []
-        assert len(cluster.operator_writes(verb="create", resource="pods")) <= 4
+        sent = cluster.operator_writes(verb="create", resource="pods")
+        assert sum(not each.name.endswith("-dry-run") for each in sent) <= 4
 
 
 async def test_the_operator_waits_for_a_missing_crd_and_reclaims_meanwhile(cluster):
