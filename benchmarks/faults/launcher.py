@@ -49,7 +49,7 @@ SABOTAGES = {
         3,
         lambda: _replace("policy.reclaim.search._needed", lambda node, *_: [*node.live.values()]),
     ),
-    "ignores-the-cap": (4, lambda: _replace("policy.state.inventory.PoolInventory.cap", 1000)),
+    "ignores-the-cap": (4, lambda: _replace("policy.state.pool_inventory.PoolInventory.cap", 1000)),
     "trusts-its-cache": (4, lambda: _replace("controller.writer.ClusterWriter.is_current", _yes)),
     "forgets-the-text": (
         5,

@@ -19,7 +19,7 @@ from gpupoold.controller.dry_run.driver import DryRun
 from gpupoold.controller.dry_run.imaginary import ANY_WORKLOAD, IMAGINARY
 from gpupoold.controller.dry_run.tally import Tally
 from gpupoold.policy.lending.snapshot import Snapshot
-from gpupoold.policy.state.inventory import PoolInventory
+from gpupoold.policy.state.pool_inventory import PoolInventory
 from gpupoold.settings.units import format_duration
 from gpupoold.telemetry.logs import configure_logs
 

@@ -14,7 +14,7 @@ from gpupoold.policy.lending.sizing import Miss
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.victims import Shortage
-from gpupoold.policy.state.inventory import PoolInventory, PoolNode
+from gpupoold.policy.state.pool_inventory import PoolInventory, PoolNode
 
 
 class Candidate(NamedTuple):

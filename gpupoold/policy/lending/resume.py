@@ -6,7 +6,7 @@ from gpupoold.policy.drains import REST
 from gpupoold.policy.observed import Observed
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.flaps import is_discovered
-from gpupoold.policy.state.inventory import PoolInventory
+from gpupoold.policy.state.pool_inventory import PoolInventory
 from gpupoold.policy.state.selection import requirements
 
 _ILL = str(Why.NODE_NOT_READY()), str(Why.NODE_PRESSURE(""))

@@ -10,8 +10,8 @@ from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.reasons import Cause
 from gpupoold.policy.reclaim.states import WaitingTenant
 from gpupoold.policy.state.health import Health
-from gpupoold.policy.state.inventory import PoolInventory
 from gpupoold.policy.state.ledger import Ledger
+from gpupoold.policy.state.pool_inventory import PoolInventory
 from gpupoold.policy.state.priorities import Priorities
 from gpupoold.policy.state.resources import CustomResources
 from gpupoold.policy.state.sampling import Sampling

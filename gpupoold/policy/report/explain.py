@@ -16,7 +16,7 @@ from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.conditions import stored_message
 from gpupoold.policy.report.gpus import node_gpus
 from gpupoold.policy.report.overview import node_facts, pool_facts, recovery_of
-from gpupoold.policy.state.inventory import PoolInventory, PoolNode
+from gpupoold.policy.state.pool_inventory import PoolInventory, PoolNode
 from gpupoold.policy.state.selection import label_of, unmet
 
 _CONDITIONS = "conditions", "type", "status", "reason", "message"

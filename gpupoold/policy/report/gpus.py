@@ -6,8 +6,8 @@ is bound, and that pod may be gated, ignored by its scheduler, or never created.
 
 from collections.abc import Collection, Iterable
 
-from gpupoold.policy.state.inventory import GPUs, PoolInventory, PoolNode
 from gpupoold.policy.state.ledger import Ledger
+from gpupoold.policy.state.pool_inventory import GPUs, PoolInventory, PoolNode
 
 
 def nodes_with_pending(ledger: Ledger) -> set[str]:

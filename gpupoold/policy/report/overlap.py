@@ -9,7 +9,7 @@ from gpupoold.api.schema.convert import Problem
 from gpupoold.policy.actions import NodesLost
 from gpupoold.policy.cards import CARDS
 from gpupoold.policy.report.conditions import stored_message
-from gpupoold.policy.state.inventory import PoolInventory
+from gpupoold.policy.state.pool_inventory import PoolInventory
 from gpupoold.policy.state.selection import PRODUCT_KEYS, meets, requirements
 
 _COMPARED = 200  # pools, since each is compared with every other

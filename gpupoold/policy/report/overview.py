@@ -9,7 +9,7 @@ from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.conditions import stored_message
 from gpupoold.policy.report.gpus import held, node_gpus, pool_gpus
 from gpupoold.policy.report.overlap import lost_nodes
-from gpupoold.policy.state.inventory import PoolInventory, PoolNode
+from gpupoold.policy.state.pool_inventory import PoolInventory, PoolNode
 
 _REMEMBERED = {"Kept": "kept", "Cooling": "cooling", "Recovering": "cooling", "Resting": "skipped"}
 _MAY_PASS = Why.NODE_NOT_READY, Why.NODE_PRESSURE, Why.TAINTED

@@ -18,7 +18,7 @@ from gpupoold.policy.report.preemption_safe import preemption_safe
 from gpupoold.policy.report.progress import EXPECTED, stalled_among
 from gpupoold.policy.report.tenants import PUT_OFF, describe_wait
 from gpupoold.policy.state.errors import ReplicaError
-from gpupoold.policy.state.inventory import PoolInventory, PoolNode
+from gpupoold.policy.state.pool_inventory import PoolInventory, PoolNode
 from gpupoold.settings.units import format_time
 
 _NODES, _TENANTS, _OBJECTS = 50, 20, 20  # the most that a status lists

@@ -6,7 +6,7 @@ from gpupoold.api.resources.status import Condition
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.conditions import condition
-from gpupoold.policy.state.inventory import PoolInventory
+from gpupoold.policy.state.pool_inventory import PoolInventory
 from gpupoold.policy.state.sampling import SAMPLE
 
 # Without these, it cannot be told where Kueue preempts.

@@ -22,8 +22,8 @@ from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.report.gpus import node_gpus
 from gpupoold.policy.report.progress import progress_of_workloads
-from gpupoold.policy.state.inventory import PoolInventory, PoolNode
 from gpupoold.policy.state.ledger import Drain
+from gpupoold.policy.state.pool_inventory import PoolInventory, PoolNode
 
 
 class _Kind(NamedTuple):

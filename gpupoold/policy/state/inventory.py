@@ -1,12 +1,8 @@
-"""Each pool's nodes, the state of their GPUs, and how many of those may be lent."""
+"""Gives each node to its pools, and works out the state of its GPUs there."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
-from typing import NamedTuple
 
-import attrs
-
-from gpupoold.api.records import RESIZABLE, Node, Resources, Selector
+from gpupoold.api.records import RESIZABLE, Node, Selector
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import hardware
 from gpupoold.policy.deadlines import Deadlines
@@ -14,142 +10,12 @@ from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.flaps import Flaps
 from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo, add
 from gpupoold.policy.state.nodes import flavor_of, skip_reason
-from gpupoold.policy.state.ownership import Claim, Rival, claims, rank
+from gpupoold.policy.state.ownership import Claim, claims, rank
+from gpupoold.policy.state.pool_inventory import GPUs, PoolInventory, PoolNode
 from gpupoold.policy.state.set_aside import SetAside
 from gpupoold.policy.state.yielded import Yielded
 
-
-class GPUs(NamedTuple):
-    """Every GPU is in exactly one of these states."""
-
-    tenant: int = 0
-    lent: int = 0
-    draining: int = 0
-    kept: int = 0  # for a waiting tenant
-    cooling: int = 0  # after a tenant, or a fault of their node
-    free: int = 0
-    skipped: int = 0
-
-
-@attrs.frozen
-class PoolNode:
-    """A node, as one pool sees it."""
-
-    name: str
-    record: Node = attrs.field(eq=False)
-    info: NodeInfo
-    resource: str  # that the pool lends
-    gpus: GPUs
-    allocatable: int
-    skip: Cause | None  # why borrowers must leave it
-    resting: bool  # after a forced delete
-    hardware: Hashable
-    crowded: bool  # borrowers hold CPU or memory that a resized tenant needs
-    preempting_flavor: str  # in which Kueue may evict a tenant here, unless it is skipped anyway
-    hold: Cause | None  # why it gets no new borrower, during a fault or after one
-    in_doubt: bool  # it has a fault, and is counted as it was before
-    ready_since: float
-    cooling: Resources  # all but GPUs
-
-    def lendable(self, resource: str, *, after_drains: bool) -> int:
-        """What new borrowers may take here. It is negative if tenants are owed some."""
-        cooling = self.gpus.cooling if resource == self.resource else self.cooling.get(resource, 0)
-        room = self.info.unreserved(resource) - cooling
-        return room + self.info.being_drained(resource) if after_drains else room
-
-
-class PoolInventory:
-    def __init__(self, record: GPUPool) -> None:
-        self.record, self.name, self.spec = record, record.name, record.spec
-        self.nodes: dict[str, PoolNode] = {}
-        # Indexes of those, so that no plan has to visit them all.
-        self.with_room: dict[str, PoolNode] = {}  # GPUs to lend, now or after a drain
-        self.withheld: dict[str, PoolNode] = {}  # idle GPUs that are not for lending
-        self.overfull: dict[str, PoolNode] = {}
-        self.preempting: dict[str, PoolNode] = {}  # in such a flavor of Kueue's
-        self.elsewhere: dict[str, Rival] = {}  # selected nodes that another pool has
-        self.allocatable = 0
-        self.assumed = 0  # the GPUs that an earlier leader counted, while they may yet be back
-        self._totals = Counter[str]()
-        self._in_doubt = Counter[str]()  # the part of those that is on nodes in doubt
-
-    @property
-    def gpus(self) -> GPUs:
-        return GPUs(**self._totals)
-
-    @property
-    def idle(self) -> int:
-        return self.allocatable - self._totals["tenant"]
-
-    @property
-    def in_doubt(self) -> bool:
-        return self.assumed > self.allocatable or any(self._in_doubt.values())
-
-    @property
-    def cap(self) -> int:
-        return self._cap(max(self.allocatable, self.assumed))
-
-    def _cap(self, gpus: int) -> int:
-        capacity = self.spec.capacity
-        share = gpus * capacity.max_utilization_pct // 100
-        return share if capacity.max_gpus is None else min(share, capacity.max_gpus)
-
-    @property
-    def limit(self) -> int:
-        """The most GPUs that borrowers may hold."""
-        usable = self.idle - self._totals["skipped"] + max(0, self.assumed - self.allocatable)
-        return max(0, min(self.cap, usable - self.spec.capacity.reserve_gpus))
-
-    def lendable(self, *, after_drains: bool = False, strays: int = 0, unusable: int = 0) -> int:
-        """How many more GPUs the cap and the reserve let it lend. It may be negative.
-
-        `strays` are the GPUs of its borrowers on nodes that have left it, which still count.
-        `unusable` are free or draining GPUs that the caller knows cannot be lent.
-        """
-        gpus = self.gpus
-        under_limit = min(self.limit, self.cap - strays) - gpus.lent - gpus.draining
-        beyond_reserve = gpus.free + gpus.cooling - unusable - self.spec.capacity.reserve_gpus
-        if self.in_doubt and not after_drains:  # a start must be right if those nodes are lost, too
-            doubt = self._in_doubt
-            lent = gpus.lent + gpus.draining - doubt["lent"] - doubt["draining"]
-            cap = self._cap(self.allocatable - doubt["allocatable"])
-            under_limit = min(under_limit, cap - strays - lent)
-            beyond_reserve -= doubt["cooling"]
-        return min(under_limit, beyond_reserve) + gpus.draining * after_drains
-
-    def add(self, node: PoolNode) -> None:
-        name, gpus = node.name, node.gpus
-        self.nodes[name] = node
-        self._count(node, 1)
-        if (gpus.free or gpus.draining) and not (node.skip or node.resting or node.hold):
-            self.with_room[name] = node
-        if node.skip or node.resting or node.hold or node.cooling or gpus.kept or gpus.cooling:
-            self.withheld[name] = node
-        if node.crowded or gpus.tenant + gpus.lent > node.allocatable:
-            self.overfull[name] = node
-        if node.preempting_flavor:
-            self.preempting[name] = node
-
-    def remove(self, name: str) -> PoolNode | None:
-        if node := self.nodes.pop(name, None):
-            self._count(node, -1)
-        for index in (
-            self.with_room,
-            self.withheld,
-            self.overfull,
-            self.preempting,
-            self.elsewhere,
-        ):
-            index.pop(name, None)
-        return node
-
-    def _count(self, node: PoolNode, sign: int) -> None:
-        self.allocatable += sign * node.allocatable
-        for state, count in zip(GPUs._fields, node.gpus, strict=True):
-            if count:
-                self._totals[state] += sign * count
-        if node.in_doubt:
-            add(self._in_doubt, {**node.gpus._asdict(), "allocatable": node.allocatable}, sign)
+_NO_NODE = ""  # the key of a deadline that is a pool's
 
 
 class Inventory:
@@ -196,7 +62,7 @@ class Inventory:
         """Until then, or until a pool is edited, nothing drains for the pool's having fewer."""
         if gpus > pool.allocatable:
             pool.assumed, self._assumed_until[pool] = gpus, until
-            self.deadlines.set("", until)
+            self.deadlines.set(_NO_NODE, until)
 
     def recount(self, nodes: Iterable[str]) -> None:
         self._changed.update(nodes)
@@ -206,7 +72,7 @@ class Inventory:
         self._changed.update(self.deadlines.due(now))
         for pool, until in list(self._assumed_until.items()):
             if now < until:
-                self.deadlines.set("", until)
+                self.deadlines.set(_NO_NODE, until)
             else:
                 pool.assumed, self.version = 0, self.version + 1
                 del self._assumed_until[pool]
@@ -222,7 +88,7 @@ class Inventory:
         info = self._ledger.nodes.get(name)
         node = self._flaps.as_before(info.node, now) if info and info.node else None
         if info and node is not info.node and node == known:
-            node = known
+            node = known  # a fault is hidden by a new copy each time, which is no change
         self.version += node is not known
         if not info or not node:
             return
@@ -242,16 +108,12 @@ class Inventory:
     def _count(
         self, pool: GPUPool, info: NodeInfo, node: Node, kind: Hashable, now: float
     ) -> PoolNode:
-        resource, cooldown = pool.spec.resource_name, pool.spec.preemption.cooldown
+        """`node` is as it was before any passing fault, and `info.node` as it is."""
+        resource = pool.spec.resource_name
         allocatable = node.allocatable.get(resource, 0)
-        skip = skip_reason(pool, node, info.tenants.values())
+        skip, flavor = self._why_skipped(pool, info, node)
         if allocatable > MAX_GPUS:
-            allocatable, skip = 0, skip or Why.TOO_MANY_GPUS(MAX_GPUS)
-        flavor = flavor_of(node, self._preempting_flavors) if allocatable and not skip else ""
-        if flavor and not pool.spec.preemption.allow_kueue_evictions:
-            skip = Why.KUEUE_PREEMPTS(flavor)
-        if not skip and (node.name, resource) in self._unlent:
-            skip = Why.SAMPLING()
+            allocatable = 0
         tenant = min(allocatable, info.tenancy.get(resource, 0))
         lent = sum(b.gpus for b in info.live.values() if b.resource == resource)
         leaving = (*info.draining.values(), *info.stuck.values())
@@ -261,36 +123,53 @@ class Inventory:
             self.deadlines.set(node.name, info.resting_until)
         standing = self._flaps.standing(node.name, resource, now)
         self.deadlines.set(node.name, standing.changes_at)
-        cools: dict[str, int] = {}
+        cooling: dict[str, int] = {}
         if skip or resting:
             gpus = GPUs(tenant, lent, draining, skipped=unused)
         else:
             lost = allocatable - (info.node or node).allocatable.get(resource, 0)  # while in doubt
             unreserved = max(0, min(unused, info.unreserved(resource) + lost))
-            ends = [t + cooldown for t in info.vacated.get(resource, ()) if t + cooldown > now]
-            if ends:
-                self.deadlines.set(node.name, min(ends))
-            for left_at, amounts in self._yielded.cooling(node.name):
-                if left_at + cooldown > now:
-                    self.deadlines.set(node.name, left_at + cooldown)
-                    add(cools, amounts)
-            cooling = unreserved if standing.hold else min(unreserved, len(ends))
-            gpus = GPUs(tenant, lent, draining, unused - unreserved, cooling, unreserved - cooling)
-        crowded = any(map(info.shortfall, RESIZABLE))
+            cooling = self._cooling(pool, info, now)
+            vacated = cooling.pop(resource, 0)
+            free = 0 if standing.hold else max(0, unreserved - vacated)
+            gpus = GPUs(tenant, lent, draining, unused - unreserved, unreserved - free, free)
         return PoolNode(
-            node.name,
-            node,
-            info,
-            resource,
-            gpus,
-            allocatable,
-            skip,
-            resting,
-            kind,
-            crowded,
-            flavor,
-            standing.hold,
-            standing.in_doubt,
-            standing.ready_since,
-            cools,
+            name=node.name,
+            record=node,
+            info=info,
+            resource=resource,
+            gpus=gpus,
+            allocatable=allocatable,
+            skip=skip,
+            resting=resting,
+            hardware=kind,
+            crowded=any(map(info.shortfall, RESIZABLE)),
+            preempting_flavor=flavor,
+            hold=standing.hold,
+            in_doubt=standing.in_doubt,
+            ready_since=standing.ready_since,
+            cooling=cooling,
         )
+
+    def _why_skipped(self, pool: GPUPool, info: NodeInfo, node: Node) -> tuple[Cause | None, str]:
+        """With the flavor in which Kueue may evict a tenant there, if no other cause is first."""
+        resource = pool.spec.resource_name
+        allocatable = node.allocatable.get(resource, 0)
+        if skip := skip_reason(pool, node, info.tenants.values()):
+            return skip, ""
+        if allocatable > MAX_GPUS:
+            return Why.TOO_MANY_GPUS(MAX_GPUS), ""
+        flavor = flavor_of(node, self._preempting_flavors) if allocatable else ""
+        if flavor and not pool.spec.preemption.allow_kueue_evictions:
+            return Why.KUEUE_PREEMPTS(flavor), flavor
+        return Why.SAMPLING() if (node.name, resource) in self._unlent else None, flavor
+
+    def _cooling(self, pool: GPUPool, info: NodeInfo, now: float) -> dict[str, int]:
+        """What tenants have left within the pool's cooldown."""
+        resource, cooling = pool.spec.resource_name, dict[str, int]()
+        gpus = ((left_at, {resource: 1}) for left_at in info.vacated.get(resource, ()))
+        for left_at, amounts in (*gpus, *self._yielded.cooling(info.name)):
+            if (ends := left_at + pool.spec.preemption.cooldown) > now:
+                self.deadlines.set(info.name, ends)
+                add(cooling, amounts)
+        return cooling
