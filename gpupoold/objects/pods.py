@@ -197,6 +197,7 @@ def _read_tenant(pod: Pod) -> Tenant | Refused | None:
         "; ".join(ignored),
         claims,
         bool(spec.node_name) and pod.status.phase == "Pending" and len(pod.status.conditions) <= 2,
+        spec.priority_class_name in _PRIORITY_CLASSES,
     )
 
 

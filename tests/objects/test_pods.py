@@ -64,6 +64,11 @@ def test_a_pod_of_a_pool_and_of_our_priority_class_is_a_borrower_even_without_it
     assert isinstance(borrower({"ownerReferences": []}, priorityClassName="gpupoold-low"), Tenant)
 
 
+@pytest.mark.parametrize(("name", "ours"), [("gpupoold-lowest", True), ("scavenger", False)])
+def test_a_tenant_shows_whether_it_took_one_of_our_priority_classes(name, ours):
+    assert read(o.pod("job", 1, nodeName="n", priorityClassName=name)).ranks_as_borrower is ours
+
+
 @pytest.mark.parametrize("text", ["9" * 5000, "0001-01-01T00:00:00", "²"], ids=lambda t: t[:20])
 def test_a_borrower_can_be_read_whatever_its_annotations_hold(text):
     notes = dict.fromkeys(("gpupoold.dev/grace-seconds", "gpupoold.dev/closes-at"), text)

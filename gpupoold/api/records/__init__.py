@@ -161,6 +161,7 @@ class Tenant:
     ignored: str = ""  # the fields and annotations that could not be read, and why
     claims: tuple[str, ...] = ()  # NAMESPACE/NAME of its PersistentVolumeClaims, until it is bound
     unadmitted: bool = False  # it came with `spec.nodeName`, and the kubelet has not seen it yet
+    ranks_as_borrower: bool = False  # it took one of gpupoold's PriorityClasses, as any pod can
 
 
 @attrs.frozen

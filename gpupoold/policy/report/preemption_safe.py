@@ -34,7 +34,7 @@ def _risks(snapshot: Snapshot, pool: PoolInventory) -> Iterator[tuple[str, str]]
         yield "TenantPriority", f"{Why.NOT_BELOW_TENANT(lowest)}, until borrowers above it are gone"
     if pool.spec.preemption.allow_kueue_evictions and (kueue := _kueue(pool)):
         yield "KueuePreemption", f"{kueue}; spec.preemption.allowKueueEvictions is true"
-    mixed = len(ledger.nodes) > SAMPLE and len(ledger.priorities) > 1
+    mixed = len(ledger.nodes) > SAMPLE and len(snapshot.priorities.in_use) > 1
     if snapshot.sampling.is_possible or (mixed and snapshot.sampling.percentage < 100):
         message = (
             f"above {SAMPLE} nodes kube-scheduler looks at only some when it preempts, so the last"

@@ -119,7 +119,7 @@ class Ledger:
         self.anti_affinity: dict[PodTerm, Counter[str]] = {}  # of tenants, with their nodes
         self.reserved_apart: dict[str, Placement] = {}  # hard reservations with an anti-affinity
         self.gpu_resources = {NVIDIA_GPU}
-        self.priorities = Counter[int]()  # of the tenants that hold a device
+        self.priorities: dict[str, Counter[int]] = {}  # of the tenants that hold each device
         self.uncertain = Counter[str]()  # pods of unknown shape, by node
         self.storage = Storage()
         self.namespaces: dict[str, Labels] = {}
@@ -280,8 +280,11 @@ class Ledger:
                 for total in (info.tenancy, info.leaving, info.spare):
                     if total.get(name) == 0:
                         del total[name]
-        if "/" in "".join(requests):  # it holds a device
-            tally(self.priorities, tenant.priority, sign)
+        for name, amount in () if tenant.ranks_as_borrower else requests.items():
+            if amount and "/" in name:  # a device, which a pool may yet come to lend
+                tally(self.priorities.setdefault(name, Counter()), tenant.priority, sign)
+                if not self.priorities[name]:
+                    del self.priorities[name]
         if tenant.shape is UNKNOWN_SHAPE:
             tally(self.uncertain, info.name, sign)
         for term in tenant.shape.anti_affinity:

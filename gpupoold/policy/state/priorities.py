@@ -1,5 +1,7 @@
 """The cluster's PriorityClasses, and which of them a new borrower takes."""
 
+from collections import Counter
+
 from gpupoold.api.names import QoS
 from gpupoold.api.priority_classes import BESIDE_TENANT, BY_QOS, LOWEST, PriorityClass
 from gpupoold.policy.reasons import Cause, Why
@@ -11,18 +13,25 @@ _HIGHEST_FOR_USERS = 1_000_000_000  # above it are Kubernetes' own two classes
 class Priorities:
     def __init__(self, ledger: Ledger) -> None:
         self.highest = 0  # at which a tenant could preempt; a pod with no class does so at 0
-        self._classes = set[PriorityClass]()
+        self._classes = Counter[PriorityClass]()  # a new object can be seen before the old goes
         self._ledger = ledger
 
     def changed(self, old: PriorityClass | None, new: PriorityClass | None) -> None:
-        self._classes = (self._classes - {old}) | ({new} if new else set())
+        self._classes += Counter([new] if new else [])
+        self._classes -= Counter([old] if old else [])
         values = (each.value for each in self._classes if each.preempts)
         self.highest = max([0, *(value for value in values if value <= _HIGHEST_FOR_USERS)])
 
     @property
+    def in_use(self) -> set[int]:
+        """By the tenants that hold GPUs."""
+        ledger = self._ledger
+        return {each for gpu in ledger.gpu_resources for each in ledger.priorities.get(gpu, ())}
+
+    @property
     def lowest(self) -> int:
-        """Of the tenants that run, or else 0. Preemption must find every borrower below it."""
-        return min([0, *self._ledger.priorities])
+        """Of those, or else 0. Preemption must find every borrower below it."""
+        return min([0, *self.in_use])
 
     def missing(self) -> str:
         return ", ".join(each.name for each in BY_QOS.values() if each not in self._classes)

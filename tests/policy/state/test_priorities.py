@@ -1,6 +1,6 @@
 import pytest
 
-from gpupoold.api.priority_classes import BESIDE_TENANT, LOWEST
+from gpupoold.api.priority_classes import BESIDE_TENANT, LOWEST, PRIORITY_CLASSES
 from tests.support.world import World
 
 
@@ -69,3 +69,32 @@ def test_nothing_is_lent_while_no_borrower_can_be_below_a_tenant(priority, insta
         assert (found.status, found.reason) == ("False", "TenantPriority")
         assert advice in found.message
     assert world.remove("scavenger").settle().lent() == 1
+
+
+@pytest.mark.parametrize(
+    "tenant",
+    [
+        pytest.param({"gpus": 1, "ranks_as_borrower": True}, id="it took one of our classes"),
+        pytest.param({"gpus": 0, "requests": {"made.up/device": 1}}, id="it holds no GPU"),
+    ],
+)
+def test_no_pod_can_stop_all_lending_with_what_any_user_may_write(tenant):
+    world = World(a=1).pool().workload("chat", 1).settle().node("b", 1)
+    world.tenant("odd", node="b", priority=LOWEST.value, **tenant).settle()
+    assert (world.lent(), world.drains) == (1, [])
+    assert not world.remove("odd").ledger.priorities
+
+
+def test_a_tenant_counts_once_a_pool_lends_its_kind_of_gpu():
+    world = World(a=1, b=0).pool().workload("chat", 1)
+    world.tenant("low", 0, node="b", requests={"amd.com/gpu": 1}, priority=-2_000_000_000).settle()
+    assert classes(world) == {"a": "gpupoold-medium"}
+    assert classes(world.pool("amd", resourceName="amd.com/gpu").settle()) == {"a": LOWEST.name}
+
+
+def test_classes_that_were_made_anew_while_the_watch_was_down_are_not_missing():
+    world = World(a=1).pool().workload("chat", 1)
+    for each in PRIORITY_CLASSES:  # a list shows the new object before the old one is missed
+        world.observe(None, each)
+        world.observe(each, None)
+    assert world.settle().lent() == 1
