@@ -13,8 +13,13 @@ _ILL = str(Why.NODE_NOT_READY()), str(Why.NODE_PRESSURE(""))
 
 
 def resume(observed: Observed, now: float) -> None:
-    _resume_flaps(observed, now)
-    observed.inventory.refresh(now)
+    inventory, sampling = observed.inventory, observed.sampling
+    touched = _resume_flaps(observed, now)
+    sampling.start_over(touched)
+    sampling.refresh(now)
+    inventory.set_unlent(sampling.unlent)
+    inventory.recount(touched)
+    inventory.refresh(now)
     _resume_cooldowns(observed, now)
 
 
@@ -33,8 +38,8 @@ def _resume_cooldowns(observed: Observed, now: float) -> None:
             observed.ledger.rest(name, now + REST)
 
 
-def _resume_flaps(observed: Observed, now: float) -> None:
-    """A standby that has watched for long knows them all, and this changes nothing for it."""
+def _resume_flaps(observed: Observed, now: float) -> set[str]:
+    """Returns the nodes to count again. A standby that has watched for long learns nothing."""
     flaps, inventory, nodes = observed.flaps, observed.inventory, observed.ledger.nodes
     touched = set[str]()
     for borrower in observed.ledger.live.values():
@@ -60,7 +65,7 @@ def _resume_flaps(observed: Observed, now: float) -> None:
             patience = settings.label_patience if _asked_labels(pool) else settings.patience
             if now < (until := flaps.watching_since + patience):
                 inventory.assume_gpus(pool, pool.record.status.get("gpus", 0), until)
-    inventory.recount(touched)
+    return touched
 
 
 def _noted(pool: GPUPool, reason: str, beginnings: tuple[str, ...] = ("",)) -> set[str]:

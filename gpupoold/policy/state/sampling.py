@@ -7,7 +7,7 @@ fits on free GPUs preempts nobody.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from gpupoold.api.records import Toleration
@@ -40,6 +40,7 @@ class _Nodes:
 
     def __init__(self) -> None:
         self.by_idle = defaultdict[int, set[str]](set)
+        self.risky = list[int]()  # the sizes of pod for which a sample could miss the idle nodes
         self.unlent = set[str]()
         self._spans = Counter[tuple[int, int]]()
         self._sizes = Counter[int]()
@@ -60,10 +61,11 @@ class _Nodes:
         """The GPUs that the next pod may ask for, as far as any node has them idle."""
         most = max(self.by_idle, default=0)
         usual = (1 << power for power in range(most.bit_length()))
-        return sorted({*usual, *(size for size in self._sizes if size <= most)})
+        seen = (*self._sizes, *self.risky)  # a size that was risky may well be asked for again
+        return sorted({*usual, *(size for size in seen if size <= most)})
 
     def at_risk(self, size: int, percentage: int) -> bool:
-        margin = _MARGIN * bool(self.unlent)
+        margin = _MARGIN * (size in self.risky)
         evictable = sum(n for (idle, reach), n in self._spans.items() if idle < size <= reach)
         idle = sum(len(names) for gpus, names in self.by_idle.items() if gpus >= size)
         return miss_chance(evictable + margin, max(1, idle - _BURST - margin), percentage) > _RISK
@@ -102,6 +104,13 @@ class Sampling:
         if new != (self._tolerations, self.percentage, self._highest):
             self._tolerations, self.percentage, self._highest = new
             self._changed.update(self._ledger.nodes)
+
+    def start_over(self, nodes: Iterable[str]) -> None:
+        """Counts those nodes again, and forgets what was decided from the counts so far."""
+        self._changed.update(nodes)
+        self._undecided.update(self._kinds)
+        for each in self._kinds.values():
+            each.risky, each.unlent = [], set()
 
     @property
     def is_possible(self) -> bool:
@@ -152,21 +161,22 @@ class Sampling:
 
     def _decide(self) -> None:
         while self._undecided:
-            nodes = self._kinds[self._undecided.pop()]
-            nodes.unlent = set(self._to_leave(nodes))
+            nodes = self._kinds[kind := self._undecided.pop()]
+            nodes.risky = [size for size in nodes.sizes() if nodes.at_risk(size, self.percentage)]
+            nodes.unlent = set(self._to_leave(nodes)) if nodes.risky else set()
+            if not nodes.by_idle:
+                del self._kinds[kind]
         self.unlent = frozenset(
             (name, resource) for (resource, _), each in self._kinds.items() for name in each.unlent
         )
 
     def _to_leave(self, nodes: _Nodes) -> Iterator[str]:
-        sizes = nodes.sizes()
-        if not (risky := [size for size in sizes if nodes.at_risk(size, self.percentage)]):
-            return
+        sizes, smallest = nodes.sizes(), nodes.risky[0]
         for idle, names in nodes.by_idle.items():
-            if idle >= risky[0]:
+            if idle >= smallest:
                 yield from names
         # Were those the only free GPUs, every small tenant would break up one of them.
-        for size in sizes[: sizes.index(risky[0])]:
+        for size in sizes[: sizes.index(smallest)]:
             names = nodes.by_idle[min(idle for idle in nodes.by_idle if idle >= size)]
             yield min(names & nodes.unlent or names, key=self._cost)
 

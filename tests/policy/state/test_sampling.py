@@ -6,6 +6,7 @@ import pytest
 from gpupoold.api.priority_classes import PriorityClass
 from gpupoold.api.records import Taint
 from gpupoold.policy.state.sampling import miss_chance
+from tests.policy.state.test_flaps import restarted
 from tests.support.world import World
 
 URGENT = PriorityClass("urgent", 1000, preempts=True)
@@ -119,3 +120,49 @@ def test_small_tenants_are_left_the_tightest_room_so_that_they_break_no_whole_no
     unlent = [note.name for note in world.statuses["pool"].nodes]
     assert unlent == ["1-idle-0", "4-idle-0", "idle-0"]
     assert world.lent() == 29 * 5
+
+
+def with_idle_gpus(world, idle, nodes):
+    for n in range(nodes):
+        name = f"{idle}-idle-{n}"
+        world.node(name, 8, labels={"lend": "yes"})
+        for gpu in range(8 - idle):
+            world.tenant(f"on-{name}-{gpu}", 1, node=name)
+    return world
+
+
+def test_each_size_of_pod_has_its_own_nodes_to_spare():
+    """Whole nodes are short throughout, while those with one idle GPU waver about a threshold."""
+    world = with_idle_gpus(cluster(169, 1, gpus=8), 1, 30).settle()
+    for n in range(30):
+        drains = []
+        for _ in range(3):
+            world.tenant("small", 1, node=f"1-idle-{n}").settle().remove("small").settle()
+            drains.append(len(world.drains))
+        assert drains[2] - drains[1] <= 2
+        world.tenant(f"stays-{n}", 1, node=f"1-idle-{n}").settle()
+
+
+def test_a_tenant_of_an_odd_size_that_comes_and_goes_costs_its_drains_once():
+    world = with_idle_gpus(with_idle_gpus(cluster(170, 0, gpus=8), 3, 8), 2, 30)
+    world.remove("job-0").tenant("job-0", 4, node="full-0").settle()
+    drains = []
+    for _ in range(3):
+        world.tenant("odd", 3, node="full-0").settle().remove("odd").settle()
+        drains.append(len(world.drains))
+    assert drains[0] == drains[2] > 0
+
+
+def test_an_operator_that_starts_during_a_nodes_fault_still_counts_that_node():
+    world = cluster(186, 14).settle().change("idle-0", ready=False).settle()
+    world = restarted(world)
+    world.observe(None, URGENT)
+    assert world.think() == []
+    assert world.settle(after=30).lent() == 0
+
+
+def test_nothing_is_kept_of_a_card_that_is_gone():
+    world = cluster(1, 1).settle()
+    kinds = set(world.core.observed.sampling._kinds)
+    world.node("new", 1, labels={PRODUCT: "Tesla-T4"}).settle().remove("new").settle()
+    assert set(world.core.observed.sampling._kinds) == kinds
