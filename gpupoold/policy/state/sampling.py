@@ -33,6 +33,7 @@ class _Counted(NamedTuple):
     idle: int
     reach: int  # idle, or held by tenants that a higher priority can evict
     sizes: frozenset[int]  # of its tenants
+    kept: bool  # for a waiting tenant
 
 
 class _Nodes:
@@ -157,24 +158,27 @@ class Sampling:
         if untolerated(node, self._tolerations[resource]):
             idle = reach = 0  # no tenant is known to go there
         card = node.labels.get(f"{resource}.product") or node.labels.get(INSTANCE_TYPE, "")
-        return _Counted(card, idle, reach, frozenset(gpus for gpus, _ in held))
+        waiting = (pods for each in info.reservations.values() for pods in each.pod_sets)
+        kept = any(resource in pods.shape.requests for pods in waiting)
+        return _Counted(card, idle, reach, frozenset(gpus for gpus, _ in held), kept)
 
     def _decide(self) -> None:
         while self._undecided:
             nodes = self._kinds[kind := self._undecided.pop()]
             nodes.risky = [size for size in nodes.sizes() if nodes.at_risk(size, self.percentage)]
-            nodes.unlent = set(self._to_leave(nodes)) if nodes.risky else set()
+            nodes.unlent = set(self._to_leave(nodes, kind[0])) if nodes.risky else set()
             if not nodes.by_idle:
                 del self._kinds[kind]
         self.unlent = frozenset(
             (name, resource) for (resource, _), each in self._kinds.items() for name in each.unlent
         )
 
-    def _to_leave(self, nodes: _Nodes) -> Iterator[str]:
+    def _to_leave(self, nodes: _Nodes, resource: str) -> Iterator[str]:
         sizes, smallest = nodes.sizes(), nodes.risky[0]
-        for idle, names in nodes.by_idle.items():
-            if idle >= smallest:
-                yield from names
+        last = [name for idle, names in nodes.by_idle.items() if idle >= smallest for name in names]
+        yield from last
+        if all(self._counted[name, resource].kept for name in last):
+            return  # they only pass from one tenant to the next
         # Were those the only free GPUs, every small tenant would break up one of them.
         for size in sizes[: sizes.index(smallest)]:
             names = nodes.by_idle[min(idle for idle in nodes.by_idle if idle >= size)]

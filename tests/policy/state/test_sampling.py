@@ -166,3 +166,11 @@ def test_nothing_is_kept_of_a_card_that_is_gone():
     kinds = set(world.core.observed.sampling._kinds)
     world.node("new", 1, labels={PRODUCT: "Tesla-T4"}).settle().remove("new").settle()
     assert set(world.core.observed.sampling._kinds) == kinds
+
+
+def test_a_whole_node_that_passes_to_a_waiting_job_costs_no_drain():
+    world = with_idle_gpus(cluster(150, 0, gpus=8), 1, 30).settle()
+    world.tenant("next", 8).settle().remove("job-0").settle().bind("next", "full-0")
+    assert world.settle().drains == []
+    world.tenant("gives-up", 8).settle().remove("job-1").settle().remove("gives-up")
+    assert len(world.settle().drains) == 1
