@@ -12,7 +12,7 @@ from gpupoold.policy.state.inventory import Inventory
 from gpupoold.policy.state.sampling import Sampling
 from tests.support.world import World
 
-SEEDS = range(int(os.environ.get("CHURN_SEEDS", "4")))
+SEEDS = range(int(os.environ.get("CHURN_SEEDS", "4")))  # set it higher for a longer search
 GPUS = 4
 LABELS = {"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3", "lend": "yes"}
 ROOM = {"cpu": 128_000, "memory": 2 << 40, "pods": 110}
@@ -78,10 +78,10 @@ class Day(World):
         return reasons
 
     def check_starts(self, starts):
-        gpus = sum(node.allocatable.get(NVIDIA_GPU, 0) for node in self.nodes.values())
+        gpus = len(self.nodes) * GPUS
         held = sum(each.gpus for each in self.ledger.borrowers())
         assert held <= self.capacity.get("maxGPUs", gpus)
-        assert held <= len(self.nodes) * GPUS * self.capacity.get("maxUtilizationPct", 100) // 100
+        assert held <= gpus * self.capacity.get("maxUtilizationPct", 100) // 100
         usable = filter(self.takes_pods, self.nodes)
         free = sum(max(0, self.ledger.nodes[name].spare[NVIDIA_GPU]) for name in usable)
         assert free >= self.capacity.get("reserveGPUs", 0)

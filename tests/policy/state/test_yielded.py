@@ -93,3 +93,9 @@ def test_nor_do_large_ones_for_which_no_borrower_left():
 def test_a_larger_tenant_gets_its_drain_at_once_during_the_cooldown():
     world = run(lent_node(), LARGE).tenant("larger", 0, requests={"cpu": 90_000})
     assert world.think() == [DrainReason.TENANT_RECLAIM]
+
+
+def test_a_tenant_that_needs_no_gpu_gets_only_its_drains_while_the_device_plugin_is_away():
+    world = lent_node()
+    world.change("a", allocatable={"cpu": 128_000, "memory": 2048 * GIB, "pods": 110}).settle()
+    assert world.tenant("job", 0, requests=LARGE).think() == [DrainReason.TENANT_RECLAIM] * 2
