@@ -95,7 +95,7 @@ class Judge:
         at = evicted.deleting
         takers = [t for t in self.tenants if evicted.node in t.nominations]
         if not takers:
-            return False
+            return True  # nothing shows that it was needed
         taker = min(takers, key=lambda t: abs(t.nominations[evicted.node] - at))
         at = math.nextafter(min(at, taker.nominations[evicted.node]), 0)
         rooms = dict(self._left_by_tenants(at))

@@ -56,9 +56,10 @@ def _figures(outcomes: dict[Arm, list[Outcome]]) -> Iterator[Figure]:
     """The least and the most of each measure. Only what gpupoold does by default has targets."""
     baselines = next(iter(outcomes.values()))
     longest = max(_large_jobs_waits(each) for each in baselines)
+    evicted = max(len(each.judge.evictions) for each in baselines)
     for arm, runs in outcomes.items():
         judged = arm == Arm(lending=True, preempts=arm.preempts, packs=arm.packs)
-        for figures in zip(*(_of_run(arm, run, longest) for run in runs), strict=True):
+        for figures in zip(*(_of_run(arm, run, longest, evicted) for run in runs), strict=True):
             ordered = sorted(figures, key=lambda figure: figure.value)
             for which, figure in (("least", ordered[0]), ("most", ordered[-1])):
                 figure = figure if judged else Figure(figure.name, figure.value, figure.unit)
@@ -69,11 +70,11 @@ def _figures(outcomes: dict[Arm, list[Outcome]]) -> Iterator[Figure]:
         yield Figure(f"{arm}: longest wait added to that in any run without lending", added, "s")
 
 
-def _of_run(arm: Arm, outcome: Outcome, longest: float) -> Iterator[Figure]:
+def _of_run(arm: Arm, outcome: Outcome, longest: float, evicted: int) -> Iterator[Figure]:
     judge = outcome.judge
     yield Figure(_LARGE, _large_jobs_waits(outcome), "h", at_most=longest)
     yield Figure("nodes with no tenant", judge.empty_nodes())
-    yield Figure("tenants evicted", len(judge.evictions))
+    yield Figure("tenants evicted", len(judge.evictions), at_most=evicted)
     if arm.lending:
         behind = [judge.waits(tenant, outcome.stopped)[0] for tenant in judge.tenants]
         for_borrowers = sum(map(judge.is_in_borrowers_place, judge.evictions))
