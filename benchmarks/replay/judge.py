@@ -99,9 +99,11 @@ class Judge:
         taker = min(takers, key=lambda t: abs(t.nominations[evicted.node] - at))
         at = math.nextafter(min(at, taker.nominations[evicted.node]), 0)
         rooms = dict(self._left_by_tenants(at))
+        if not evicted.holds(at):  # the scheduler had placed it before the watch showed that
+            rooms[evicted.node] = _minus(rooms[evicted.node], evicted.size)
         for other in self.tenants:
             earlier = [(since, node) for node, since in other.nominations.items() if since < at]
-            if other is not taker and other.waits(at) and earlier:
+            if other not in (taker, evicted) and other.waits(at) and earlier:
                 _, node = max(earlier)
                 rooms[node] = _minus(rooms[node], other.size)
         return _fits_somewhere(taker.size, rooms)

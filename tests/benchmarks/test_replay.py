@@ -125,3 +125,9 @@ def test_an_eviction_is_blamed_on_borrowers_if_the_preemptor_fitted_but_for_them
     evicted = tenant(2, node="a", bound=0, deleting=10, gone=11, drained_by="scheduler")
     judge = judged(evicted, tenant(2, 9, nominations={"a": 10.01}), *others)
     assert [judge.is_in_borrowers_place(each) for each in judge.evictions] == [expected]
+
+
+def test_an_evicted_tenants_own_room_is_not_idle_though_its_binding_was_seen_late():
+    evicted = tenant(2, node="a", bound=10, deleting=10.1, gone=11, drained_by="scheduler")
+    judge = judged(evicted, tenant(2, 9, nominations={"a": 9.9}), tenant(2, node="b", bound=0))
+    assert not judge.is_in_borrowers_place(evicted)

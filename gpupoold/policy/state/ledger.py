@@ -120,6 +120,7 @@ class Ledger:
         self.reserved_apart: dict[str, Placement] = {}  # hard reservations with an anti-affinity
         self.gpu_resources = {NVIDIA_GPU}
         self.priorities: dict[str, Counter[int]] = {}  # of the tenants that hold each device
+        self.ranked_as_borrowers = Counter[str]()  # such tenants, by device, which those leave out
         self.uncertain = Counter[str]()  # pods of unknown shape, by node
         self.storage = Storage()
         self.namespaces: dict[str, Labels] = {}
@@ -280,8 +281,11 @@ class Ledger:
                 for total in (info.tenancy, info.leaving, info.spare):
                     if total.get(name) == 0:
                         del total[name]
-        for name, amount in () if tenant.ranks_as_borrower else requests.items():
-            if amount and "/" in name:  # a device, which a pool may yet come to lend
+        # Any device, since a pool may yet come to lend it.
+        for name in (name for name, amount in requests.items() if amount and "/" in name):
+            if tenant.ranks_as_borrower:
+                tally(self.ranked_as_borrowers, name, sign)
+            else:
                 tally(self.priorities.setdefault(name, Counter()), tenant.priority, sign)
                 if not self.priorities[name]:
                     del self.priorities[name]

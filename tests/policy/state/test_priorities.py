@@ -85,6 +85,13 @@ def test_no_pod_can_stop_all_lending_with_what_any_user_may_write(tenant):
     assert not world.remove("odd").ledger.priorities
 
 
+def test_a_tenant_that_took_one_of_our_classes_is_not_called_safe():
+    world = World(a=1, b=1).pool().workload("chat", 1)
+    world.tenant("odd", 1, node="b", priority=LOWEST.value, ranks_as_borrower=True).settle()
+    assert condition(world, "PreemptionSafe").reason == "TenantPriority"
+    assert condition(world.remove("odd").settle(), "PreemptionSafe").status == "True"
+
+
 def test_a_tenant_counts_once_a_pool_lends_its_kind_of_gpu():
     world = World(a=1, b=0).pool().workload("chat", 1)
     world.tenant("low", 0, node="b", requests={"amd.com/gpu": 1}, priority=-2_000_000_000).settle()
