@@ -3,7 +3,7 @@
 import math
 
 from gpupoold.api import names
-from gpupoold.api.records import Borrower, Shape, Toleration
+from gpupoold.api.records import Borrower, Shape
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Start, Workload
 
@@ -24,10 +24,7 @@ def borrower_shape(workload: Workload, pool: GPUPool, gpus: int) -> Shape:
             names.WORKLOAD_LABEL: workload.name,
             "tensor-fusion.ai/enabled": "false",  # or its webhook would rewrite the GPU request
         },
-        tolerations=(
-            Toleration(resource, "Exists"),
-            *(Toleration(t.key, t.operator, t.value, t.effect) for t in pool.spec.tolerations),
-        ),
+        tolerations=pool.spec.borrower_tolerations,
     )
 
 

@@ -3,13 +3,11 @@
 import time
 from contextlib import suppress
 
-import msgspec
-
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.controller.informers import Act
 from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.kube.queue import WorkQueue
-from gpupoold.objects.pods import Pod, read_borrower
+from gpupoold.objects.pods import read_admitted
 from gpupoold.policy.core import Core
 from gpupoold.policy.lending.recheck import Recheck, rechecks
 
@@ -44,5 +42,4 @@ async def _passes(client: Client, recheck: Recheck) -> bool:
     manifest = borrower_manifest(recheck.start, recheck.wall)
     path = path_of("v1", "pods", namespace)
     pod = await client.call("POST", path, manifest, query={"dryRun": "All"})
-    wire = msgspec.json.decode(msgspec.json.encode(pod), type=Pod)
-    return recheck.is_passed_by(read_borrower(wire, namespace))
+    return recheck.is_passed_by(read_admitted(pod, namespace))

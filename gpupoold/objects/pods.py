@@ -7,7 +7,7 @@ from functools import lru_cache
 import msgspec
 import structlog
 
-from gpupoold.api import names
+from gpupoold.api import Json, names
 from gpupoold.api.priority_classes import PRIORITY_CLASSES
 from gpupoold.api.records import Borrower, Refused, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
@@ -75,6 +75,11 @@ _resource_statuses = msgspec.json.Decoder(list[ContainerResourceStatus] | None)
 
 def read_pod(pod: Pod, namespace: str) -> Borrower | Tenant | Refused | None:
     return read_borrower(pod, namespace) or _read_tenant(pod)
+
+
+def read_admitted(pod: Json, namespace: str) -> Borrower | None:
+    """From the reply to a create. Some of a `Pod`'s fields can be read only from bytes."""
+    return read_borrower(msgspec.json.decode(msgspec.json.encode(pod), type=Pod), namespace)
 
 
 def read_borrower(pod: Pod, namespace: str) -> Borrower | None:

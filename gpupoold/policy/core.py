@@ -32,7 +32,7 @@ from gpupoold.policy.lending.desired import Desired, SyncState
 from gpupoold.policy.lending.limits import LONGEST_SLEEP, enforce_limits, enforce_pool_limits
 from gpupoold.policy.lending.planner import Plan
 from gpupoold.policy.lending.recheck import replace_gated
-from gpupoold.policy.lending.resume import resume
+from gpupoold.policy.lending.resume import resume_cooldowns, resume_flaps
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.observed import Observed, Record
@@ -250,7 +250,9 @@ class Core:
         lead = self.leadership
         if not lead.resumed:
             lead.resumed = True
-            resume(self.observed, now)
+            resume_flaps(self.observed, now)
+            self.catch_up(now)
+            resume_cooldowns(self.observed, now)
         snapshot = self.view(now, wall)
         over_limits, deadline = enforce_limits(snapshot)
         yield self._drain(over_limits, now)

@@ -224,6 +224,12 @@ class PoolSpec:
     ] = None
     workloads: Annotated[Workloads, "What the pool lends to."] = Workloads()
 
+    @property
+    def borrower_tolerations(self) -> tuple[records.Toleration, ...]:
+        """Its own, after that of the taint which is named for its resource."""
+        own = (records.Toleration(t.key, t.operator, t.value, t.effect) for t in self.tolerations)
+        return records.Toleration(self.resource_name, "Exists"), *own
+
 
 @attrs.frozen
 class Pause:

@@ -9,7 +9,6 @@ from enum import StrEnum
 from typing import NamedTuple
 
 import attrs
-import msgspec
 import structlog
 
 from gpupoold.api import Json
@@ -21,7 +20,7 @@ from gpupoold.controller.dry_run.imaginary import IMAGINARY, DryRunCore
 from gpupoold.controller.dry_run.quota import overruns
 from gpupoold.controller.preflight import is_allowed
 from gpupoold.kube.client import ApiError, Client, path_of
-from gpupoold.objects.pods import Pod, read_borrower
+from gpupoold.objects.pods import read_admitted
 from gpupoold.policy.fit.filters import could_use
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.admission import altered
@@ -183,8 +182,7 @@ class Admission:
     ) -> Verdict | None:
         """What would keep a pod that was let in from serving."""
         try:
-            wire = msgspec.json.decode(msgspec.json.encode(pod), type=Pod)
-            seen = read_borrower(wire, self._namespace)
+            seen = read_admitted(pod, self._namespace)
         except ValueError as error:
             return Verdict(Result.ALTERED, f"the admitted pod cannot be read: {error}")
         if seen and not installed:

@@ -8,7 +8,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from gpupoold.api.records import Borrower
-from gpupoold.api.start import Size, Workload
+from gpupoold.api.start import Size, Start, Workload
 from gpupoold.policy.fit.protected import Protected, is_shut_out
 from gpupoold.policy.lending.sizing import Miss
 from gpupoold.policy.lending.snapshot import Snapshot
@@ -23,6 +23,13 @@ class Candidate(NamedTuple):
     pool: PoolInventory
     node: PoolNode
     size: Size
+
+    def start(self, snapshot: Snapshot, workload: Workload, suffix: str) -> Start:
+        pool, node, size = self
+        name = f"{workload.name[:52].rstrip('.-')}-{suffix}"
+        closes_at = snapshot.availability[pool.name].closes_at
+        rank = snapshot.priorities.of_borrower(workload.qos, beside_tenant=node.gpus.tenant > 0)
+        return Start(name, workload, pool.record, node.name, size, closes_at, rank)
 
 
 class Placer:

@@ -111,11 +111,7 @@ class Plan:
             self.unplaced[name] = workload
             return False
         if place := placer.find(workload):
-            pool, node, size = place
-            pod = f"{name[:52].rstrip('.-')}-{next(self._suffixes)}"
-            closes_at = snapshot.availability[pool.name].closes_at
-            rank = snapshot.priorities.of_borrower(workload.qos, beside_tenant=node.gpus.tenant > 0)
-            self.starts.append(Start(pod, workload, pool.record, node.name, size, closes_at, rank))
+            self.starts.append(place.start(snapshot, workload, next(self._suffixes)))
         elif place := placer.find(workload, after_drains=True) or self._displace(workload):
             self.unplaced[name] = Why.AWAITING_DRAIN()
         else:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpupoold.api.records import Borrower, Resources
 from gpupoold.api.start import Size, Start
 from gpupoold.borrower.record import as_borrower
+from gpupoold.policy.lending.placement import Candidate
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.admission import altered
@@ -41,9 +42,7 @@ def rechecks(snapshot: Snapshot) -> Iterator[Recheck]:
         size = snapshot.sizer.size(workload, pool.record, node.record)
         if availability.blocked or not isinstance(size, Size):
             continue
-        rank = snapshot.priorities.of_borrower(workload.qos, beside_tenant=node.gpus.tenant > 0)
-        probe = f"{name[:52].rstrip('.-')}-dry-run"
-        start = Start(probe, workload, pool.record, node.name, size, availability.closes_at, rank)
+        start = Candidate(pool, node, size).start(snapshot, workload, "dry-run")
         counted = {} if snapshot.ledger.borrower(pod.name) else size.shape.requests
         spare = {each: n - counted.get(each, 0) for each, n in node.info.spare.items()}
         yield Recheck(start, spare, snapshot.wall)

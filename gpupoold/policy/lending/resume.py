@@ -12,18 +12,7 @@ from gpupoold.policy.state.selection import requirements
 _ILL = str(Why.NODE_NOT_READY()), str(Why.NODE_PRESSURE(""))
 
 
-def resume(observed: Observed, now: float) -> None:
-    inventory, sampling = observed.inventory, observed.sampling
-    touched = _resume_flaps(observed, now)
-    sampling.start_over(touched)
-    sampling.refresh(now)
-    inventory.set_unlent(sampling.unlent)
-    inventory.recount(touched)
-    inventory.refresh(now)
-    _resume_cooldowns(observed, now)
-
-
-def _resume_cooldowns(observed: Observed, now: float) -> None:
+def resume_cooldowns(observed: Observed, now: float) -> None:
     """Restarts what an earlier leader's status shows, since it does not show for how long."""
     for pool in observed.inventory.pools.values():
         stored, notes = pool.record.status, pool.record.status.get("nodes", ())
@@ -38,8 +27,8 @@ def _resume_cooldowns(observed: Observed, now: float) -> None:
             observed.ledger.rest(name, now + REST)
 
 
-def _resume_flaps(observed: Observed, now: float) -> set[str]:
-    """Returns the nodes to count again. A standby that has watched for long learns nothing."""
+def resume_flaps(observed: Observed, now: float) -> None:
+    """Marks the nodes to count again. A standby that has watched for long learns nothing."""
     flaps, inventory, nodes = observed.flaps, observed.inventory, observed.ledger.nodes
     touched = set[str]()
     for borrower in observed.ledger.live.values():
@@ -65,7 +54,8 @@ def _resume_flaps(observed: Observed, now: float) -> set[str]:
             patience = settings.label_patience if _asked_labels(pool) else settings.patience
             if now < (until := flaps.watching_since + patience):
                 inventory.assume_gpus(pool, pool.record.status.get("gpus", 0), until)
-    return touched
+    observed.sampling.start_over(touched)
+    inventory.recount(touched)
 
 
 def _noted(pool: GPUPool, reason: str, beginnings: tuple[str, ...] = ("",)) -> set[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from gpupoold.api.opt_outs import opt_outs
-from gpupoold.api.records import Node, Selector, Tenant, Toleration
+from gpupoold.api.records import Node, Selector, Tenant
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.selectors import matches, untolerated
@@ -41,8 +41,7 @@ def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> Cause |
             return Why.HELD_THROUGH_DRA()
         if other := uncounted(tenant.shape.requests, pool.spec.resource_name):
             return Why.HELD_THROUGH_RESOURCE(other)
-    tolerations = (Toleration(pool.spec.resource_name, "Exists"), *pool.spec.tolerations)
-    taint = untolerated(node, tolerations)
+    taint = untolerated(node, pool.spec.borrower_tolerations)
     return Why.TAINTED(taint.key) if taint else None
 
 

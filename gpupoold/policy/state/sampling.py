@@ -95,11 +95,9 @@ class Sampling:
         self._undecided = set[_Kind]()
 
     def configure(self, pools: Collection[PoolSpec], highest_priority: int) -> None:
-        tolerations = {p.resource_name: {Toleration(p.resource_name, "Exists")} for p in pools}
+        tolerations: dict[str, set[Toleration]] = {}
         for pool in pools:
-            tolerations[pool.resource_name].update(
-                Toleration(t.key, t.operator, t.value, t.effect) for t in pool.tolerations
-            )
+            tolerations.setdefault(pool.resource_name, set()).update(pool.borrower_tolerations)
         percentage = min((p.preemption.min_candidate_nodes_percentage for p in pools), default=100)
         new = tolerations, percentage, highest_priority
         if new != (self._tolerations, self.percentage, self._highest):
