@@ -7,7 +7,8 @@ import msgspec
 import pytest
 
 from gpupoold.api.start import Start
-from gpupoold.borrower.manifest import borrower_manifest, cache_directory
+from gpupoold.borrower.cache import cache_directory
+from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.borrower.record import as_borrower
 from gpupoold.borrower.scripts import await_idle, keep_cache
 from gpupoold.engines.vllm import VLLM

@@ -10,7 +10,8 @@ from gpupoold.api.records import Requirement
 from gpupoold.api.schema.convert import Invalid
 from gpupoold.api.start import Size, Start
 from gpupoold.api.sync import MAX_REASON, Malformed, decode_reply
-from gpupoold.borrower.manifest import borrower_manifest, cache_directory
+from gpupoold.borrower.cache import cache_directory
+from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.borrower.scripts.keep_cache import LOCK
 from gpupoold.engines.vllm import VLLM
 from gpupoold.policy.cards import CARDS, identify, product_of
@@ -58,8 +59,8 @@ def test_a_hubs_reply_starts_only_what_the_cluster_allows(body):
     assert all(0 < len(reason) <= MAX_REASON for reason in assignment.refused.values())
     for name, spec in assignment.specs.items():
         assert spec.model.startswith("org/") and spec.model.count("/") == 1
-        flags = VLLM.flags_in(spec.args)
-        assert flags.keys() <= {"--seed", VLLM.tensor_parallel_flag, "--mode"}
+        flags = VLLM.flags.flags_in(spec.args)
+        assert flags.keys() <= {"--seed", VLLM.flags.tensor_parallel_flag, "--mode"}
         assert flags.get("--mode", "a").startswith("a")
         assert not any(word.startswith("@") or "$(" in word for word in spec.args or ())
         try:

@@ -11,14 +11,10 @@ from gpupoold.api.names import QoS
 from gpupoold.api.resources.workload import REVISED_FIELDS, InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, Problem, merge_patch, structure, unstructure
 from gpupoold.api.start import Workload
-from gpupoold.engines import Engine
-from gpupoold.engines.vllm import VLLM
+from gpupoold.engines.choice import engine_of
+from gpupoold.policy.lending.arguments import argument_contradictions
 
 _STARTUP_TIMEOUT = 20 * 60.0  # a cold node pulls the image and then the weights
-_RESERVED_ENV = {
-    "POD_IP": "the probe and the preStop hook need it",
-    "NVIDIA_VISIBLE_DEVICES": "it would hand the engine tenants' GPUs",
-}
 
 
 def resolve(name: str, spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]) -> Workload:
@@ -103,24 +99,7 @@ def _contradictions(spec: WorkloadSpec) -> Iterator[tuple[str, str]]:
     for field, bounds in unstructure(spec.resources).items() if spec.resources else ():
         if not bounds:
             yield f"resources.{field}", "needs a request or a limit"
-    yield from _engine_contradictions(spec, VLLM)
-
-
-def _engine_contradictions(spec: WorkloadSpec, engine: Engine) -> Iterator[tuple[str, str]]:
-    flags, reserved = engine.flags_in(spec.args), dict(engine.reserved_flags)
-    if spec.resources and spec.resources.vram and spec.resources.vram.limit:
-        reserved[engine.memory_fraction_flag] = "it follows spec.resources.vram.limit"
-    for flag, why in reserved.items():
-        if flag in flags:
-            yield "args", f"{flag} is not allowed: {why}"
-    counts = {str(each.gpus) for each in spec.allocations or ()} or {str(spec.gpus or 1)}
-    flag = engine.tensor_parallel_flag
-    if flag in flags and engine.tensor_parallel_only(flags) and counts != {flags[flag]}:
-        yield "args", f"{flag} differs from the number of cards, which it follows"
-    reserved = {**_RESERVED_ENV, **engine.reserved_env}
-    for each in spec.env or ():
-        if each.name in reserved:
-            yield "env", f"{each.name} is not allowed: {reserved[each.name]}"
+    yield from argument_contradictions(spec, engine_of(spec).flags)
 
 
 def _revision(spec: WorkloadSpec) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpupoold.borrower import scripts
-from gpupoold.borrower.manifest import cache_directory
+from gpupoold.borrower.cache import cache_directory
 
 MIB = 1 << 20
 FULL = 1  # a floor that no disk meets

@@ -1,0 +1,34 @@
+"""What a borrower's pod tells the gateway, a later operator and people about itself."""
+
+import json
+import math
+
+from gpupoold.api import names
+from gpupoold.api.records import Borrower
+from gpupoold.api.schema.convert import unstructure
+from gpupoold.api.start import Start
+from gpupoold.settings.units import format_time
+
+
+def borrower_annotations(start: Start, planned: Borrower) -> dict[str, str]:
+    workload, size, device = start.workload, start.size, start.size.device
+    allocation = unstructure(size.allocation) if size.allocation else {"gpus": size.gpus}
+    resources = workload.spec.resources
+    annotations = {
+        names.MODEL: planned.model,
+        names.REVISION: planned.revision,
+        names.NODE: planned.node,
+        names.RESOURCE: planned.resource,
+        names.GRACE: planned.grace,
+        names.CLOSES_AT: planned.closes_at and format_time(planned.closes_at),
+        "gpupoold.dev/profile": workload.profile,
+        "gpupoold.dev/qos": workload.qos,
+        "gpupoold.dev/allocation": json.dumps(allocation),
+        "gpupoold.dev/resources": resources and json.dumps(unstructure(resources)),
+        "gpupoold.dev/card": device.product,
+        "gpupoold.dev/card-vram": device.vram and f"{device.vram >> 20}Mi",
+        "gpupoold.dev/card-tflops": device.tflops and math.floor(device.tflops),
+        "gpupoold.dev/memory-fraction": size.memory_fraction,
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "true",
+    }
+    return {key: str(value) for key, value in annotations.items() if value}

@@ -1,0 +1,58 @@
+"""Gives a pod the model cache."""
+
+import hashlib
+import re
+
+from gpupoold.api import Json
+from gpupoold.api.resources.pool import DEFAULT_CACHE_PATH, Cache
+from gpupoold.api.start import Start
+from gpupoold.borrower import scripts
+from gpupoold.borrower.parts import confined, mount
+from gpupoold.engines import Engine
+
+_CACHE = "/cache"
+# The share of the cache's disk that is kept free. A kubelet starts to evict at 15% or 10%.
+_NODE_FLOOR, _CLAIM_FLOOR = 0.2, 0.02
+
+
+def cache_directory(model: str) -> str:
+    """The hash tells apart models whose names differ only in punctuation."""
+    readable = re.sub(r"[^A-Za-z0-9.]+", "-", model).strip(".-")[-80:] or "model"
+    return f"{readable}-{hashlib.sha256(model.encode()).hexdigest()[:16]}"
+
+
+def cache_variables(start: Start) -> dict[str, str]:
+    directory = f"{_CACHE}/{cache_directory(start.workload.model)}"
+    return {"HF_HOME": directory} if start.pool.spec.cache.enabled else {}
+
+
+def add_cache(spec: Json, cache: Cache, model: str, engine: Engine) -> None:
+    container = spec["containers"][0]
+    floor = _CLAIM_FLOOR if cache.claim_name else _NODE_FLOOR
+    limits = (f"{_CACHE}/{cache_directory(model)}", str(cache.capacity or 0), str(floor))
+    container["command"] = scripts.command("keep_cache", *limits, *engine.command)
+    if cache.claim_name:
+        mount(spec, "cache", _CACHE, {"persistentVolumeClaim": {"claimName": cache.claim_name}})
+        spec["securityContext"] |= {"fsGroup": 0, "fsGroupChangePolicy": "OnRootMismatch"}
+        return
+    # A directory of our own within the one named, so that we never chown what was there before.
+    path = f"{(cache.host_path or DEFAULT_CACHE_PATH).rstrip('/')}/model-cache"
+    mount(spec, "cache", _CACHE, {"hostPath": {"path": path, "type": "DirectoryOrCreate"}})
+    spec["initContainers"] = [
+        {
+            "name": "own-cache",  # the kubelet creates it as root's, and fsGroup skips a hostPath
+            "image": container["image"],
+            "command": ["chown", f"{engine.user}:0", _CACHE],
+            "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+            "resources": {
+                "requests": {
+                    "cpu": container["resources"]["requests"]["cpu"],
+                    "ephemeral-storage": "0",
+                },
+                "limits": {"memory": "64Mi", "ephemeral-storage": "64Mi"},
+            },
+            "securityContext": {"runAsNonRoot": False, "runAsUser": 0, **confined("CHOWN")},
+            "terminationMessagePolicy": "FallbackToLogsOnError",
+            "volumeMounts": [{"name": "cache", "mountPath": _CACHE}],
+        }
+    ]
