@@ -2,6 +2,7 @@
 
 There are four arms: ordinary and never-preempting tenants, each without lending and with it. The
 pool has no cooldown, borrowers take one GPU each, and the scheduler packs (MostAllocated).
+A borrower is ready 280 s of the trace after it is bound.
 
 Arrivals and run times are compressed into --seconds. The control plane and the operator cannot be
 sped up, so their delays weigh far more than in a real day, which lowers the share lent. The
@@ -26,7 +27,6 @@ from gpupoold.sandbox.binaries import find_binaries
 from gpupoold.telemetry.logs import configure_logs
 
 NODES = 9
-LOADING = 120  # seconds of the trace that a real engine might take to load its model
 DECISION_LAG = 0.1  # real seconds from the operator's decision until the watch shows its delete
 
 
@@ -79,10 +79,9 @@ def _trace_seconds(judge: Judge) -> float:
 
 
 def _lending(judge: Judge) -> list[Figure]:
-    loaded = judge.lent_share(LOADING / _trace_seconds(judge))
     return [
         Figure("idle GPU time lent", 100 * judge.lent_share(), "%", at_least=85),
-        Figure(f"the same, were a model to load for {LOADING} s", 100 * loaded, "%"),
+        Figure("idle GPU time serving", 100 * judge.lent_share(serving=True), "%", at_least=90),
     ]
 
 
@@ -139,7 +138,7 @@ def _draw(judges: dict[Arm, Judge]) -> None:
                 sum(b.size[0] for b in judge.borrowers if b.ready <= at and b.stays(at))
                 for at in moments
             ]
-            axes.stackplot(hours, held, lent, labels=["held by tenants", "lent"])
+            axes.stackplot(hours, held, lent, labels=["held by tenants", "serving"])
             axes.set(title=str(arm), xlabel="hour", xlim=(0, 24), ylim=(0, NODES * NODE_GPUS))
         panels[0].set_ylabel("GPUs")
         panels[0].legend(loc="lower left", frameon=True)

@@ -25,6 +25,7 @@ from tests.support.audit import audit_log
 NODE = (NODE_GPUS, 128_000, 768 * 1024)
 AGAIN = "-again"  # ends the name of a pod that replaces an evicted one
 KUBELET_SPEED = 20
+STARTUP = 280  # seconds of the trace from a borrower's binding until it is ready
 STRANDED_AFTER = 5.0  # real seconds behind borrowers; a drain takes under 0.1 here
 
 
@@ -114,6 +115,7 @@ async def play(binaries: Path, arm: Arm, trace: Trace, seconds: float) -> Outcom
         Cluster.on(plane, speed=KUBELET_SPEED) as cluster,
         asyncio.TaskGroup() as tasks,
     ):
+        cluster.kubelets.start_time = STARTUP / speed
         watch = Informer(
             cluster.client,
             path_of("v1", "pods"),

@@ -53,12 +53,15 @@ class Judge:
         steps = (step for p in lives for step in (p.created, p.bound, p.deleting, p.gone))
         self._moments = sorted({step for step in steps if step < NEVER})
 
-    def lent_share(self, loading: float = 0) -> float:
-        """Of the GPU time that no tenant held, the part with a ready borrower that was staying."""
+    def lent_share(self, *, serving: bool = False) -> float:
+        """Of the GPU time that no tenant held, the part with a borrower that was not draining.
+
+        With `serving`, the borrower must also have been ready.
+        """
         total = sum(size[0] for size in self.nodes.values()) * (self.end - self.start)
         held = sum(self._gpu_time(t, t.bound, t.gone) for t in self.tenants)
         lent = sum(
-            self._gpu_time(b, b.ready + loading * (b.ready > self.start), min(b.deleting, b.gone))
+            self._gpu_time(b, b.ready if serving else b.bound, min(b.deleting, b.gone))
             for b in self.borrowers
         )
         return lent / (total - held)

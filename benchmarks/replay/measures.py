@@ -82,6 +82,8 @@ def _of_run(arm: Arm, outcome: Outcome, longest: float, evicted: int) -> Iterato
         yield Figure("stranded tenants", sum(wait > STRANDED_AFTER for wait in behind), at_most=0)
         yield Figure("longest wait behind borrowers", max(behind), "s")
         yield Figure("idle GPU time lent", 100 * judge.lent_share(), "%", at_least=90)
+        serving = 100 * judge.lent_share(serving=True)
+        yield Figure("idle GPU time serving", serving, "%", at_least=90)
         yield Figure("drains", len(judge.drains))
 
 

@@ -32,6 +32,7 @@ class Kubelets:
         self.client = client
         self.processes = processes
         self.speed = speed
+        self.start_time = 1 / speed  # from binding until the process runs
         self.engines: Callable[[BoundPod], SimulatedEngine] | None = None
         self.calling = asyncio.Semaphore(32)
         self.admitting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by node

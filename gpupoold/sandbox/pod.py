@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_START = 1.0  # from binding until the process runs
 _BACK_OFF = 10.0  # before a container that has exited is started again
 _OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory"
 
@@ -154,7 +153,7 @@ class SimulatedPod:
             await self.container.tear_down()
 
     async def _keep_running(self, tasks: asyncio.TaskGroup) -> None:
-        await asyncio.sleep(_START / self._kubelets.speed)
+        await asyncio.sleep(self._kubelets.start_time)
         while True:
             container = await self._start_container()
             process = tasks.create_task(container.run())

@@ -67,14 +67,14 @@ def test_a_wait_is_blamed_on_borrowers_only_while_the_tenant_would_fit_without_t
     assert judged(*holders, large).waits(large, until=100) == (70, 20)
 
 
-def test_the_share_lent_leaves_out_tenants_and_borrowers_that_start_or_drain():
+def test_the_share_lent_leaves_out_drains_and_the_share_serving_starts_too():
     lives = [
         tenant(2, node="a", bound=0),
         borrower("b", ready=20),
         borrower("b", deleting=50, gone=60),
     ]
-    assert judged(*lives).lent_share() == (80 + 50) / 200
-    assert judged(*lives).lent_share(loading=10) == (70 + 50) / 200
+    assert judged(*lives).lent_share() == (100 + 50) / 200
+    assert judged(*lives).lent_share(serving=True) == (80 + 50) / 200
 
 
 def test_a_day_has_the_gpu_pods_that_ran_in_it(tmp_path):
