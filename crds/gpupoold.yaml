@@ -875,6 +875,9 @@ spec:
               recommendedReplicas:
                 description: How many the load calls for.
                 type: integer
+              startupTime:
+                description: The least time that a recent replica took from its creation until ready.
+                type: string
               unplaced:
                 description: Why the rest are not placed.
                 type: string

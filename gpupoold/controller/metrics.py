@@ -20,7 +20,7 @@ from gpupoold.policy.actions import (
 from gpupoold.policy.core import Core
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.conditions import true_since
-from gpupoold.policy.report.gpus import held, nodes_with_pending, pool_gpus
+from gpupoold.policy.report.gpus import held, nodes_with_pending, pool_gpus, serving
 from gpupoold.policy.state.errors import REASONS
 from gpupoold.telemetry.metrics import Metrics
 
@@ -35,7 +35,7 @@ class OperatorMetrics:
         self._informers = informers
         self._statuses: Statuses = {}
         self._workloads: Mapping[str, Progress] = {}
-        self._rates: dict[str, tuple[int, int]] = {}  # idle and lent GPUs by pool
+        self._rates: dict[str, tuple[int, int, int]] = {}  # idle, lent and serving GPUs by pool
         self._accrued = 0.0
         counter, gauge = metrics.counter, metrics.gauge
         histogram, total = partial(metrics.histogram, buckets=_SECONDS), partial(gauge, total=True)
@@ -48,6 +48,7 @@ class OperatorMetrics:
         self._forced = counter("gpupoold_forced_deletes", "Drains that were forced")
         self._idle = counter("gpupoold_idle_gpu_seconds", "GPU time that no tenant held")
         self._lent = counter("gpupoold_lent_gpu_seconds", "GPU time that borrowers held")
+        self._serving = counter("gpupoold_serving_gpu_seconds", "GPU time of ready borrowers")
         self._drain_duration = histogram(
             "gpupoold_drain_duration_seconds", "From a drain's start until the pod is gone"
         )
@@ -123,9 +124,9 @@ class OperatorMetrics:
     def _accrue(self) -> None:
         """Adds the GPU time since the last call. Only a leader counts, so replicas add up."""
         now = time.monotonic()
-        for name, (idle, lent) in self._rates.items():
-            self._idle.add(idle * (now - self._accrued), {"pool": name})
-            self._lent.add(lent * (now - self._accrued), {"pool": name})
+        for name, rates in self._rates.items():
+            for counter, gpus in zip((self._idle, self._lent, self._serving), rates, strict=True):
+                counter.add(gpus * (now - self._accrued), {"pool": name})
         pools = self._core.observed.inventory.pools if self._core.leading else {}
         for name in pools.keys() - self._rates.keys():
             # A counter that first appears at 1 shows no increase to an alert.
@@ -133,8 +134,11 @@ class OperatorMetrics:
             for reason in DrainReason:
                 self._drains.add(0, {"pool": name, "reason": reason.value})
         self._accrued = now
-        pending = nodes_with_pending(self._core.ledger)
-        self._rates = {name: (p.idle, held(pool_gpus(p, pending))) for name, p in pools.items()}
+        pending, ready = nodes_with_pending(self._core.ledger), serving(self._core.ledger)
+        self._rates = {
+            name: (pool.idle, held(pool_gpus(pool, pending)), ready[name])
+            for name, pool in pools.items()
+        }
 
     def _gpus(self) -> Iterator[_Sample]:
         pending = nodes_with_pending(self._core.ledger)

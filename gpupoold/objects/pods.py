@@ -113,6 +113,9 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         bound=bool(pod.spec.node_name),
         address=str(Address(status.pod_ip, ports[0])) if status.pod_ip and ports else "",
         ready=ready.status == "True" and not failed,
+        ready_since=_unix_time(ready.last_transition_time or "")
+        if ready.status == "True"
+        else None,
         failed=failed,
         error=(scheduled.message if unschedulable else error)[:_MAX_ERROR],
         unschedulable=unschedulable,

@@ -32,7 +32,7 @@ from gpupoold.policy.lending.desired import Desired, SyncState
 from gpupoold.policy.lending.limits import LONGEST_SLEEP, enforce_limits, enforce_pool_limits
 from gpupoold.policy.lending.planner import Plan
 from gpupoold.policy.lending.recheck import replace_gated
-from gpupoold.policy.lending.resume import resume_cooldowns, resume_flaps
+from gpupoold.policy.lending.resume import resume_cooldowns, resume_flaps, resume_startups
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.observed import Observed, Record
@@ -232,6 +232,7 @@ class Core:
             self.ledger,
             observed.inventory.pools,
             observed.health,
+            observed.startups,
             observed.resources,
             observed.watches,
             lead.sync,
@@ -253,6 +254,7 @@ class Core:
             resume_flaps(self.observed, now)
             self.catch_up(now)
             resume_cooldowns(self.observed, now)
+            resume_startups(self.observed, now)
         snapshot = self.view(now, wall)
         over_limits, deadline = enforce_limits(snapshot)
         yield self._drain(over_limits, now)

@@ -23,6 +23,7 @@ from gpupoold.policy.state.priorities import Priorities
 from gpupoold.policy.state.resources import CustomResources
 from gpupoold.policy.state.sampling import Sampling
 from gpupoold.policy.state.set_aside import Note, SetAside
+from gpupoold.policy.state.startups import Startups
 from gpupoold.policy.state.watches import Watches
 from gpupoold.policy.state.yielded import Yielded
 
@@ -53,6 +54,7 @@ class Observed:
         self.demands = Demands(self.set_aside)
         self.refusals = Refusals(self.demands)
         self.health = Health()
+        self.startups = Startups()
         self.priorities = Priorities(self.ledger)
         self.sampling = Sampling(self.ledger, self.flaps)
         self.resources = CustomResources(namespace)
@@ -118,7 +120,8 @@ class Observed:
         self.sampling.refresh(now)
         self.inventory.refresh(now)
         borrowers = self.ledger.live.values()
-        self.health.keep_only({each.workload for each in borrowers}, borrowers)
+        self.health.keep_only(workloads := {each.workload for each in borrowers}, borrowers)
+        self.startups.keep_only(workloads)
 
     def _node_changed(self, old: Node | None, new: Node | None, now: float) -> None:
         self.ledger.node_changed(old, new)
@@ -153,6 +156,7 @@ class Observed:
         if old and known and known.uid == old.uid:
             self._disowned.discard(old.uid)
             self.health.forget_borrower(old.name)
+            self.startups.forget_borrower(old.name)
             info, drain = self.ledger.nodes[known.node], self.ledger.drop_borrower(old.name)
             # A standby is not told what a drain is for.
             if drain and info.node and drain.reason in (DrainReason.TENANT_RECLAIM, None):
@@ -169,6 +173,7 @@ class Observed:
             if self.flaps.standing(new.node, new.resource, now).hold:
                 new = attrs.evolve(new, error="")  # which is the node's, and not the workload's
         self.health.observe(old, new, now)
+        self.startups.observe(new, now)
 
     def _tenant_changed(self, old: Tenant | None, new: Tenant | None, now: float) -> None:
         self._count_on_node(old, new, now)

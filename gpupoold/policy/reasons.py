@@ -160,6 +160,7 @@ class Why(Enum):
     NO_POOL = "there is no pool"
     NO_SUCH_POOL = "there is no pool {}"
     POOL_BLOCKED = "pool {}: {}"
+    TOO_LATE = "it closes at {}, and a replica takes {} or more to become ready"
     BOTH = "{}; {}"
     NO_FREE_GPU = "no GPU is free to lend"
     POOL_AT_LIMIT = "pool {} may lend only {} GPUs"

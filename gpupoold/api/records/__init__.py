@@ -204,6 +204,7 @@ class Borrower:
     bound: bool = False
     address: str = ""  # HOST:PORT of the engine, once the pod has an IP
     ready: bool = False
+    ready_since: float | None = None  # Unix time
     failed: bool = False  # it has ended, or keeps crashing
     error: str = ""  # the kubelet's or the engine's last error
     unschedulable: bool = False

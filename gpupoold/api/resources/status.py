@@ -84,6 +84,9 @@ class WorkloadStatus:
     updated_replicas: Annotated[int, "Those that run the current spec."] = 0
     desired_replicas: Annotated[int, "How many are wanted, after autoscaling."] = 0
     recommended_replicas: Annotated[int | None, "How many the load calls for."] = None
+    startup_time: Annotated[
+        str | None, "The least time that a recent replica took from its creation until ready."
+    ] = None
     unplaced: Annotated[str | None, "Why the rest are not placed."] = None
     last_error: Annotated[str | None, "The last error of a replica, until it is mended."] = None
     last_error_time: Annotated[str | None, "When that error was last seen to happen."] = None

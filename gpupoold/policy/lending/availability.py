@@ -28,6 +28,7 @@ class Availability:
     closes_at: float | None = None  # Unix time, as are the next two
     next_change: float | None = None  # of its schedule
     wake: float = math.inf
+    drains_at: float = math.inf  # for that close, while the pool is open
 
     @property
     def drain(self) -> Cause | None:
@@ -116,7 +117,7 @@ def _availability(
     elif wall >= closes_at - lead:
         blocked = Why.CLOSING(format_time(closes_at))
     else:
-        return Availability(doubt, closes_at, change, wake=closes_at - lead)
+        return Availability(doubt, closes_at, change, closes_at - lead, drains_at=closes_at - lead)
     return Availability(blocked, closes_at, change, wake=change or math.inf)
 
 

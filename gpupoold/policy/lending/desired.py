@@ -99,6 +99,8 @@ class Desired:
                 observed.health.workload_changed(name)
         present = {*self._resolved, *self.broken}
         self.stable = {name: each for name, each in self.stable.items() if name in present}
+        if self.known:
+            observed.startups.keep_only(present)
         specified = *self._resolved.values(), *self.stable.values()
         observed.health.keep_only(present, [*specified, *observed.ledger.live.values()])
 

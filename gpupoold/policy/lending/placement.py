@@ -97,8 +97,8 @@ class Placer:
         """Why `find` found nothing."""
         if not (pools := self._open_pools(workload)):
             blocked = [
-                Why.POOL_BLOCKED(name, availability.blocked)
-                for name, availability in self._snapshot.availability.items()
+                Why.POOL_BLOCKED(name, self._snapshot.blocked(workload, name))
+                for name in self._snapshot.pools
                 if workload.pool in (None, name)
             ]
             missing = Why.NO_SUCH_POOL(workload.pool) if workload.pool else Why.NO_POOL()
@@ -124,7 +124,7 @@ class Placer:
         return Why.ROOM_WITHHELD() if any(map(Shortage.is_met, lacks)) else Why.NO_CPU_OR_MEMORY()
 
     def _lends_to(self, workload: Workload, pool: PoolInventory) -> bool:
-        blocked = self._snapshot.availability[pool.name].blocked
+        blocked = self._snapshot.blocked(workload, pool.name)
         return workload.pool in (None, pool.name) and not blocked
 
     def _open_pools(self, workload: Workload) -> list[PoolInventory]:

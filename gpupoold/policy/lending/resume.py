@@ -1,13 +1,17 @@
 """What a new leader can tell, from the pools' status and borrowers, of what it did not see."""
 
+from contextlib import suppress
+
 from gpupoold.api.records import Labels, Node
 from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.policy.drains import REST
 from gpupoold.policy.observed import Observed
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.flaps import is_discovered
 from gpupoold.policy.state.pool_inventory import PoolInventory
 from gpupoold.policy.state.selection import requirements
+from gpupoold.settings.units import parse_duration
 
 _ILL = str(Why.NODE_NOT_READY()), str(Why.NODE_PRESSURE(""))
 
@@ -25,6 +29,15 @@ def resume_cooldowns(observed: Observed, now: float) -> None:
     for record in observed.resources.served(GPUPool).values():
         for name in _noted(record, "Resting"):
             observed.ledger.rest(name, now + REST)
+
+
+def resume_startups(observed: Observed, now: float) -> None:
+    """There may be no borrower left to tell how long a start takes."""
+    for name, workload in observed.resources.served(InferenceWorkload).items():
+        stored = workload.status
+        with suppress(ValueError):
+            seconds = parse_duration(stored.get("startupTime", ""))
+            observed.startups.add(name, stored.get("model", ""), seconds, now)
 
 
 def resume_flaps(observed: Observed, now: float) -> None:

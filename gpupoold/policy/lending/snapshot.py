@@ -4,10 +4,11 @@ from collections.abc import Collection, Mapping
 
 import attrs
 
+from gpupoold.api.start import Workload
 from gpupoold.policy.lending.availability import Availability
 from gpupoold.policy.lending.desired import Desired, SyncState
 from gpupoold.policy.lending.sizing import Sizer
-from gpupoold.policy.reasons import Cause
+from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.states import WaitingTenant
 from gpupoold.policy.state.health import Health
 from gpupoold.policy.state.ledger import Ledger
@@ -16,7 +17,9 @@ from gpupoold.policy.state.priorities import Priorities
 from gpupoold.policy.state.resources import CustomResources
 from gpupoold.policy.state.sampling import Sampling
 from gpupoold.policy.state.set_aside import SetAside
+from gpupoold.policy.state.startups import Startups
 from gpupoold.policy.state.watches import Watches
+from gpupoold.settings.units import format_duration, format_time
 
 
 @attrs.frozen
@@ -28,6 +31,7 @@ class Snapshot:
     ledger: Ledger
     pools: Mapping[str, PoolInventory]
     health: Health
+    startups: Startups
     resources: CustomResources
     watches: Watches
     sync: SyncState | None  # None: the workloads are the cluster's own
@@ -39,3 +43,13 @@ class Snapshot:
     set_aside: SetAside
     priorities: Priorities
     sampling: Sampling
+
+    def blocked(self, workload: Workload, pool: str) -> Cause | None:
+        """Why the pool starts no replica of that workload, whatever is free."""
+        availability = self.availability[pool]
+        if availability.blocked or not availability.closes_at:
+            return availability.blocked
+        needs = self.startups.quickest(workload, self.now)
+        if needs and self.wall + needs >= availability.drains_at:
+            return Why.TOO_LATE(format_time(availability.closes_at), format_duration(needs))
+        return None

@@ -4,6 +4,7 @@ Limits count a start as lent from the moment it is planned. But its GPUs are `pe
 is bound, and that pod may be gated, ignored by its scheduler, or never created.
 """
 
+from collections import Counter
 from collections.abc import Collection, Iterable
 
 from gpupoold.policy.state.ledger import Ledger
@@ -26,6 +27,14 @@ def node_gpus(node: PoolNode) -> dict[str, int]:
 def held(gpus: dict[str, int]) -> int:
     """What a status calls lent."""
     return gpus["lent"] + gpus["draining"]
+
+
+def serving(ledger: Ledger) -> Counter[str]:
+    """The GPUs of borrowers that are ready and not draining, by pool."""
+    gpus = Counter[str]()
+    for each in ledger.live.values():
+        gpus[each.pool] += each.gpus * each.ready
+    return gpus
 
 
 def _states(gpus: GPUs, nodes: Iterable[PoolNode]) -> dict[str, int]:

@@ -19,6 +19,7 @@ EXPECTED = (
     Why.CLOSED,
     Why.CLOSED_UNTIL,
     Why.CLOSING,
+    Why.TOO_LATE,
     Why.STALE_CACHE,
 )
 
@@ -85,9 +86,10 @@ def _lacks_gpus(snapshot: Snapshot, name: str) -> bool:
     if not (cause := snapshot.unplaced.get(name)):
         return False
     workload = snapshot.desired.wanted[name].workload
-    pools = {p: each for p, each in snapshot.availability.items() if workload.pool in (None, p)}
+    pools = [name for name in snapshot.pools if workload.pool in (None, name)]
     if cause.why in (Why.POOL_BLOCKED, Why.BOTH):
-        return all(each.blocked and each.blocked.why in EXPECTED for each in pools.values())
+        blocks = (snapshot.blocked(workload, each) for each in pools)
+        return all(each and each.why in EXPECTED for each in blocks)
     if failures := snapshot.health.failures(workload):
         # Between two tries its GPUs are draining, or with a workload that it may not displace yet.
         lent = any(snapshot.pools[each].gpus.lent for each in pools)

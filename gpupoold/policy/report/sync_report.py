@@ -128,7 +128,9 @@ def _workload(
             fits = [(k, gpus[k.hardware], n) for k, n in offer.kinds.items() if k.hardware in gpus]
             cards.add(least := min(gpus.values()))
             capacity += min(offer.capacity // least, sum(k.offered // g * n for k, g, n in fits))
-            room += min(offer.free // least, sum(k.free // g * n for k, g, n in fits))
+            blocked = snapshot.blocked(workload, offer.pool.name)
+            if not (blocked and blocked.why is Why.TOO_LATE):
+                room += min(offer.free // least, sum(k.free // g * n for k, g, n in fits))
     cause = _unplaced(snapshot, wanted, progress)
     if misses and not cards:  # else nobody would learn why this cluster is assigned none
         cause = cause or min(misses, key=lambda miss: miss.distance).cause

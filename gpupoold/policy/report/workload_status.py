@@ -11,7 +11,7 @@ from gpupoold.policy.actions import Progress
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause
 from gpupoold.policy.report.conditions import condition, wrong_namespace
-from gpupoold.settings.units import format_time
+from gpupoold.settings.units import format_duration, format_time
 
 NOT_PLACED_YET = "no replica is placed yet"
 _REMOTE = condition("Ready", False, "NotServed", "a remote control plane sets the workloads")
@@ -47,6 +47,7 @@ def _status(snapshot: Snapshot, resource: InferenceWorkload, progress: Progress)
     if failure := progress.failure:
         conditions.append(condition("ReplicaFailure", True, failure.reason, failure))
     unplaced = progress.stalled.cause if progress.stalled else unplaced
+    startup = snapshot.startups.quickest(wanted.workload, snapshot.now) if wanted else None
     return WorkloadStatus(
         observed_generation=resource.generation,
         selector=_selector(resource),
@@ -56,6 +57,7 @@ def _status(snapshot: Snapshot, resource: InferenceWorkload, progress: Progress)
         updated_replicas=progress.updated,
         desired_replicas=progress.desired,
         recommended_replicas=wanted.recommended if wanted else None,
+        startup_time=format_duration(startup) if startup else None,
         unplaced=str(unplaced) if unplaced else None,
         last_error=str(error.cause) if error else None,
         last_error_time=format_time(error.time) if error and error.time else None,
