@@ -744,8 +744,49 @@ spec:
                 type: string
                 minLength: 1
                 maxLength: 63
+              engine:
+                description: 'The server that runs the model. Default: vllm.'
+                type: string
+                enum:
+                - vllm
+                - sglang
+                - custom
+              customEngine:
+                description: 'With engine: custom, how to run the server.'
+                type: object
+                properties:
+                  command:
+                    description: The program and its arguments. Required. $(MODEL), $(SERVED_NAME), $(PORT),
+                      $(GPUS) and $(MEMORY_FRACTION) are filled in.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 32768
+                    minItems: 1
+                    maxItems: 256
+                  port:
+                    description: 'Where it serves HTTP. Default: 8000.'
+                    type: integer
+                    minimum: 1
+                    maximum: 65535
+                  healthPath:
+                    description: 'Answers 200 once the model is loaded. Default: /health.'
+                    type: string
+                    pattern: ^(/[-A-Za-z0-9_.~/]{0,252})$
+                  loadMetrics:
+                    description: Gauges on /metrics whose sum is the requests in flight. Autoscaling needs
+                      them.
+                    type: array
+                    items:
+                      type: string
+                      pattern: ^([A-Za-z_:][A-Za-z0-9_:]{0,199})$
+                    maxItems: 8
+                  continues:
+                    description: 'It takes continue_final_message as vLLM does, so its streams may move.
+                      Default: false.'
+                    type: boolean
               image:
-                description: 'The engine''s image. Default: a pinned vLLM release.'
+                description: 'The engine''s image. Default: a pinned release of vLLM or SGLang.'
                 type: string
                 maxLength: 512
                 pattern: ^([A-Za-z0-9][-A-Za-z0-9_./:@]*)$
@@ -1130,8 +1171,49 @@ spec:
                 type: string
                 minLength: 1
                 maxLength: 63
+              engine:
+                description: 'The server that runs the model. Default: vllm.'
+                type: string
+                enum:
+                - vllm
+                - sglang
+                - custom
+              customEngine:
+                description: 'With engine: custom, how to run the server.'
+                type: object
+                properties:
+                  command:
+                    description: The program and its arguments. Required. $(MODEL), $(SERVED_NAME), $(PORT),
+                      $(GPUS) and $(MEMORY_FRACTION) are filled in.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 32768
+                    minItems: 1
+                    maxItems: 256
+                  port:
+                    description: 'Where it serves HTTP. Default: 8000.'
+                    type: integer
+                    minimum: 1
+                    maximum: 65535
+                  healthPath:
+                    description: 'Answers 200 once the model is loaded. Default: /health.'
+                    type: string
+                    pattern: ^(/[-A-Za-z0-9_.~/]{0,252})$
+                  loadMetrics:
+                    description: Gauges on /metrics whose sum is the requests in flight. Autoscaling needs
+                      them.
+                    type: array
+                    items:
+                      type: string
+                      pattern: ^([A-Za-z_:][A-Za-z0-9_:]{0,199})$
+                    maxItems: 8
+                  continues:
+                    description: 'It takes continue_final_message as vLLM does, so its streams may move.
+                      Default: false.'
+                    type: boolean
               image:
-                description: 'The engine''s image. Default: a pinned vLLM release.'
+                description: 'The engine''s image. Default: a pinned release of vLLM or SGLang.'
                 type: string
                 maxLength: 512
                 pattern: ^([A-Za-z0-9][-A-Za-z0-9_./:@]*)$

@@ -1,6 +1,6 @@
 """vLLM's OpenAI-compatible server."""
 
-from gpupoold.engines import Engine
+from gpupoold.engines import CUDA_13, Engine
 from gpupoold.engines.vllm_flags import PORT, VLLM_FLAGS
 
 VLLM = Engine(
@@ -14,4 +14,13 @@ VLLM = Engine(
     startup_script="first_token",
     pre_stop_script="await_idle",
     load_gauges=("vllm:num_requests_running", "vllm:num_requests_waiting"),
+    continues=True,
+    is_entry_point=True,
+    needs={"nvidia": CUDA_13},
+    forward_compatibility="VLLM_ENABLE_CUDA_COMPATIBILITY",
+    compile_caches={
+        "VLLM_CACHE_ROOT": "vllm",
+        "TRITON_CACHE_DIR": "triton",
+        "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    },
 )

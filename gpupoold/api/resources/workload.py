@@ -10,6 +10,7 @@ import attrs
 
 from gpupoold.api.names import QoS
 from gpupoold.api.resources import Resource
+from gpupoold.api.resources.custom_engine import CustomEngine
 from gpupoold.api.schema import fields
 from gpupoold.api.schema.fields import Bytes, Duration, Field, Millicores, Rule, ShortName
 
@@ -196,9 +197,21 @@ class WorkloadSpec:
     vendor: Annotated[
         _Word | None, "Only cards of this vendor, such as NVIDIA.", OnChange.REPLACE, Hub.ALLOWED
     ] = None
+    engine: Annotated[
+        Literal["vllm", "sglang", "custom"] | None,
+        "The server that runs the model. Default: vllm.",
+        OnChange.REPLACE,
+        Hub.RESTRICTED,
+    ] = None
+    custom_engine: Annotated[
+        CustomEngine | None,
+        "With engine: custom, how to run the server.",
+        OnChange.REPLACE,
+        Hub.RESTRICTED,
+    ] = None
     image: Annotated[
         str | None,
-        "The engine's image. Default: a pinned vLLM release.",
+        "The engine's image. Default: a pinned release of vLLM or SGLang.",
         Field(
             pattern="[A-Za-z0-9][-A-Za-z0-9_./:@]*",
             expects="an image such as vllm/vllm-openai:TAG",

@@ -110,6 +110,6 @@ def _revision(spec: WorkloadSpec) -> str:
 
     fields = attrs.asdict(spec, filter=lambda _, v: v not in (None, ()), value_serializer=plain)
     # Spelling out a default changes nothing. Nor does `cpu: 0`, or an upgrade would replace pods.
-    defaults = {"gpus": 1, "qos": QoS.MEDIUM}
+    defaults = {"gpus": 1, "qos": QoS.MEDIUM, "engine": "vllm"}
     kept = {k: v for k in REVISED_FIELDS if (v := fields.get(k)) and v != defaults.get(k)}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]

@@ -1,0 +1,24 @@
+"""Any server with OpenAI's API, as its workload describes it."""
+
+from gpupoold.api.resources.custom_engine import CustomEngine
+from gpupoold.engines import Engine
+from gpupoold.engines.flags import Flags
+
+_NO_FLAGS = Flags("", "", "", "", "", (), {}, {}, {})
+
+
+def custom_engine(described: CustomEngine) -> Engine:
+    return Engine(
+        images={},
+        command=described.command or (),
+        user=2000,
+        port=described.port or 8000,
+        env={"USER": "engine"},  # PyTorch fails on a user without a name
+        flags=_NO_FLAGS,
+        health_path=described.health_path or "/health",
+        startup_script="",
+        pre_stop_script="",
+        load_gauges=described.load_metrics or (),
+        continues=bool(described.continues),
+        has_python=False,
+    )
