@@ -25,6 +25,7 @@ import uvloop
 from benchmarks.common import Figure, percentile, plot, report
 from gpupoold.api.names import MODEL, QoS
 from gpupoold.borrower import scripts
+from gpupoold.engines.vllm import VLLM
 from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.binaries import find_binaries
@@ -180,7 +181,7 @@ class PlainArm(Arm):
         if self._finishes:
             address = {"fieldRef": {"fieldPath": "status.podIP"}}
             container["env"] = [{"name": "POD_IP", "valueFrom": address}]
-            hook = scripts.command("await_idle", "8000", str(GRACE))
+            hook = scripts.command("await_idle", "8000", str(GRACE), *VLLM.load_gauges)
             container["lifecycle"] = {"preStop": {"exec": {"command": hook}}}
         await self.cluster.create(pod)
 

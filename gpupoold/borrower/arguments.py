@@ -14,7 +14,6 @@ def engine_arguments(start: Start, planned: Borrower, engine: Engine) -> list[st
         known.port_flag: engine.port,
         known.tensor_parallel_flag: known.tensor_parallel_only(theirs) and planned.gpus,
         known.memory_fraction_flag: start.size.memory_fraction,
-        known.shutdown_timeout_flag: not spec.image and planned.grace,  # other images may lack it
     }
     flags = [f"{flag}={value}" for flag, value in ours.items() if value and flag not in theirs]
     return [planned.model, *flags, *(spec.args or ())]

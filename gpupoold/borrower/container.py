@@ -21,7 +21,7 @@ def engine_container(start: Start, planned: Borrower, engine: Engine) -> Json:
     workload, port = start.workload, str(engine.port)
     probe = scripts.command(engine.startup_script, port, str(_PROBE_TIMEOUT - 1))
     wait = max(planned.grace - _LAST_SECONDS, 0.1)
-    hook = scripts.command(engine.pre_stop_script, port, str(wait))
+    hook = scripts.command(engine.pre_stop_script, port, str(wait), *engine.load_gauges)
     return {
         "name": "engine",
         "image": workload.spec.image or engine.images[start.size.device.vendor],

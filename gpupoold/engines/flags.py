@@ -13,7 +13,6 @@ class Flags:
     port_flag: str
     tensor_parallel_flag: str
     memory_fraction_flag: str
-    shutdown_timeout_flag: str  # lets the requests in flight finish after SIGTERM
 
     other_parallel_flags: tuple[str, ...]  # the other ways to spread a model over cards
     short_flags: Mapping[str, str]  # to their long spellings

@@ -16,7 +16,6 @@ VLLM_FLAGS = Flags(
     port_flag="--port",
     tensor_parallel_flag="--tensor-parallel-size",
     memory_fraction_flag="--gpu-memory-utilization",
-    shutdown_timeout_flag="--shutdown-timeout",
     other_parallel_flags=tuple(_OTHER_PARALLEL.values()),
     short_flags={"-tp": "--tensor-parallel-size", **_OTHER_PARALLEL},
     reserved_flags={

@@ -10,7 +10,7 @@ from gpupoold.api.start import Start
 from gpupoold.borrower.cache import cache_directory
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.borrower.record import as_borrower
-from gpupoold.borrower.scripts import await_idle, keep_cache
+from gpupoold.borrower.scripts import keep_cache
 from gpupoold.engines.vllm import VLLM
 from gpupoold.kube.client import ApiError
 from gpupoold.objects.pods import Pod, read_borrower
@@ -89,7 +89,6 @@ def test_the_engines_arguments_follow_the_size():
         "--port=8000",
         "--tensor-parallel-size=2",
         "--gpu-memory-utilization=0.5",
-        "--shutdown-timeout=30",
         "--max-model-len=8192",
     ]
 
@@ -105,8 +104,7 @@ def test_the_image_is_pinned_and_suits_the_vendor():
     assert engine()["image"] == "vllm/vllm-openai:v0.35.0"
     assert engine(None, *amd)["image"] == "vllm/vllm-openai-rocm:v0.35.0"
     own = engine(resolved(image="example.org/old:1"))
-    assert own["image"] == "example.org/old:1"
-    assert not [each for each in own["args"] if "shutdown" in each]
+    assert own == {**engine(), "image": "example.org/old:1"}
 
 
 def test_a_borrower_shows_its_effective_configuration():
@@ -132,7 +130,8 @@ def test_users_text_reaches_the_engine_as_written(text):
 
 
 def test_the_hook_waits_on_the_engines_load_gauges():
-    assert [gauge.decode() for gauge in await_idle.GAUGES] == list(VLLM.load_gauges)
+    hook = engine()["lifecycle"]["preStop"]["exec"]["command"]
+    assert hook[-4:] == ["8000", "28", *VLLM.load_gauges]
 
 
 def test_the_token_comes_from_its_secret():

@@ -128,4 +128,5 @@ def test_an_engines_load_is_bounded_and_no_request_is_missed(page):
     load = read_load(page + b"\nvllm:num_requests_waiting 1")
     assert load is None or 1 <= load <= 1e18
     with suppress(ValueError, IndexError):  # the hook then lets the engine stop
-        assert shows_load([*page.split(b"\n"), b"vllm:num_requests_waiting 1"])
+        gauges = b"vllm:num_requests_running", b"vllm:num_requests_waiting"
+        assert shows_load([*page.split(b"\n"), b"vllm:num_requests_waiting 1"], gauges)

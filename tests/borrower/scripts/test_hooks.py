@@ -1,17 +1,24 @@
 """The start-up probe and the preStop hook, run as the kubelet runs them."""
 
 import asyncio
+import io
 import socket
 import sys
+import wave
+from contextlib import AsyncExitStack
 from subprocess import PIPE
 
+import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from gpupoold.borrower import scripts
+from gpupoold.borrower.scripts import await_idle
+from tests.support import eventually
 
 LONG = 3600  # a script that waited this out would fail its test
+GAUGES = "any:running", "any:waiting"
 
 
 @pytest.fixture
@@ -31,7 +38,7 @@ async def serve():
 
 
 async def run(script, port, seconds=LONG):
-    _, *arguments = scripts.command(script, str(port), str(seconds))
+    _, *arguments = scripts.command(script, str(port), str(seconds), *GAUGES)
     child = await asyncio.create_subprocess_exec(
         sys.executable, *arguments, env={"POD_IP": "127.0.0.1"}, stderr=PIPE
     )
@@ -41,37 +48,114 @@ async def run(script, port, seconds=LONG):
 
 def page(running, waiting):
     return (
-        "# HELP vllm:num_requests_running 1\n"
-        'vllm:num_requests_running{engine="0",model_name="a} 1"} 0.0\n'
-        f'vllm:num_requests_running{{engine="1"}} {running}\n'
-        f"vllm:num_requests_waiting {waiting} 1800000000000\n"
-        'vllm:num_requests_waiting_by_reason{reason="capacity"} 7.0\n'
+        "# HELP any:running 1\n"
+        'any:running{engine="0",model_name="a} 1"} 0.0\n'
+        f'any:running{{engine="1"}} {running}\n'
+        f"any:waiting {waiting} 1800000000000\n"
+        'any:waiting_by_reason{reason="capacity"} 7.0\n'
     )
 
 
-async def test_the_hook_waits_exactly_until_no_request_runs_or_waits(serve):
-    pages = [page(2.0, 1), page(1.0, 0), page(0.0, 1), page(0.0, 0), "never asked for"]
+class Engine:
+    """Gives its `pages` in turn, and the last one for ever. It holds every POST until `go`."""
 
-    async def metrics(_):
-        return web.Response(text=pages.pop(0))
+    def __init__(self, *pages):
+        self.pages = list(pages)
+        self.posts = []
+        self.go = asyncio.Event()
 
-    assert await run("await_idle", await serve(metrics)) == (0, "")
-    assert pages == ["never asked for"]
+    async def handle(self, request):
+        if request.path == "/metrics":
+            return web.Response(text=self.pages.pop(0) if self.pages[1:] else self.pages[0])
+        if request.method == "POST":
+            self.posts.append(request.path)
+            await self.go.wait()
+        return web.Response()
 
 
-async def test_the_hook_ends_by_itself_on_an_engine_that_stays_busy(serve):
-    async def metrics(_):
-        return web.Response(text=page(1.0, 0))
+@pytest.fixture
+async def connected(serve):
+    """Starts an engine, and gives its port and a client that keeps an idle connection to it."""
+    async with AsyncExitStack() as stack:
 
-    assert await run("await_idle", await serve(metrics), 0.2) == (0, "")
+        async def connected(engine):
+            port = await serve(engine.handle)
+            connector = aiohttp.TCPConnector(keepalive_timeout=LONG)
+            client = aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector)
+            await (await (await stack.enter_async_context(client)).get("/health")).read()
+            return port, client
+
+        yield connected
 
 
-@pytest.mark.parametrize("text", ["Not Found", "vllm:num_requests_running", page("many", 0)])
-async def test_the_hook_does_not_wait_for_an_engine_that_reports_no_load(serve, text):
-    async def metrics(_):
-        return web.Response(text=text)
+async def test_the_hook_waits_exactly_until_no_request_runs_or_waits(connected):
+    idle = page(0.0, 0)
+    engine = Engine(page(2.0, 1), page(1.0, 0), page(0.0, 1), idle, idle, "never asked for")
+    engine.go.set()
+    port, _ = await connected(engine)
+    assert await run("await_idle", port) == (0, "")
+    assert engine.pages == ["never asked for"]
 
-    assert await run("await_idle", await serve(metrics)) == (0, "")
+
+async def test_the_hook_reads_the_gauges_again_after_a_step_of_the_model(connected):
+    idle = page(0.0, 0)
+    engine = Engine(idle, page(1.0, 0), idle, idle, "never asked for")
+    port, _ = await connected(engine)
+    hook = asyncio.create_task(run("await_idle", port))
+    await eventually(lambda: engine.posts, ["/v1/completions"])
+    assert len(engine.pages) == 4
+    engine.go.set()
+    assert await hook == (0, "")
+    assert engine.pages == ["never asked for"]
+
+
+async def test_the_hook_stops_waiting_for_that_step_when_the_last_client_hangs_up(connected):
+    engine = Engine(page(0.0, 0))
+    port, client = await connected(engine)
+    hook = asyncio.create_task(run("await_idle", port))
+    await eventually(lambda: engine.posts)
+    await client.close()
+    assert await hook == (0, "")
+    engine.go.set()
+
+
+async def test_the_hook_asks_nothing_of_an_engine_with_no_client_whose_gauges_may_be_stale(serve):
+    engine = Engine(page(1.0, 0), "never asked for")
+    assert await run("await_idle", await serve(engine.handle)) == (0, "")
+    assert (len(engine.pages), engine.posts) == (2, [])
+
+
+async def test_the_hook_ends_by_itself_on_an_engine_that_stays_busy(connected):
+    port, _ = await connected(Engine(page(1.0, 0)))
+    assert await run("await_idle", port, 0.2) == (0, "")
+
+
+@pytest.mark.parametrize("text", ["Not Found", "any:running", page("many", 0)])
+async def test_the_hook_does_not_wait_for_an_engine_that_reports_no_load(connected, text):
+    engine = Engine(text)
+    engine.go.set()
+    port, _ = await connected(engine)
+    assert await run("await_idle", port) == (0, "")
+
+
+def test_the_kernel_tells_who_awaits_a_reply():
+    def waiting():
+        return [waits for _, _, waits in engine.clients()]
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        engine = await_idle.Engine(*server.getsockname(), ())
+        assert waiting() == []
+        with engine.connect() as client:
+            assert waiting() == [False]
+            client.sendall(b"request")
+            with server.accept()[0] as accepted:
+                accepted.recv(7)
+                assert waiting() == [True] and engine.busy()
+                assert not await_idle.Engine("127.0.0.2", engine.port, ()).clients()
+                accepted.sendall(b"reply")
+                assert waiting() == [False]
+                while waiting() != [True]:  # until the kernel's clock has ticked
+                    client.sendall(b"another request")
 
 
 async def test_an_engine_that_is_down_or_hung_fails_the_probe_and_does_not_hold_the_hook():
@@ -87,26 +171,47 @@ async def test_an_engine_that_is_down_or_hung_fails_the_probe_and_does_not_hold_
 
 
 @pytest.mark.parametrize(
-    ("replies", "expected"),
+    ("replies", "why"),
     [
-        ({"/v1/completions": {"choices": [{"text": ","}]}}, (0, "")),
-        ({"/v1/embeddings": {"data": [{"embedding": [0.5]}]}}, (0, "")),
-        ({}, (1, "/v1/completions gave 500, /v1/embeddings gave 500")),
+        ({"/v1/completions": {"choices": [{"text": ","}]}}, ""),
+        ({"/v1/completions": 400, "/v1/embeddings": {"data": [{"embedding": [0.5]}]}}, ""),
+        ({"/v1/rerank": {"results": [{"relevance_score": 0.5}]}}, ""),
+        ({"/v1/rerank": [{"score": 0.5}]}, ""),
+        ({"/classify": {"data": [{"probs": [0.5]}]}}, ""),
+        ({"/pooling": {"data": [{"data": [[0.5]]}]}}, ""),
+        ({}, "the engine has no route that runs its model"),
         (
-            {"/v1/completions": {"choices": []}},
-            (1, "/v1/completions gave nothing, /v1/embeddings gave 500"),
+            {"/v1/completions": {"choices": []}, "/v1/rerank": [], "/classify": 500},
+            "/v1/completions gave nothing, /v1/rerank gave nothing, /classify gave 500",
         ),
     ],
 )
-async def test_the_probe_passes_only_on_a_token_or_an_embedding(serve, replies, expected):
+async def test_the_probe_passes_only_on_the_models_output(serve, replies, why):
     async def engine(request):
         if request.path == "/v1/models":
             return web.json_response({"data": [{"id": "org/chat"}]})
-        if request.path in replies and (await request.json())["model"] == "org/chat":
-            return web.json_response(replies[request.path])
-        return web.Response(status=500)
+        if isinstance(reply := replies.get(request.path, 404), int):
+            return web.Response(status=reply)
+        assert (await request.json())["model"] == "org/chat"
+        return web.json_response(reply)
 
-    assert await run("first_token", await serve(engine)) == expected
+    assert await run("first_token", await serve(engine)) == (int(bool(why)), why)
+
+
+async def test_the_probe_has_a_model_that_only_transcribes_hear_some_silence(serve):
+    async def engine(request):
+        if request.path == "/v1/models":
+            return web.json_response({"data": [{"id": "org/speech"}]})
+        if request.path != "/v1/audio/transcriptions":
+            raise web.HTTPNotFound
+        form = await request.post()
+        with form["file"].file as file, wave.open(io.BytesIO(file.read())) as sound:
+            heard.append((form["model"], sound.getnframes() / sound.getframerate()))
+        return web.json_response({"text": ""})
+
+    heard = []
+    assert await run("first_token", await serve(engine)) == (0, "")
+    assert heard == [("org/speech", 0.5)]
 
 
 @pytest.mark.parametrize(
