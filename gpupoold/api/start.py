@@ -2,6 +2,7 @@
 
 import attrs
 
+from gpupoold.api.borrower_settings import BorrowerSettings
 from gpupoold.api.names import QoS
 from gpupoold.api.priority_classes import BY_QOS, PriorityClass
 from gpupoold.api.records import Shape
@@ -58,3 +59,4 @@ class Start:
     size: Size
     closes_at: float | None  # Unix time
     priority_class: PriorityClass = attrs.Factory(lambda s: BY_QOS[s.workload.qos], takes_self=True)
+    settings: BorrowerSettings = attrs.field(factory=BorrowerSettings, kw_only=True)

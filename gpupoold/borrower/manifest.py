@@ -9,6 +9,7 @@ from gpupoold.api.start import Start
 from gpupoold.borrower.annotations import borrower_annotations
 from gpupoold.borrower.cache import add_cache
 from gpupoold.borrower.container import engine_container
+from gpupoold.borrower.network import add_network_settings
 from gpupoold.borrower.parts import mount
 from gpupoold.borrower.record import as_borrower
 from gpupoold.engines.choice import engine_of
@@ -50,6 +51,7 @@ def borrower_manifest(start: Start, now: float) -> Json:
         mount(spec, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
     if cache.enabled:
         add_cache(spec, cache, planned.model, engine)
+    add_network_settings(spec, start.settings)
     owner = {"apiVersion": names.POOL_API, "kind": "GPUPool", "name": planned.pool}
     return {
         "apiVersion": "v1",

@@ -239,6 +239,7 @@ class Core:
             lead.desired,
             lead.availability,
             self._sizer,
+            self._settings.borrowers,
             lead.reclaimer.tenants.values(),
             lead.unplaced,
             observed.set_aside,

@@ -2,6 +2,7 @@
 
 import attrs
 
+from gpupoold.api.borrower_settings import BorrowerSettings
 from gpupoold.policy.cards import Card
 from gpupoold.policy.lending.allowlist import RemoteSettings
 from gpupoold.policy.reclaim.settings import ReclaimSettings
@@ -10,6 +11,7 @@ from gpupoold.policy.state.flaps import NodeSettings
 
 @attrs.frozen
 class OperatorSettings:
+    borrowers: BorrowerSettings = attrs.Factory(BorrowerSettings)
     cards: tuple[Card, ...] = ()
     nodes: NodeSettings = attrs.Factory(NodeSettings)
     reclaim: ReclaimSettings = attrs.Factory(ReclaimSettings)

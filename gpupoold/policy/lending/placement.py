@@ -29,7 +29,8 @@ class Candidate(NamedTuple):
         name = f"{workload.name[:52].rstrip('.-')}-{suffix}"
         closes_at = snapshot.availability[pool.name].closes_at
         rank = snapshot.priorities.of_borrower(workload.qos, beside_tenant=node.gpus.tenant > 0)
-        return Start(name, workload, pool.record, node.name, size, closes_at, rank)
+        ours = snapshot.borrower_settings
+        return Start(name, workload, pool.record, node.name, size, closes_at, rank, settings=ours)
 
 
 class Placer:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 import attrs
 
+from gpupoold.api.borrower_settings import BorrowerSettings
 from gpupoold.api.start import Workload
 from gpupoold.policy.lending.availability import Availability
 from gpupoold.policy.lending.desired import Desired, SyncState
@@ -38,6 +39,7 @@ class Snapshot:
     desired: Desired
     availability: Mapping[str, Availability]  # by pool
     sizer: Sizer
+    borrower_settings: BorrowerSettings
     waiting: Collection[WaitingTenant]
     unplaced: Mapping[str, Cause]  # why the last plan left each of these workloads short
     set_aside: SetAside
