@@ -1,10 +1,30 @@
+global:
+  # A mirror, such as registry.example.com/mirror, for gpupoold's image and the engines'.
+  imageRegistry: ""
+  imagePullSecrets: []  # for gpupoold's pods and for borrowers
+
 image:
   # Build the Containerfile, push it where your nodes can pull, and name it here.
   repository: gpupoold
   tag: ""  # default: the chart's appVersion
   digest: ""  # wins over the tag
   pullPolicy: IfNotPresent
-  pullSecrets: []  # names of Secrets
+  pullSecrets: []  # names of Secrets, for gpupoold's own pods
+
+# For borrowers, the operator and the gateway. Probes and calls to borrowers never use it.
+proxy:
+  httpProxy: ""
+  httpsProxy: ""
+  # Instead of those, for URLs with a password: a Secret with the key HTTPS_PROXY, and optionally
+  # HTTP_PROXY.
+  secret: ""
+  noProxy: []  # besides localhost, .svc, .cluster.local and the API server
+# Every authority that they are to trust, in PEM. It replaces the images' own list.
+caBundle:
+  configMap: ""
+  key: ca.crt
+
+commonLabels: {}  # on every object of the chart
 
 logLevel: info
 
@@ -34,6 +54,8 @@ operator:
     syncInterval: 30s
     disconnectTimeout: 10m
   replicas: 2  # one leads, and the others stand by with warm caches
+  podDisruptionBudget: {enabled: true, maxUnavailable: 1}  # only with two or more replicas
+  serviceAccount: {annotations: {}}
   # No CPU limit: throttling would delay a reclaim.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
@@ -47,9 +69,23 @@ gateway:
   keysSecret: gpupoold-gateway-keys
   allowAnonymous: false
   service: {type: ClusterIP, port: 80, annotations: {}}
+  ingress:
+    enabled: false
+    className: ""
+    hosts: []
+    tlsSecret: ""  # a kubernetes.io/tls Secret for those hosts
+    annotations: {}  # over those that set up ingress-nginx for streaming
+  httpRoute:
+    enabled: false
+    parentRefs: []  # such as {name: public, namespace: gateways, sectionName: https}
+    hostnames: []
+    timeout: 0s  # for a whole reply. 0s is no limit, and "" leaves it to the Gateway
+    annotations: {}
   # Keep it 15 s above settings.gateway.shutdownTimeout, which is 2m by default.
   terminationGracePeriodSeconds: 135
   replicas: 2
+  podDisruptionBudget: {enabled: true, maxUnavailable: 1}  # only with two or more replicas
+  serviceAccount: {annotations: {}}
   resources:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1Gi}
@@ -78,6 +114,15 @@ networkPolicy:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
       podSelector:
         matchLabels: {app.kubernetes.io/name: prometheus}
+  # For a namespace that denies by default: adds policies for all of gpupoold's other traffic.
+  defaultDeny: false
+  clients: []  # peers that may call the gateway, such as your ingress controller. Default: any
+  hubClients: []  # and the hub
+  # Lists of egress rules. Each one that you set replaces its default, which is any address on:
+  #   dns: port 53
+  #   apiServer: ports 443 and 6443
+  #   operator, gateway, borrowers: port 443, and the ports of the URLs in these values
+  egress: {}
 
 monitoring:
   # These two need the Prometheus Operator's CRDs. `labels` are what your Prometheus selects by.

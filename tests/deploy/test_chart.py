@@ -1,7 +1,5 @@
 """What the chart renders, judged by the real API server and the real commands."""
 
-import json
-import subprocess
 import tomllib
 
 import click
@@ -13,8 +11,8 @@ from gpupoold.api.resources.crds import cluster_manifests
 from gpupoold.cli.main import main
 from gpupoold.objects.schedulers.integrations import SOURCES
 from gpupoold.sandbox.cluster import collection_of
-from tests.support import NAMESPACE, eventually, namespace, node, pool, workload
-from tests.support.chart import CHART, GATEWAY, OPERATOR
+from tests.support import eventually, namespace, node, pool, workload
+from tests.support.chart import CHART, GATEWAY, OPERATOR, of_kind, pod_of, selects
 
 REMOTE = {
     "url": "https://hub.example.com",
@@ -24,6 +22,11 @@ REMOTE = {
     "allowModels": ["Qwen/*", "*: #text"],
 }
 EVERYTHING = {
+    "global": {"imageRegistry": "mirror.example.com", "imagePullSecrets": ["mirror"]},
+    "proxy": {"httpsProxy": "http://proxy.example.com:3128", "noProxy": [".example.com"]},
+    "caBundle": {"configMap": "authorities"},
+    "commonLabels": {"cost-centre": 20260101},
+    "networkPolicy": {"defaultDeny": True},
     "image": {"digest": "sha256:" + "0" * 64, "pullSecrets": ["pull"]},
     "settings": {"gateway": {"shutdownTimeout": "1m"}},
     "overlays": ["sign-on"],
@@ -36,6 +39,9 @@ EVERYTHING = {
         "extraEnv": [{"name": "HTTPS_PROXY", "value": "http://proxy.example.com"}],
     },
     "gateway": {
+        "ingress": {"enabled": True, "hosts": ["llm.example.com"], "tlsSecret": "llm"},
+        "serviceAccount": {"annotations": {"role": "gateway"}},
+        "podDisruptionBudget": {"maxUnavailable": "50%"},
         "extraVolumes": [{"name": "fallback", "secret": {"secretName": "fallback"}}],
         "extraVolumeMounts": [{"name": "fallback", "mountPath": "/etc/fallback"}],
     },
@@ -44,36 +50,22 @@ EVERYTHING = {
     "monitoring": {"dashboard": {"enabled": True}},
 }
 OPPOSITES = {
+    "proxy": {"secret": "proxy"},
+    "networkPolicy": {
+        "defaultDeny": True,
+        "scrapers": [],
+        "clients": [{"podSelector": {}}],
+        "hubClients": [{"ipBlock": {"cidr": "192.0.2.0/24"}}],
+        "egress": {name: [] for name in ("dns", "apiServer", "operator", "gateway", "borrowers")},
+    },
     "operator": {"dryRun": True},
     "gateway": {"allowAnonymous": True},
     "hub": {"enabled": True, "tlsSecret": ""},
 }
+SELECTING = ("Deployment", "Service", "NetworkPolicy", "PodDisruptionBudget", "ServiceMonitor")
 each_variant = pytest.mark.parametrize(
     "values", [{}, EVERYTHING, OPPOSITES], ids=["defaults", "everything", "opposites"]
 )
-
-
-@pytest.fixture
-def helm(binaries):
-    def run(*arguments, values):
-        command = [binaries / "helm", *arguments, CHART, "--values=-"]
-        return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
-
-    return run
-
-
-@pytest.fixture
-def render(helm):
-    def run(values, into=NAMESPACE):
-        result = helm("template", f"--namespace={into}", values=values)
-        assert result.returncode == 0, result.stderr
-        return [each for each in yaml.load_all(result.stdout, yaml.CSafeLoader) if each]
-
-    return run
-
-
-def of_kind(manifests, *kinds):
-    return {each["metadata"]["name"]: each for each in manifests if each["kind"] in kinds}
 
 
 def rights(manifests, kind, account):
@@ -108,10 +100,6 @@ async def test_the_api_server_takes_it_all_under_restricted_pod_security(cluster
     for manifest in (*manifests, *pods):
         if "namespace" in manifest["metadata"]:  # the fixture has created the others
             await cluster.client.call("POST", collection_of(manifest), manifest, query=trial)
-
-
-def pod_of(deployment):
-    return deployment["spec"]["template"]["spec"]
 
 
 @each_variant
@@ -184,7 +172,7 @@ def test_the_operator_may_watch_every_schedulers_objects(render):
 
 def test_only_the_operator_the_gateway_and_the_scraper_reach_borrowers(render):
     manifests = render(EVERYTHING)
-    (policy,) = (each["spec"] for each in of_kind(manifests, "NetworkPolicy").values())
+    policy = of_kind(manifests, "NetworkPolicy")["gpupoold-borrowers"]["spec"]
     (rule,) = policy["ingress"]
     *ours, scraper = rule["from"]
 
@@ -223,6 +211,106 @@ def test_the_prometheus_operator_is_given_every_component_and_the_rules(render):
     assert dashboard["data"]["gpupoold.json"] == (CHART / "files/dashboard.json").read_text()
 
 
+def test_common_labels_are_on_every_object_and_pod_and_in_no_selector(render):
+    route = {"enabled": True, "parentRefs": [{"name": "public"}]}
+    monitoring = {name: {"enabled": True} for name in ("serviceMonitor", "prometheusRule")}
+    labels = {"team": "ml", "app.kubernetes.io/component": "theirs"}
+    values = EVERYTHING | {"commonLabels": labels, "monitoring": monitoring}
+    values["gateway"] = values["gateway"] | {"httpRoute": route}
+    manifests = render(values)
+    pods = {name: d["spec"].pop("template") for name, d in of_kind(manifests, "Deployment").items()}
+    assert {each["metadata"]["labels"]["team"] for each in manifests} == {"ml"}
+    assert "team" not in str([each.get("spec") for each in manifests if each["kind"] in SELECTING])
+    assert pods[GATEWAY]["metadata"]["labels"]["team"] == "ml"
+    assert pods[GATEWAY]["metadata"]["labels"]["app.kubernetes.io/component"] == "gateway"
+    assert pods[OPERATOR]["metadata"]["labels"]["team"] == "1"  # its podLabels
+
+
+def test_service_accounts_take_annotations(render):
+    accounts = of_kind(render(EVERYTHING), "ServiceAccount")
+    assert accounts[GATEWAY]["metadata"]["annotations"] == {"role": "gateway"}
+    assert "annotations" not in accounts[OPERATOR]["metadata"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "expected"),
+    [
+        ({}, [GATEWAY, OPERATOR]),
+        ({"replicas": 1}, [GATEWAY]),
+        ({"dryRun": True}, [GATEWAY]),
+        ({"podDisruptionBudget": {"enabled": False}}, [GATEWAY]),
+    ],
+)
+def test_a_budget_covers_only_a_component_with_a_replica_to_spare(render, operator, expected):
+    manifests = render({"operator": operator})
+    budgets = of_kind(manifests, "PodDisruptionBudget")
+    assert sorted(budgets) == expected
+    for name, budget in budgets.items():
+        labels = of_kind(manifests, "Deployment")[name]["spec"]["template"]["metadata"]["labels"]
+        assert budget["spec"]["maxUnavailable"] == 1
+        assert selects(budget["spec"]["selector"], labels)
+        assert not selects(budget["spec"]["selector"], labels | {MANAGED_BY: MANAGER})
+
+
+def test_the_ingress_and_the_route_are_set_up_for_streams(render):
+    nginx, hosts = "nginx.ingress.kubernetes.io/proxy-", ["llm.example.com"]
+    ingress = {"enabled": True, "className": "nginx", "hosts": hosts, "tlsSecret": "llm"}
+    ingress["annotations"] = {f"{nginx}read-timeout": 7200}
+    route = {"enabled": True, "parentRefs": [{"name": "public"}], "hostnames": hosts}
+    gateway = {"ingress": ingress, "httpRoute": route, "service": {"port": 81}}
+    manifests = render({"gateway": gateway})
+    ingress, route, service = (
+        of_kind(manifests, kind)[GATEWAY] for kind in ("Ingress", "HTTPRoute", "Service")
+    )
+    assert ingress["metadata"]["annotations"] == {
+        f"{nginx}buffering": "off",
+        f"{nginx}request-buffering": "off",
+        f"{nginx}read-timeout": "7200",
+        f"{nginx}send-timeout": "3600",
+        f"{nginx}body-size": "0",
+    }
+    assert ingress["spec"]["tls"] == [{"secretName": "llm", "hosts": hosts}]
+    (port,), (rule,) = service["spec"]["ports"], route["spec"]["rules"]
+    (path,) = ingress["spec"]["rules"][0]["http"]["paths"]
+    assert path["backend"]["service"] == {"name": GATEWAY, "port": {"name": port["name"]}}
+    assert [(each["name"], each["port"]) for each in rule["backendRefs"]] == [(GATEWAY, 81)]
+    assert rule["timeouts"] == {"request": "0s"}
+    untimed = render({"gateway": gateway}, "--set=gateway.httpRoute.timeout=")
+    assert "timeouts" not in of_kind(untimed, "HTTPRoute")[GATEWAY]["spec"]["rules"][0]
+
+
+@pytest.mark.parametrize("flag", ["--set", "--set-json"], ids=["as an integer", "as a float"])
+def test_a_whole_number_is_taken_as_its_digits(render, flag):
+    names = ["image.tag", "commonLabels.a", "operator.controlPlane.clusterName"]
+    names += [f"operator.{each}.b" for each in ("podLabels", "podAnnotations", "nodeSelector")]
+    names += [f"operator.{each}[0].value" for each in ("extraEnv", "tolerations")]
+    names += ["gateway.service.annotations.b", "monitoring.dashboard.labels.b"]
+    manifests = render(EVERYTHING, "--set=image.digest=", *(f"{flag}={n}=20260101" for n in names))
+    template = of_kind(manifests, "Deployment")[OPERATOR]["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    assert container["image"] == "mirror.example.com/gpupoold:20260101"
+    assert "--cluster-name=20260101" in container["args"]
+    assert {
+        template["metadata"]["labels"]["a"],
+        template["metadata"]["labels"]["b"],
+        template["metadata"]["annotations"]["b"],
+        template["spec"]["nodeSelector"]["b"],
+        template["spec"]["tolerations"][0]["value"],
+        container["env"][0]["value"],
+        of_kind(manifests, "Service")[GATEWAY]["metadata"]["annotations"]["b"],
+        of_kind(manifests, "ConfigMap")["gpupoold-monitoring"]["metadata"]["labels"]["b"],
+    } == {"20260101"}
+
+
+def test_it_renders_without_the_defaults_that_reuse_values_leaves_out(render):
+    newer = ["global", "proxy", "caBundle", "commonLabels", "gateway.ingress", "gateway.httpRoute"]
+    newer += [f"networkPolicy.{each}" for each in ("defaultDeny", "clients", "egress")]
+    for component in ("operator", "gateway"):
+        newer += [f"{component}.podDisruptionBudget", f"{component}.serviceAccount"]
+    manifests = render({}, *(f"--set={name}=null" for name in newer))
+    assert of_kind(manifests, "Deployment") == of_kind(render({}), "Deployment")
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -235,6 +323,21 @@ def test_the_prometheus_operator_is_given_every_component_and_the_rules(render):
         ({"gateway": {"podLabels": {MANAGED_BY: MANAGER}}}, MANAGED_BY),
         ({"hub": {"replicas": 2}}, "replicas"),
         ({"networkPolicy": {"scrapers": [{}]}}, "scrapers"),
+        ({"networkPolicy": {"defaultDeny": True, "enabled": False}}, "networkPolicy.enabled"),
+        ({"networkPolicy": {"egress": {"borrowers": [{"too": []}]}}}, "too"),
+        ({"networkPolicy": {"defaultDeny": True}, "proxy": {"secret": "a"}}, "egress.operator"),
+        ({"global": {"imageRegistry": "https://mirror.example.com"}}, "imageRegistry"),
+        ({"proxy": {"secret": "a", "httpProxy": "http://proxy.example.com"}}, "proxy.httpProxy"),
+        ({"commonLabels": {MANAGED_BY: MANAGER}}, "managed-by"),
+        ({"gateway": {"podDisruptionBudget": {"maxUnavailable": 0}}}, "maxUnavailable"),
+        ({"gateway": {"podDisruptionBudget": {"maxUnavailable": "0%"}}}, "maxUnavailable"),
+        ({"gateway": {"ingress": {"enabled": True}}}, "gateway.ingress.hosts"),
+        ({"gateway": {"httpRoute": {"enabled": True}}}, "gateway.httpRoute.parentRefs"),
+        ({"gateway": {"ingress": {"annotations": {"buffering": False}}}}, "buffering"),
+        ({"image": {"tag": 1.10}}, "image.tag was read as 1.1"),
+        ({"image": {"tag": 1234e56}}, "image.tag was read as"),  # the start of a commit's hash
+        ({"commonLabels": {"version": 1.10}}, "commonLabels.version was read as 1.1"),
+        ({"gateway": {"extraEnv": [{"name": "A", "value": False}]}}, "gateway.extraEnv[0].value"),
         ({"settings": {"gatewya": {}}}, "gatewya"),
     ],
 )

@@ -20,3 +20,19 @@ def rbac_manifests(binaries, *values):
     command += ["--show-only", "templates/rbac.yaml", *(f"--set={value}" for value in values)]
     rendered = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
     return [document for document in yaml.safe_load_all(rendered) if document]
+
+
+def of_kind(manifests, *kinds):
+    return {each["metadata"]["name"]: each for each in manifests if each["kind"] in kinds}
+
+
+def pod_of(deployment):
+    return deployment["spec"]["template"]["spec"]
+
+
+def selects(selector, labels):
+    """Whether a label selector matches. The chart's only operator is NotIn."""
+    expressions = selector.get("matchExpressions", ())
+    assert all(each["operator"] == "NotIn" for each in expressions)
+    excluded = any(labels.get(each["key"]) in each["values"] for each in expressions)
+    return selector.get("matchLabels", {}).items() <= labels.items() and not excluded

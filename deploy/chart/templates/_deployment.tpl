@@ -10,7 +10,20 @@ secretSettings.
 {{- $own := fromYaml .own -}}
 {{- with $own.Error }}{{ fail . }}{{ end -}}
 {{- $image := $values.image -}}
-{{- $version := $image.digest | empty | ternary (printf ":%s" ($image.tag | default .root.Chart.AppVersion)) (printf "@%s" $image.digest) -}}
+{{- $podLabels := include "gpupoold.textMap" (list $chosen.podLabels (print .component ".podLabels")) -}}
+{{- $env := include "gpupoold.textValues" (list $chosen.extraEnv (print .component ".extraEnv")) | fromYamlArray -}}
+{{- /* The hub calls nobody. */ -}}
+{{- $calls := ne .component "hub" -}}
+{{- $caBundle := and $calls ($values.caBundle).configMap -}}
+{{- if $calls -}}
+{{- $variables := include "gpupoold.networkVariables" .root | fromYaml -}}
+{{- range $env }}{{ $_ := unset $variables (toString .name | upper) }}{{ end -}}
+{{- range $name, $source := $variables -}}
+{{- range hasSuffix "_PROXY" $name | ternary (list $name (lower $name)) (list $name) -}}
+{{- $env = append $env (merge (dict "name" .) $source) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "gpupoold.metadata" $this | nindent 2 }}
@@ -29,10 +42,12 @@ spec:
     matchLabels: {{- include "gpupoold.selector" $this | nindent 6 }}
   template:
     metadata:
-      labels: {{- merge (include "gpupoold.labels" $this | fromYaml) ($chosen.podLabels | default dict) | toYaml | nindent 8 }}
+      labels: {{- include "gpupoold.labels" (append $this $podLabels) | nindent 8 }}
       annotations:
-        checksum/settings: {{ get $values.settings .component | toJson | sha256sum }}
-        {{- with $chosen.podAnnotations }}{{ toYaml . | nindent 8 }}{{ end }}
+        checksum/settings: {{ get (include "gpupoold.settings" .root | fromYaml) .component | toJson | sha256sum }}
+        {{- if $chosen.podAnnotations }}
+        {{- include "gpupoold.textMap" (list $chosen.podAnnotations (print .component ".podAnnotations")) | nindent 8 }}
+        {{- end }}
     spec:
       {{- if eq .component "hub" }}
       automountServiceAccountToken: false
@@ -45,13 +60,19 @@ spec:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
         {{- with $values.podSecurityContext }}{{ toYaml . | nindent 8 }}{{ end }}
-      {{- with $image.pullSecrets }}
+      {{- with concat (include "gpupoold.globalPullSecrets" .root | fromYamlArray) ($image.pullSecrets | default list) | uniq }}
       imagePullSecrets:
         {{- range . }}
         - name: {{ quote . }}
         {{- end }}
       {{- end }}
-      {{- with pick $chosen "priorityClassName" "nodeSelector" "tolerations" "affinity" "terminationGracePeriodSeconds" }}
+      {{- if $chosen.nodeSelector }}
+      nodeSelector: {{- include "gpupoold.textMap" (list $chosen.nodeSelector (print .component ".nodeSelector")) | nindent 8 }}
+      {{- end }}
+      {{- if $chosen.tolerations }}
+      tolerations: {{- include "gpupoold.textValues" (list $chosen.tolerations (print .component ".tolerations")) | nindent 8 }}
+      {{- end }}
+      {{- with pick $chosen "priorityClassName" "affinity" "terminationGracePeriodSeconds" }}
       {{- toYaml . | nindent 6 }}
       {{- end }}
       topologySpreadConstraints:
@@ -62,7 +83,7 @@ spec:
             matchLabels: {{- include "gpupoold.selector" $this | nindent 14 }}
       containers:
         - name: {{ .component }}
-          image: {{ print $image.repository $version | quote }}
+          image: {{ include "gpupoold.image" .root | quote }}
           imagePullPolicy: {{ $image.pullPolicy }}
           args:
             {{- toYaml $own.args | nindent 12 }}
@@ -70,7 +91,7 @@ spec:
             - --config-dir=/etc/gpupoold/settings
             - --log-level={{ $values.logLevel }}
             {{- with $chosen.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
-          {{- with $chosen.extraEnv }}
+          {{- with $env }}
           env: {{- toYaml . | nindent 12 }}
           {{- end }}
           ports:
@@ -100,6 +121,9 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: settings, mountPath: /etc/gpupoold/settings, readOnly: true}
+            {{- if $caBundle }}
+            - {name: gpupoold-ca, mountPath: /etc/gpupoold/ca, readOnly: true}
+            {{- end }}
             {{- with $own.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
             {{- with $chosen.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
@@ -113,6 +137,12 @@ spec:
               {{- with $own.secretSettings }}
               - secret: {name: {{ quote . }}}
               {{- end }}
+        {{- with $caBundle }}
+        - name: gpupoold-ca
+          configMap:
+            name: {{ quote . }}
+            items: [{key: {{ $values.caBundle.key | default "ca.crt" | quote }}, path: ca.crt}]
+        {{- end }}
         {{- with $own.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
         {{- with $chosen.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---
@@ -135,9 +165,7 @@ apiVersion: v1
 kind: Service
 metadata:
   {{- include "gpupoold.metadata" $this | nindent 2 }}
-  {{- with .annotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+  {{- include "gpupoold.annotations" (list .annotations (print $.component ".service.annotations")) | nindent 2 }}
 spec:
   type: {{ .type }}
   selector: {{- include "gpupoold.selector" $this | nindent 4 }}

@@ -1,13 +1,13 @@
 {{- define "gpupoold.monitoringMetadata" -}}
-{{- $metadata := include "gpupoold.metadata" (list (first .) "monitoring") | fromYaml -}}
-{{ merge $metadata (pick (last .) "labels") | toYaml }}
+{{- $labels := list (get (first .).Values.monitoring (last .)).labels (print "monitoring." (last .) ".labels") -}}
+{{ include "gpupoold.metadata" (list (first .) "monitoring" (include "gpupoold.textMap" $labels)) }}
 {{- end }}
 
 {{- with .Values.monitoring.serviceMonitor }}
 {{- if .enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata: {{- include "gpupoold.monitoringMetadata" (list $ .) | nindent 2 }}
+metadata: {{- include "gpupoold.monitoringMetadata" (list $ "serviceMonitor") | nindent 2 }}
 spec:
   selector:
     matchLabels: {app.kubernetes.io/name: gpupoold}
@@ -21,7 +21,7 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-metadata: {{- include "gpupoold.monitoringMetadata" (list $ .) | nindent 2 }}
+metadata: {{- include "gpupoold.monitoringMetadata" (list $ "prometheusRule") | nindent 2 }}
 spec: {{- $.Files.Get "files/alerts.yaml" | nindent 2 }}
 {{- end }}
 {{- end }}
@@ -31,7 +31,7 @@ spec: {{- $.Files.Get "files/alerts.yaml" | nindent 2 }}
 ---
 apiVersion: v1
 kind: ConfigMap
-metadata: {{- include "gpupoold.monitoringMetadata" (list $ .) | nindent 2 }}
+metadata: {{- include "gpupoold.monitoringMetadata" (list $ "dashboard") | nindent 2 }}
 data:
   gpupoold.json: | {{- $.Files.Get "files/dashboard.json" | nindent 4 }}
 {{- end }}

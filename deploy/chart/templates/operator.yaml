@@ -9,7 +9,7 @@ args:
 {{- if .url }}
   - {{ print "--control-plane-url=" .url | quote }}
   - --control-plane-token-file=/etc/gpupoold/control-plane/token
-  - {{ print "--cluster-name=" .clusterName | quote }}
+  - {{ print "--cluster-name=" (include "gpupoold.text" (list .clusterName "operator.controlPlane.clusterName")) | quote }}
   - --sync-interval={{ .syncInterval }}
   - --disconnect-timeout={{ .disconnectTimeout }}
   {{- range .allowModels }}

@@ -3,7 +3,9 @@
 {{- $writes := not .Values.operator.dryRun }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "gpupoold.metadata" $operator | nindent 2 }}
+metadata:
+  {{- include "gpupoold.metadata" $operator | nindent 2 }}
+  {{- include "gpupoold.annotations" (list (.Values.operator.serviceAccount).annotations "operator.serviceAccount.annotations") | nindent 2 }}
 ---
 # Outside its namespace the operator can write nothing but the status of its own resources.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -56,7 +58,9 @@ rules:
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "gpupoold.metadata" $gateway | nindent 2 }}
+metadata:
+  {{- include "gpupoold.metadata" $gateway | nindent 2 }}
+  {{- include "gpupoold.annotations" (list (.Values.gateway.serviceAccount).annotations "gateway.serviceAccount.annotations") | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
