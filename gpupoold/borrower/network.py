@@ -21,18 +21,20 @@ def add_network_settings(spec: Json, settings: BorrowerSettings) -> None:
     """Call this last: it covers every container, and keeps whatever one already sets."""
     for name in settings.image_pull_secrets:
         _add(spec, "imagePullSecrets", {"name": name})
+    for source in (each["image"] for each in spec.get("volumes", ()) if "image" in each):
+        source["reference"] = _mirrored(source["reference"], settings.image_registry)
     for container in (*spec.get("initContainers", ()), *spec["containers"]):
-        if settings.image_registry and not _names_registry(container["image"]):
-            container["image"] = f"{settings.image_registry}/{container['image']}"
+        container["image"] = _mirrored(container["image"], settings.image_registry)
         _add_proxy(container, settings.proxy)
         if settings.ca_bundle:
             _add_ca_bundle(spec, container, settings.ca_bundle)
 
 
-def _names_registry(image: str) -> bool:
-    """As container runtimes tell a host from the first part of a Docker Hub name."""
+def _mirrored(image: str, registry: str | None) -> str:
+    # This is how container runtimes tell a host from the first part of a name on Docker Hub.
     first, slash, _ = image.partition("/")
-    return bool(slash) and (first == "localhost" or "." in first or ":" in first)
+    names_registry = slash and (first == "localhost" or "." in first or ":" in first)
+    return f"{registry}/{image}" if registry and not names_registry else image
 
 
 def _add_proxy(container: Json, proxy: Proxy) -> None:
