@@ -578,10 +578,25 @@ spec:
             type: object
             properties:
               model:
-                description: The model to serve, and the name that clients ask for.
+                description: A Hugging Face repository, a path in the pod, or an s3://, gs:// or az://
+                  URL.
                 type: string
                 maxLength: 253
                 pattern: ^([A-Za-z0-9/][-A-Za-z0-9_./:@+]*)$
+                x-kubernetes-validations:
+                - rule: '!self.matches(r''://([^/]*|[^/]*:.*)@'')'
+                  message: 'must not hold credentials: give them to the engine as variables from a Secret'
+              servedNames:
+                description: 'The names that clients ask for. Default: model.'
+                type: array
+                items:
+                  type: string
+                  maxLength: 253
+                  pattern: ^([A-Za-z0-9/][-A-Za-z0-9_./:@+]*)$
+                  x-kubernetes-validations:
+                  - rule: '!self.matches(r''://([^/]*|[^/]*:.*)@'')'
+                    message: 'must not hold credentials: give them to the engine as variables from a Secret'
+                maxItems: 32
               replicas:
                 description: 'The most replicas over all pools, as idle GPUs allow. Default: 1.'
                 type: integer
@@ -901,6 +916,11 @@ spec:
               model:
                 description: What it serves, once its profile is merged in.
                 type: string
+              servedNames:
+                description: The names that clients ask for, unless that is only model.
+                type: array
+                items:
+                  type: string
               replicas:
                 description: Borrowers that are not draining.
                 type: integer
@@ -1005,10 +1025,25 @@ spec:
             type: object
             properties:
               model:
-                description: The model to serve, and the name that clients ask for.
+                description: A Hugging Face repository, a path in the pod, or an s3://, gs:// or az://
+                  URL.
                 type: string
                 maxLength: 253
                 pattern: ^([A-Za-z0-9/][-A-Za-z0-9_./:@+]*)$
+                x-kubernetes-validations:
+                - rule: '!self.matches(r''://([^/]*|[^/]*:.*)@'')'
+                  message: 'must not hold credentials: give them to the engine as variables from a Secret'
+              servedNames:
+                description: 'The names that clients ask for. Default: model.'
+                type: array
+                items:
+                  type: string
+                  maxLength: 253
+                  pattern: ^([A-Za-z0-9/][-A-Za-z0-9_./:@+]*)$
+                  x-kubernetes-validations:
+                  - rule: '!self.matches(r''://([^/]*|[^/]*:.*)@'')'
+                    message: 'must not hold credentials: give them to the engine as variables from a Secret'
+                maxItems: 32
               replicas:
                 description: 'The most replicas over all pools, as idle GPUs allow. Default: 1.'
                 type: integer

@@ -15,7 +15,10 @@ WORKLOAD_LABEL = "gpupoold.dev/workload"
 LEND_LABEL = "gpupoold.dev/lend"
 
 PAUSED = "gpupoold.dev/paused"
-MODEL = "gpupoold.dev/model"
+MODEL = "gpupoold.dev/model"  # the first served name, which is all that older gateways read
+# These two are absent where MODEL says it all.
+SOURCE = "gpupoold.dev/model-source"  # spec.model
+SERVED_NAMES = "gpupoold.dev/served-names"  # JSON: each name, and what to ask the engine for
 NODE = "gpupoold.dev/node"
 RESOURCE = "gpupoold.dev/resource"
 REVISION = "gpupoold.dev/revision"

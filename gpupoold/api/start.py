@@ -1,5 +1,7 @@
 """A workload with every default applied, and the decision to start one replica of it."""
 
+from collections.abc import Mapping
+
 import attrs
 
 from gpupoold.api.borrower_settings import BorrowerSettings
@@ -16,7 +18,9 @@ class Workload:
     spec: WorkloadSpec  # merged with its profile, with no defaults
     # Changes exactly when borrowers must be replaced: never with replicas, never with an upgrade.
     revision: str
-    model: str
+    model: str  # where the weights come from
+    # Each name that clients ask for, and the engine's for it. The spec decides them.
+    served_names: Mapping[str, str] = attrs.field(eq=False)
     replicas: int
     pool: str | None
     qos: QoS

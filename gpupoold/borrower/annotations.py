@@ -14,8 +14,12 @@ def borrower_annotations(start: Start, planned: Borrower) -> dict[str, str]:
     workload, size, device = start.workload, start.size, start.size.device
     allocation = unstructure(size.allocation) if size.allocation else {"gpus": size.gpus}
     resources = workload.spec.resources
+    served = dict(planned.served_names)
+    first = next(iter(served), "")
     annotations = {
-        names.MODEL: planned.model,
+        names.MODEL: first,
+        names.SOURCE: planned.model != first and planned.model,
+        names.SERVED_NAMES: served != {first: first} and served and json.dumps(served),
         names.REVISION: planned.revision,
         names.NODE: planned.node,
         names.RESOURCE: planned.resource,

@@ -38,6 +38,7 @@ def as_borrower(start: Start, wall: float) -> Borrower:
         pool_uid=pool.uid,
         workload=workload.name,
         model=workload.model,
+        served_names=workload.served_names,
         revision=workload.revision,
         priority=start.priority_class.value,
         node=start.node,

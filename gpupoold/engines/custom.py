@@ -4,7 +4,7 @@ from gpupoold.api.resources.custom_engine import CustomEngine
 from gpupoold.engines import Engine
 from gpupoold.engines.flags import Flags
 
-_NO_FLAGS = Flags("", "", "", "", "", (), {}, {}, {})
+_NO_FLAGS = Flags()
 
 
 def custom_engine(described: CustomEngine) -> Engine:

@@ -1,7 +1,8 @@
 """SGLang's server."""
 
 from gpupoold.engines import CUDA_13, Engine, Needs
-from gpupoold.engines.vllm_flags import PORT, VLLM_FLAGS
+from gpupoold.engines.sglang_flags import SGLANG_FLAGS
+from gpupoold.engines.vllm_flags import PORT
 
 SGLANG = Engine(
     images={"nvidia": "lmsysorg/sglang:v0.5.23", "amd": "lmsysorg/sglang:v0.5.23-rocm10-mi30x"},
@@ -13,7 +14,7 @@ SGLANG = Engine(
         # Or each probe of /health would generate a token, and take a second at least.
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "false",
     },
-    flags=VLLM_FLAGS,
+    flags=SGLANG_FLAGS,
     health_path="/health",
     startup_script="first_token",
     pre_stop_script="await_idle",

@@ -14,6 +14,7 @@ from gpupoold.kube.wire import Condition, Meta, Owner, Wire
 from gpupoold.objects.bounds import MAX_CLAIMS, within_bounds
 from gpupoold.objects.schedulers.integrations import read_annotations
 from gpupoold.objects.schedulers.tensorfusion import is_over_quota
+from gpupoold.objects.served_names import read_model, read_served_names
 from gpupoold.objects.shapes import (
     ContainerResourceStatus,
     PodSpec,
@@ -100,7 +101,8 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         pool=pool.name,
         pool_uid=pool.uid,
         workload=meta.labels[names.WORKLOAD_LABEL] if _is_labelled(meta) else "",
-        model=meta.annotations.get(names.MODEL, ""),
+        model=read_model(meta.annotations),
+        served_names=read_served_names(meta.annotations),
         revision=meta.annotations.get(names.REVISION, ""),
         priority=pod.spec.priority,
         node=pod.spec.node_name or meta.annotations.get(names.NODE, ""),

@@ -191,7 +191,7 @@ class Borrower:
     pool: str
     pool_uid: str
     workload: str
-    model: str
+    model: str  # where the weights come from
     revision: str
     priority: int
     node: str  # where it runs, or is pinned to
@@ -201,6 +201,8 @@ class Borrower:
     grace: int
     asked_grace: int = attrs.Factory(lambda self: self.grace, takes_self=True)
     closes_at: float | None = None  # Unix time
+    # Each name that clients ask for, and the engine's for it.
+    served_names: Mapping[str, str] = attrs.field(eq=_items)
     bound: bool = False
     address: str = ""  # HOST:PORT of the engine, once the pod has an IP
     ready: bool = False
@@ -213,6 +215,10 @@ class Borrower:
     preempted: bool = False  # the scheduler marked it as a victim
     deleting: bool = False
     gpus: int = attrs.field(init=False)  # a plan reads it several times for every borrower
+
+    @served_names.default
+    def _served_names(self) -> Mapping[str, str]:
+        return {self.model: self.model} if self.model else {}
 
     @gpus.default
     def _gpus(self) -> int:

@@ -79,6 +79,9 @@ class WorkloadStatus:
     observed_generation: Annotated[int, "The generation that this describes."]
     selector: Annotated[str, "Selects its borrowers, for autoscalers."]
     model: Annotated[str | None, "What it serves, once its profile is merged in."] = None
+    served_names: Annotated[
+        tuple[str, ...] | None, "The names that clients ask for, unless that is only model."
+    ] = None
     replicas: Annotated[int, "Borrowers that are not draining."] = 0
     ready_replicas: Annotated[int, "Those that serve requests."] = 0
     updated_replicas: Annotated[int, "Those that run the current spec."] = 0

@@ -3,6 +3,7 @@
 An unset field is None, because defaults apply only after a workload is merged with its profile.
 """
 
+import re
 from enum import Enum, auto
 from typing import Annotated, ClassVar, Literal
 
@@ -27,6 +28,25 @@ _Tflops = Annotated[
         expects='a number such as 120 or "62.5"',
         minimum=0,
         maximum=999_999,
+    ),
+]
+
+# A URL's user and password. A password can hold a slash.
+CREDENTIALS = "://([^/]*|[^/]*:.*)@"
+_Model = Annotated[
+    str,
+    Field(
+        pattern="[A-Za-z0-9/][-A-Za-z0-9_./:@+]*",  # the engine must not take it for a flag
+        expects="a model's name such as Qwen/Qwen3-32B-FP8",
+        max_size=253,
+        secret=True,  # a signed URL fails the pattern
+        rules=(
+            Rule(
+                "must not hold credentials: give them to the engine as variables from a Secret",
+                lambda self: not re.search(CREDENTIALS, self),
+                f"!self.matches(r'{CREDENTIALS}')",
+            ),
+        ),
     ),
 ]
 
@@ -141,13 +161,15 @@ class WorkloadSpec:
     """Every field must declare one `OnChange` and one `Hub`, which cover all that it holds."""
 
     model: Annotated[
-        str | None,
-        "The model to serve, and the name that clients ask for.",
-        Field(
-            pattern="[A-Za-z0-9/][-A-Za-z0-9_./:@+]*",  # the engine must not take it for a flag
-            expects="a model's name such as Qwen/Qwen3-32B-FP8",
-            max_size=253,
-        ),
+        _Model | None,
+        "A Hugging Face repository, a path in the pod, or an s3://, gs:// or az:// URL.",
+        OnChange.REPLACE,
+        Hub.RESTRICTED,
+    ] = None
+    served_names: Annotated[
+        tuple[_Model, ...] | None,
+        "The names that clients ask for. Default: model.",
+        Field(max_size=32),
         OnChange.REPLACE,
         Hub.RESTRICTED,
     ] = None

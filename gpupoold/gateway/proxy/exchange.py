@@ -232,7 +232,8 @@ class Exchange:
         cost = cost_of_copying(4 * stream.size)  # of decoding and encoding the text so far
         await pacer.admit(cost + _COST_OF_SENDING)
         progress = stream.progress()
-        body = self.request.upstream_body(progress, upstream.model, upstream.continues)
+        model = upstream.own_name(self.request.model)
+        body = self.request.upstream_body(progress, model, upstream.continues)
         has_reasoned = bool(progress and progress.reasoning)
         del progress  # a copy of the text, which is not counted
         await attempt.send(self._context.session, self.request.protocol.route, body)

@@ -48,10 +48,10 @@ class StallMonitor:
             while True:
                 await asyncio.sleep(self._tick)
                 quiet = self._tick_all()
-                for model, replica in self._context.router.replicas():
+                for _, replica in self._context.router.replicas():
                     if (replica in quiet or not replica.reachable) and replica not in self._probing:
                         self._probing.add(replica)
-                        probes.create_task(self._probe(model, replica))
+                        probes.create_task(self._probe(replica))
 
     def _tick_all(self) -> set[Upstream]:
         """Returns those that are quiet. A variable in `run` would keep a request after its end."""
@@ -67,7 +67,7 @@ class StallMonitor:
             if exchange.attempt and exchange.attempt.upstream.evacuating:
                 exchange.check()
 
-    async def _probe(self, model: str, replica: Upstream) -> None:
+    async def _probe(self, replica: Upstream) -> None:
         url = replica.url.removesuffix("/v1") + "/health"
         try:
             async with asyncio.timeout(self._context.settings.stall_timeout):
@@ -78,6 +78,6 @@ class StallMonitor:
         if healthy != replica.reachable:
             log.info("an engine's health changed", target=replica.name, healthy=healthy)
             replica.reachable = healthy
-            self._context.router.notify(model)
+            self._context.router.replica_changed(replica)
         await asyncio.sleep((_PROBE_TICKS - 1) * self._tick)
         self._probing.remove(replica)

@@ -91,7 +91,7 @@ class RetryState:
         if isinstance(error, Unreachable) and upstream.is_replica:
             self._failed_at[upstream] = time.monotonic()
             upstream.reachable = False
-            self._router.notify(self._stream.request.model)
+            self._router.replica_changed(upstream)
         else:
             self.stalled(upstream)
         # The gateway that sent a local request retries it too, and the counts would multiply.

@@ -3,6 +3,7 @@
 from functools import partial
 
 from gpupoold.api import names
+from gpupoold.engines.names import served_names
 from gpupoold.gateway.routing.router import Router
 from gpupoold.kube.client import Client, path_of
 from gpupoold.kube.informer import Informer
@@ -24,7 +25,7 @@ class Discovery:
             client,
             path_of(names.WORKLOAD_API, "inferenceworkloads", namespace),
             CustomObject,
-            _model_of,
+            _names_of,
             router.workload_changed,
             optional=True,
         )
@@ -40,8 +41,10 @@ class Discovery:
         return f"borrowers are not listed yet: {self._borrowers.error or 'starting'}"
 
 
-def _model_of(wire: CustomObject) -> str | None:
-    """A model that its profile names is known only from the operator's status."""
+def _names_of(wire: CustomObject) -> tuple[str, ...]:
+    """What a profile adds is known only from the operator's status."""
     workload = read_workload(wire)
-    resolved = workload.status.get("model")
-    return workload.spec.model or (resolved if isinstance(resolved, str) else None)
+    status, own = workload.status, tuple(served_names(workload.spec))
+    if not workload.spec.profile:
+        return own
+    return tuple(status.get("servedNames") or own or filter(None, [status.get("model")]))

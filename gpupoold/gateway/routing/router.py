@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import suppress
 
 from gpupoold.api.records import Borrower
@@ -72,26 +72,45 @@ class Router:
             waiter.set()
         self.on_change(model)
 
-    def workload_changed(self, old_model: str | None, new_model: str | None) -> None:
-        if new_model:
-            self._declared[new_model] += 1
-            self._on_model(new_model)
-        if old_model:
-            self._declared -= Counter([old_model])
+    def replica_changed(self, replica: Upstream) -> None:
+        for model in replica.served_names:
+            self.notify(model)
+
+    def workload_changed(self, old: Collection[str] | None, new: Collection[str] | None) -> None:
+        """Takes the names that it declared, and those that it declares now."""
+        for model in new or ():
+            self._declared[model] += 1
+            self._on_model(model)
+        for model in old or ():
+            self._declared[model] -= 1
+            if not self._declared[model]:
+                del self._declared[model]
 
     def borrower_changed(self, old: Borrower | None, new: Borrower | None) -> None:
-        if old and old.model and (not new or new.model != old.model):
-            replica = self._replicas[old.model].pop(old.uid)
-            replica.draining = replica.gone = True
-            if not self._replicas[old.model]:
-                del self._replicas[old.model]
-                self._last_seen = {m: at for m, at in self._last_seen.items() if self.knows(m)}
-                self._last_seen[old.model] = time.time()
-            self.notify(old.model)
-        if new and new.model:
-            replica = self._replicas[new.model].setdefault(new.uid, Upstream(new.name, ""))
+        if old and (not new or new.served_names != old.served_names):
+            self._remove(old)
+        if new and new.served_names:
+            # One record under all its names, which so share its load and its health.
+            known = self._replicas[next(iter(new.served_names))].get(new.uid)
+            replica = known or Upstream(new.name, "", served_names=new.served_names)
             replica.url = f"http://{new.address}/v1"
             replica.ready = new.ready and bool(new.address)
             replica.draining = new.deleting or new.preempted or new.failed
-            self._on_model(new.model)
-            self.notify(new.model)
+            for model in new.served_names:
+                self._replicas[model][new.uid] = replica
+                self._on_model(model)
+            self.replica_changed(replica)
+
+    def _remove(self, borrower: Borrower) -> None:
+        unserved = []
+        for model in borrower.served_names:
+            replica = self._replicas[model].pop(borrower.uid)
+            replica.draining = replica.gone = True
+            if not self._replicas[model]:
+                del self._replicas[model]
+                unserved.append(model)
+        if unserved:
+            self._last_seen = {m: at for m, at in self._last_seen.items() if self.knows(m)}
+            self._last_seen |= dict.fromkeys(unserved, time.time())
+        for model in borrower.served_names:
+            self.notify(model)

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import attrs
 
@@ -11,6 +11,8 @@ class Upstream:
     url: str  # of the API, with its /v1
     is_replica: bool = True
     model: str | None = None  # its own name for the model, if that differs
+    # A replica's: each name that clients ask for, and the engine's for it.
+    served_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
     continues: bool = True  # it has vLLM's extensions, so it can continue a stream
     key: Callable[[], str] = str
     ready: bool = True
@@ -20,6 +22,11 @@ class Upstream:
     suspect_until: float = 0  # after a failure, any other upstream is preferred until then
     load: int = 0  # this gateway's open requests to it, weighted by size
     last_used: float = 0
+
+    def own_name(self, model: str) -> str | None:
+        """What to ask it for in place of the client's `model`, if that differs."""
+        own = self.model or self.served_names.get(model)
+        return None if own == model else own
 
     @property
     def evacuating(self) -> bool:

@@ -1,28 +1,96 @@
-"""Refuses arguments and variables with which the engine cannot work in a borrower's pod."""
+"""Judges the arguments and variables that a workload gives its engine.
 
+What cannot work in a borrower's pod is refused, and what works at a cost is for `validate` to
+name. No message quotes a value, which may be a token.
+"""
+
+import math
 from collections.abc import Iterator
 
 from gpupoold.api.resources.workload import WorkloadSpec
-from gpupoold.engines.flags import Flags
+from gpupoold.engines.flags import ONE_NODE, Flags
+from gpupoold.engines.names import adapter_names, base_names, is_in_object_store
+from gpupoold.engines.parser import Parsed
 
 _RESERVED_ENV = {
     "POD_IP": "the probe and the preStop hook need it",
     "NVIDIA_VISIBLE_DEVICES": "it would hand the engine tenants' GPUs",
 }
+_MOST_CARDS = 9999  # so that a message stays short
 
 
 def argument_contradictions(spec: WorkloadSpec, engine: Flags) -> Iterator[tuple[str, str]]:
-    flags, reserved = engine.flags_in(spec.args), dict(engine.reserved_flags)
+    parsed, reserved = engine.parser.parse(spec.args), dict(engine.reserved_flags)
     if spec.resources and spec.resources.vram and spec.resources.vram.limit:
+        reserved |= dict.fromkeys(engine.memory_overrides, "it overrides spec.resources.vram.limit")
         reserved[engine.memory_fraction_flag] = "it follows spec.resources.vram.limit"
-    for flag, why in reserved.items():
-        if flag in flags:
-            yield "args", f"{flag} is not allowed: {why}"
-    counts = {str(each.gpus) for each in spec.allocations or ()} or {str(spec.gpus or 1)}
-    flag = engine.tensor_parallel_flag
-    if flag in flags and engine.tensor_parallel_only(flags) and counts != {flags[flag]}:
-        yield "args", f"{flag} differs from the number of cards, which it follows"
+    if spec.autoscaling:
+        reserved |= dict.fromkeys(engine.gauge_removers, "spec.autoscaling needs the load gauges")
+    for flag, why in engine.harmful(parsed, reserved):
+        which = " with this value" if flag in engine.harmless else ""
+        yield "args", f"{flag} is not allowed{which}: {why}"
+    yield from (("args", fault) for fault in _parallel_faults(spec, engine, parsed))
+    yield from _name_faults(spec, engine)
     reserved = {**_RESERVED_ENV, **engine.reserved_env}
     for each in spec.env or ():
-        if each.name in reserved:
+        if each.name in reserved and not engine.is_harmless(each.name, each.value):
             yield "env", f"{each.name} is not allowed: {reserved[each.name]}"
+
+
+def argument_doubts(spec: WorkloadSpec, engine: Flags) -> Iterator[str]:
+    """Of a spec that has no contradictions."""
+    parsed = engine.parser.parse(spec.args)
+    for flag, why in engine.harmful(parsed, engine.doubtful_flags):
+        yield f"{flag}: {why}"
+    if engine.other_parallel_sizes(parsed):
+        sizes, most = _parallel_sizes(engine, parsed), max(_card_counts(spec))
+        if math.prod(sizes.values()) < most:
+            yield f"{_product(sizes)}, so some of a replica's {most} stay idle"
+    if engine.adapters and None in adapter_names(spec, engine):
+        yield f"{engine.adapters.flag}: an adapter has no usable name, so it is not served"
+
+
+def _parallel_faults(spec: WorkloadSpec, engine: Flags, parsed: Parsed) -> Iterator[str]:
+    sizes, counts = _parallel_sizes(engine, parsed), _card_counts(spec)
+    tensor = engine.tensor_parallel_flag
+    if unreadable := [flag for flag, size in sizes.items() if not size]:
+        yield f"{unreadable[0]} must be a number of cards"
+    elif list(sizes) == [tensor] and counts != {sizes[tensor]}:
+        yield f"{tensor} differs from the number of cards, which it follows"
+    elif math.prod(sizes.values()) > min(counts):
+        yield f"{_product(sizes)}, but a replica has {min(counts)}"
+    for part, whole in engine.local_sizes.items():
+        if part in parsed.flags and _size(parsed.value(part)) != sizes.get(whole, 1):
+            yield f"{part} differs from {whole}: {ONE_NODE}"
+
+
+def _parallel_sizes(engine: Flags, parsed: Parsed) -> dict[str, int]:
+    """Those that are given. Their product is the number of cards in use."""
+    tensor = engine.tensor_parallel_flag
+    given = {tensor: parsed.value(tensor)} if tensor in parsed.flags else {}
+    return {flag: _size(n) for flag, n in (given | engine.other_parallel_sizes(parsed)).items()}
+
+
+def _size(text: str) -> int:
+    """0 if it is none."""
+    try:
+        return size if 0 < (size := int(text)) <= _MOST_CARDS else 0
+    except ValueError:
+        return 0
+
+
+def _product(sizes: dict[str, int]) -> str:
+    factors = " times ".join(f"{flag} {size}" for flag, size in sizes.items())
+    return f"{factors} takes {math.prod(sizes.values())} cards"
+
+
+def _card_counts(spec: WorkloadSpec) -> set[int]:
+    return {each.gpus for each in spec.allocations or ()} or {spec.gpus or 1}
+
+
+def _name_faults(spec: WorkloadSpec, engine: Flags) -> Iterator[tuple[str, str]]:
+    first = next(iter(base_names(spec)), "")
+    reserves_colon = engine.adapters and ":" in engine.adapters.asked_as
+    if reserves_colon and ":" in first and not is_in_object_store(first):
+        why = "has a colon, which this engine keeps for adapters; list another name first"
+        yield "servedNames[0]" if spec.served_names else "model", why

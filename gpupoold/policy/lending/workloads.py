@@ -12,6 +12,7 @@ from gpupoold.api.resources.workload import REVISED_FIELDS, InferenceProfile, Wo
 from gpupoold.api.schema.convert import Invalid, Problem, merge_patch, structure, unstructure
 from gpupoold.api.start import Workload
 from gpupoold.engines.choice import engine_of
+from gpupoold.engines.names import served_names
 from gpupoold.policy.lending.arguments import argument_contradictions
 
 _STARTUP_TIMEOUT = 20 * 60.0  # a cold node pulls the image and then the weights
@@ -27,6 +28,7 @@ def resolve(name: str, spec: WorkloadSpec, profiles: Mapping[str, InferenceProfi
         spec=merged,
         revision=_revision(merged),
         model=merged.model or "",
+        served_names=served_names(merged),
         replicas=1 if merged.replicas is None else merged.replicas,
         pool=merged.pool,
         qos=merged.qos or QoS.MEDIUM,
@@ -110,6 +112,6 @@ def _revision(spec: WorkloadSpec) -> str:
 
     fields = attrs.asdict(spec, filter=lambda _, v: v not in (None, ()), value_serializer=plain)
     # Spelling out a default changes nothing. Nor does `cpu: 0`, or an upgrade would replace pods.
-    defaults = {"gpus": 1, "qos": QoS.MEDIUM, "engine": "vllm"}
+    defaults = {"gpus": 1, "qos": QoS.MEDIUM, "engine": "vllm", "served_names": [spec.model]}
     kept = {k: v for k in REVISED_FIELDS if (v := fields.get(k)) and v != defaults.get(k)}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from gpupoold.api.records import Borrower
 from gpupoold.api.resources.workload import InferenceWorkload
+from gpupoold.engines.names import base_names
 from gpupoold.policy.actions import Progress
 from gpupoold.policy.lending.rollout import Replicas
 from gpupoold.policy.lending.snapshot import Snapshot
@@ -36,7 +37,7 @@ def progress_of_workloads(snapshot: Snapshot) -> dict[str, Progress]:
         spec = own[name].spec if name in own and not snapshot.sync else None
         ready = sum(each.ready for each in pods)
         found[name] = Progress(
-            model=pods[0].model if pods else (spec and spec.model) or "",
+            model=_first(pods[0].served_names if pods else base_names(spec) if spec else ()),
             desired=len(pods),
             pods=len(pods),
             bound=sum(each.bound for each in pods),
@@ -67,7 +68,7 @@ def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progr
     worked = replicas.updated_ready or (stable and stable.revision == workload.revision)
     complete = replicas.updated == replicas.count and bool(worked or not wanted.replicas)
     return Progress(
-        model=workload.model,
+        model=_first(workload.served_names),
         desired=wanted.replicas,
         pods=replicas.count,
         bound=len(borrowers) - len(unbound),
@@ -79,6 +80,11 @@ def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progr
         stalled=stalled,
         failure=stalled or (None if waits else health.errors.get(name) or next(stuck, None)),
     )
+
+
+def _first(served_names: Iterable[str]) -> str:
+    """Alerts join a workload's metrics with the gateway's, which knows it by that name."""
+    return next(iter(served_names), "")
 
 
 def _lacks_gpus(snapshot: Snapshot, name: str) -> bool:

@@ -52,6 +52,7 @@ def _status(snapshot: Snapshot, resource: InferenceWorkload, progress: Progress)
         observed_generation=resource.generation,
         selector=_selector(resource),
         model=wanted.workload.model if wanted else None,
+        served_names=_other_names(wanted.workload) if wanted else None,
         replicas=progress.pods,
         ready_replicas=progress.ready,
         updated_replicas=progress.updated,
@@ -64,6 +65,11 @@ def _status(snapshot: Snapshot, resource: InferenceWorkload, progress: Progress)
         stable_spec=unstructure(stable.spec) if stable else None,
         conditions=tuple(conditions),
     )
+
+
+def _other_names(workload: Workload) -> tuple[str, ...] | None:
+    served = tuple(workload.served_names)
+    return None if served == (workload.model,) else served
 
 
 def _ready(progress: Progress, unplaced: Cause | None) -> Condition:

@@ -30,4 +30,4 @@ def altered(known: Borrower, seen: Borrower, spare: Resources) -> list[str]:
 
 
 def _annotated(pod: Borrower) -> tuple[object, ...]:
-    return pod.model, pod.revision, pod.resource, pod.asked_grace, pod.closes_at
+    return pod.model, pod.served_names, pod.revision, pod.resource, pod.asked_grace, pod.closes_at
