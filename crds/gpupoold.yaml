@@ -800,6 +800,15 @@ spec:
                     description: 'It takes continue_final_message as vLLM does, so its streams may move.
                       Default: false.'
                     type: boolean
+                  preStopSleep:
+                    description: 'How long every drain waits before SIGTERM. It needs Kubernetes 1.30.
+                      Default: 0s.'
+                    type: string
+                    maxLength: 32
+                    pattern: "^(0|(([0-9]+\\.?[0-9]*|\\.[0-9]+)(ns|us|\xB5s|ms|s|m|h))+)$"
+                    x-kubernetes-validations:
+                    - rule: duration(self) <= duration('1h')
+                      message: must be at most 1h
               image:
                 description: 'The engine''s image. Default: a pinned release of vLLM or SGLang.'
                 type: string
@@ -1247,6 +1256,15 @@ spec:
                     description: 'It takes continue_final_message as vLLM does, so its streams may move.
                       Default: false.'
                     type: boolean
+                  preStopSleep:
+                    description: 'How long every drain waits before SIGTERM. It needs Kubernetes 1.30.
+                      Default: 0s.'
+                    type: string
+                    maxLength: 32
+                    pattern: "^(0|(([0-9]+\\.?[0-9]*|\\.[0-9]+)(ns|us|\xB5s|ms|s|m|h))+)$"
+                    x-kubernetes-validations:
+                    - rule: duration(self) <= duration('1h')
+                      message: must be at most 1h
               image:
                 description: 'The engine''s image. Default: a pinned release of vLLM or SGLang.'
                 type: string

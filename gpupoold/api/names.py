@@ -7,6 +7,7 @@ POOL_API = "gpu.getlilac.com/v1alpha1"
 WORKLOAD_API = "gpupoold.dev/v1alpha1"
 HOSTNAME = "kubernetes.io/hostname"
 NVIDIA_GPU = "nvidia.com/gpu"
+GKE_DRIVER = "cloud.google.com/cuda.driver-version.major"  # an annotation of a node
 
 MANAGED_BY = "app.kubernetes.io/managed-by"
 MANAGER = "gpupoold"
@@ -24,6 +25,10 @@ RESOURCE = "gpupoold.dev/resource"
 REVISION = "gpupoold.dev/revision"
 GRACE = "gpupoold.dev/grace-seconds"  # as asked for; admission may give the pod another
 CLOSES_AT = "gpupoold.dev/closes-at"  # RFC 3339; the close that activeDeadlineSeconds was set for
+# Each is left out where the engine is like vLLM.
+CONTINUES = "gpupoold.dev/continues"
+HEALTH_PATH = "gpupoold.dev/health-path"
+LOAD_METRICS = "gpupoold.dev/load-metrics"  # names with commas between, or empty
 
 
 class QoS(StrEnum):

@@ -40,6 +40,7 @@ class Device:
     tflops: float | None = None
     share: float = 1  # of its card's compute; 0 for a part of unknown size
     sliced: bool = False  # by MIG
+    driver: int | None = None  # the major version of NVIDIA's
 
 
 @attrs.frozen

@@ -4,7 +4,7 @@ import json
 import math
 
 from gpupoold.api import names
-from gpupoold.api.records import Borrower
+from gpupoold.api.records import Borrower, EngineTraits
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Start
 from gpupoold.settings.units import format_time
@@ -35,4 +35,13 @@ def borrower_annotations(start: Start, planned: Borrower) -> dict[str, str]:
         "gpupoold.dev/memory-fraction": size.memory_fraction,
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "true",
     }
-    return {key: str(value) for key, value in annotations.items() if value}
+    unusual = dict(sorted(_spelled(planned.traits) - _spelled(EngineTraits())))
+    return {key: str(value) for key, value in annotations.items() if value} | unusual
+
+
+def _spelled(engine: EngineTraits) -> set[tuple[str, str]]:
+    return {
+        (names.CONTINUES, json.dumps(engine.continues)),
+        (names.HEALTH_PATH, engine.health_path),
+        (names.LOAD_METRICS, ",".join(engine.load_gauges)),
+    }

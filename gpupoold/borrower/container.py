@@ -8,6 +8,7 @@ from gpupoold.api.start import Start
 from gpupoold.borrower import scripts
 from gpupoold.borrower.arguments import engine_arguments
 from gpupoold.borrower.cache import cache_variables
+from gpupoold.borrower.custom import custom_command, custom_lifecycle, custom_variables
 from gpupoold.borrower.parts import confined, literal, quantity
 from gpupoold.engines import Engine
 
@@ -18,36 +19,54 @@ _LAST_SECONDS = 2  # the kubelet allows this after a preStop hook, even past the
 
 
 def engine_container(start: Start, planned: Borrower, engine: Engine) -> Json:
-    workload, port = start.workload, str(engine.port)
-    probe = scripts.command(engine.startup_script, port, str(_PROBE_TIMEOUT - 1))
-    wait = max(planned.grace - _LAST_SECONDS, 0.1)
-    hook = scripts.command(engine.pre_stop_script, port, str(wait), *engine.load_gauges)
+    workload = start.workload
     return {
         "name": "engine",
         "image": workload.spec.image or engine.images[start.size.device.vendor],
-        "args": [literal(each) for each in engine_arguments(start, planned, engine)],
-        "env": _environment(start, engine),
+        **_command(start, planned, engine),
+        "env": _environment(start, planned, engine),
         "ports": [{"name": "http", "containerPort": engine.port}],
         "resources": _resources(start, planned),
         "startupProbe": {
-            "exec": {"command": probe},
+            **_startup_check(engine),
             "periodSeconds": _PROBE_PERIOD,
-            "timeoutSeconds": _PROBE_TIMEOUT,
             "failureThreshold": math.ceil(workload.startup_timeout / _PROBE_PERIOD) + 1,
         },
-        "readinessProbe": {
-            "httpGet": {"path": engine.health_path, "port": "http"},
-            "periodSeconds": _PROBE_PERIOD,
-            "timeoutSeconds": 5,
-        },
-        "lifecycle": {"preStop": {"exec": {"command": hook}}},
+        "readinessProbe": {**_health_check(engine), "periodSeconds": _PROBE_PERIOD},
+        "lifecycle": _lifecycle(start, planned, engine),
         "terminationMessagePolicy": "FallbackToLogsOnError",
         "securityContext": confined(),
         "volumeMounts": [],
     }
 
 
-def _environment(start: Start, engine: Engine) -> list[Json]:
+def _startup_check(engine: Engine) -> Json:
+    if not engine.has_python:
+        return _health_check(engine)
+    probe = scripts.command(engine.startup_script, str(engine.port), str(_PROBE_TIMEOUT - 1))
+    return {"exec": {"command": probe}, "timeoutSeconds": _PROBE_TIMEOUT}
+
+
+def _health_check(engine: Engine) -> Json:
+    return {"httpGet": {"path": engine.health_path, "port": "http"}, "timeoutSeconds": 5}
+
+
+def _lifecycle(start: Start, planned: Borrower, engine: Engine) -> Json:
+    wait = max(planned.grace - _LAST_SECONDS, 0.1)
+    if not engine.has_python:
+        return custom_lifecycle(start, wait)
+    hook = scripts.command(engine.pre_stop_script, str(engine.port), str(wait), *engine.load_gauges)
+    return {"preStop": {"exec": {"command": hook}}}
+
+
+def _command(start: Start, planned: Borrower, engine: Engine) -> Json:
+    if start.workload.spec.engine == "custom":
+        return custom_command(start, engine)
+    args = [literal(each) for each in engine_arguments(start, planned, engine)]
+    return {"args": args} if engine.is_entry_point else {"command": [*engine.command], "args": args}
+
+
+def _environment(start: Start, planned: Borrower, engine: Engine) -> list[Json]:
     variables: dict[str, Json] = {
         "POD_IP": {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
         # /tmp is writable in any image. An emptyDir would block a GPU driver's upgrade.
@@ -55,6 +74,8 @@ def _environment(start: Start, engine: Engine) -> list[Json]:
         "HF_HOME": {"value": "/tmp/huggingface"},
         **{name: {"value": value} for name, value in engine.env.items()},
     }
+    if start.workload.spec.engine == "custom":
+        variables |= custom_variables(start, planned, engine)
     if secret := start.pool.spec.hf_token_secret_ref:
         reference = {"name": secret.name, "key": secret.key}
         variables["HF_TOKEN"] = {"valueFrom": {"secretKeyRef": reference}}

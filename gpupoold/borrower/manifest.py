@@ -9,6 +9,7 @@ from gpupoold.api.start import Start
 from gpupoold.borrower.annotations import borrower_annotations
 from gpupoold.borrower.cache import add_cache
 from gpupoold.borrower.container import engine_container
+from gpupoold.borrower.custom import without_cache
 from gpupoold.borrower.network import add_network_settings
 from gpupoold.borrower.parts import mount
 from gpupoold.borrower.record import as_borrower
@@ -19,6 +20,7 @@ _LONGEST_DEADLINE = 2**31 - 1
 
 def borrower_manifest(start: Start, now: float) -> Json:
     planned, engine = as_borrower(start, now), engine_of(start.workload.spec)
+    start = start if engine.has_python else without_cache(start)
     cache = start.pool.spec.cache
     pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [planned.node]}]}
     spec: Json = {

@@ -6,6 +6,7 @@ from gpupoold.api import names
 from gpupoold.api.records import Borrower, Shape
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Start, Workload
+from gpupoold.engines.choice import engine_of
 
 # For each card. The clouds' smallest GPU machines have this much to spare.
 _CPU = 2000
@@ -47,4 +48,5 @@ def as_borrower(start: Start, wall: float) -> Borrower:
         created=math.floor(wall),
         grace=math.ceil(pool.spec.preemption.grace_period),
         closes_at=start.closes_at,
+        traits=engine_of(workload.spec).traits,
     )

@@ -33,7 +33,8 @@ def review(objects: list[Declaration]) -> None:
         if isinstance(record, GPUPool):
             each.warnings += _about_pool(record, files)
             continue
-        each.warnings += advise_workload(record.spec)
+        profile = files.profiles[record.namespace].get(record.spec.profile or "")
+        each.warnings += advise_workload(record.spec, profile)
         if isinstance(record, InferenceWorkload):
             each.warnings += _about_references(record, each.namespace, files)
             try:

@@ -4,12 +4,13 @@ import asyncio
 import re
 import time
 from collections import defaultdict
+from functools import lru_cache
 
 import aiohttp
 
 from gpupoold.api.records import Borrower
 from gpupoold.controller.informers import Act
-from gpupoold.engines.vllm import VLLM
+from gpupoold.engines.sglang import data_parallel_rank
 from gpupoold.net.body import BodyTooLarge, read_capped
 from gpupoold.net.client import FAILURES, new_session
 from gpupoold.policy.core import Core
@@ -19,11 +20,6 @@ _TIMEOUT = 2.0
 _AT_ONCE = 32
 _MAX_BYTES = 2 << 20
 _MAX_REQUESTS = 1e9
-# Every line but these is skipped unparsed: an engine's page has hundreds of histogram buckets.
-_GAUGE = re.compile(
-    rb"\n(?:%s)(?:\{[^\n]{0,2048}\})? (\S{1,64})(?!\S)"
-    % "|".join(map(re.escape, VLLM.load_gauges)).encode()
-)
 
 
 async def measure_load(core: Core, act: Act) -> None:
@@ -41,7 +37,7 @@ async def scrape(engines: list[Borrower]) -> dict[str, list[float | None]]:
 
     async def measure(engine: Borrower) -> None:
         async with turn:
-            loads[engine.workload].append(await _requests(session, engine.address))
+            loads[engine.workload].append(await _requests(session, engine))
 
     timeout = aiohttp.ClientTimeout(total=_TIMEOUT)
     async with new_session(timeout=timeout, auto_decompress=False) as session:
@@ -49,10 +45,12 @@ async def scrape(engines: list[Borrower]) -> dict[str, list[float | None]]:
     return loads
 
 
-async def _requests(session: aiohttp.ClientSession, address: str) -> float | None:
+async def _requests(session: aiohttp.ClientSession, borrower: Borrower) -> float | None:
+    if not (gauges := borrower.traits.load_gauges):
+        return None
     try:
         async with session.get(
-            f"http://{address}/metrics",
+            f"http://{borrower.address}/metrics",
             headers={"Accept-Encoding": "identity"},
             allow_redirects=False,
             raise_for_status=True,
@@ -60,13 +58,26 @@ async def _requests(session: aiohttp.ClientSession, address: str) -> float | Non
             page = await read_capped(response.content, _MAX_BYTES)
     except (*FAILURES, BodyTooLarge):
         return None
-    return read_load(page)
+    return read_load(page, gauges)
 
 
-def read_load(page: bytes) -> float | None:
+def read_load(page: bytes, gauges: tuple[str, ...]) -> float | None:
     """None unless every gauge is a count: the sum of the others would understate the load."""
-    try:
-        values = list(map(float, _GAUGE.findall(b"\n" + page)))
-    except ValueError:
-        return None
-    return sum(values) if values and all(0 <= each <= _MAX_REQUESTS for each in values) else None
+    counts: dict[tuple[bytes, bytes], float] = {}
+    for name, labels, text in _samples_of(gauges).findall(b"\n" + page):
+        try:
+            value = float(text)
+        except ValueError:
+            return None
+        if not 0 <= value <= _MAX_REQUESTS:
+            return None
+        series = name, data_parallel_rank(labels) if name.startswith(b"sglang:") else labels
+        counts[series] = max(value, counts.get(series, 0))
+    return sum(counts.values()) if counts else None
+
+
+@lru_cache(maxsize=256)
+def _samples_of(gauges: tuple[str, ...]) -> re.Pattern[bytes]:
+    """Every other line is skipped unparsed: an engine's page has hundreds of histogram buckets."""
+    names = "|".join(map(re.escape, gauges)).encode()
+    return re.compile(rb"\n(%s)(\{[^\n]{0,2048}\})? (\S{1,64})(?!\S)" % names)

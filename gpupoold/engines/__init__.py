@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import attrs
 
+from gpupoold.api.records import EngineTraits
 from gpupoold.engines.flags import Flags
 
 
@@ -40,3 +41,7 @@ class Engine:
     forward_compatibility: str = ""  # the variable that lets its image run on an older driver
     # Each variable that says where it keeps compiled kernels, and a subdirectory to give it.
     compile_caches: Mapping[str, str] = attrs.Factory(dict)
+
+    @property
+    def traits(self) -> EngineTraits:
+        return EngineTraits(self.continues, self.health_path, self.load_gauges)

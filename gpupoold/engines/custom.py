@@ -1,9 +1,11 @@
 """Any server with OpenAI's API, as its workload describes it."""
 
-from gpupoold.api.resources.custom_engine import CustomEngine
+from gpupoold.api.resources.custom_engine import DEFAULT_HEALTH_PATH, DEFAULT_PORT, CustomEngine
 from gpupoold.engines import Engine
 from gpupoold.engines.flags import Flags
 
+# What its command can use. borrower/custom.py gives their values.
+VARIABLES = ("MODEL", "SERVED_NAME", "PORT", "GPUS", "MEMORY_FRACTION")
 _NO_FLAGS = Flags()
 
 
@@ -12,10 +14,10 @@ def custom_engine(described: CustomEngine) -> Engine:
         images={},
         command=described.command or (),
         user=2000,
-        port=described.port or 8000,
+        port=described.port or DEFAULT_PORT,
         env={"USER": "engine"},  # PyTorch fails on a user without a name
         flags=_NO_FLAGS,
-        health_path=described.health_path or "/health",
+        health_path=described.health_path or DEFAULT_HEALTH_PATH,
         startup_script="",
         pre_stop_script="",
         load_gauges=described.load_metrics or (),

@@ -24,7 +24,8 @@ def engine_names(spec: WorkloadSpec) -> tuple[str, ...]:
     """Those of the model's names that the engine is told."""
     flags, names = engine_of(spec).flags, base_names(spec)
     meaning = flags.parser.meaning(flags.served_name_flag)
-    return names[:1] if meaning and meaning.takes is Takes.ONE else names
+    takes_one = spec.engine == "custom" or (meaning and meaning.takes is Takes.ONE)
+    return names[:1] if takes_one else names
 
 
 def served_names(spec: WorkloadSpec) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """SGLang's server."""
 
+import re
+
 from gpupoold.engines import CUDA_13, Engine, Needs
 from gpupoold.engines.sglang_flags import SGLANG_FLAGS
 from gpupoold.engines.vllm_flags import PORT
@@ -26,3 +28,9 @@ SGLANG = Engine(
     # It puts Triton's, Inductor's and FlashInfer's caches under the first.
     compile_caches={"SGLANG_CACHE_DIR": "sglang", "SGLANG_JIT_CACHE_DIR": "sglang/jit"},
 )
+
+
+def data_parallel_rank(labels: bytes) -> bytes:
+    """Series of one such rank repeat its requests, by tensor and pipeline rank and by priority."""
+    match = re.search(rb'[{,]dp_rank="([0-9]+)"', labels)
+    return match[1] if match else b""

@@ -5,13 +5,14 @@ import sys
 
 import msgspec
 
-from gpupoold.api import opt_outs
+from gpupoold.api import names, opt_outs
 from gpupoold.api.records import Node, Taint
 from gpupoold.kube.wire import Condition, Meta, Wire
 from gpupoold.objects.shapes import Quantities, read_resources
 
 # Where HAMi, under its old name too, and Volcano list the cards that they share, of any vendor.
 _REGISTER = re.compile(r"(hami\.io|4pd\.io|volcano\.sh)/node-.*register")
+_READ = (*opt_outs.KEYS, names.GKE_DRIVER)
 _PRESSURES = ("MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable")
 
 
@@ -40,7 +41,7 @@ def read_node(node: NodeObject) -> Node:
         labels={sys.intern(key): sys.intern(value) for key, value in meta.labels.items()},
         # Only their presence matters, and their values change with every heartbeat.
         annotations={key: "" for key in meta.annotations if _REGISTER.match(key)}
-        | {key: meta.annotations[key] for key in opt_outs.KEYS if key in meta.annotations},
+        | {key: meta.annotations[key] for key in _READ if key in meta.annotations},
         taints=node.spec.taints,
         ready="Ready" in holding,
         cordoned=node.spec.unschedulable,

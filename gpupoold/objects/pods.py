@@ -12,6 +12,7 @@ from gpupoold.api.priority_classes import PRIORITY_CLASSES
 from gpupoold.api.records import Borrower, Refused, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
 from gpupoold.objects.bounds import MAX_CLAIMS, within_bounds
+from gpupoold.objects.engines import read_traits
 from gpupoold.objects.schedulers.integrations import read_annotations
 from gpupoold.objects.schedulers.tensorfusion import is_over_quota
 from gpupoold.objects.served_names import read_model, read_served_names
@@ -121,6 +122,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         failed=failed,
         error=(scheduled.message if unschedulable else error)[:_MAX_ERROR],
         unschedulable=unschedulable,
+        traits=read_traits(meta.annotations),
         scheduler=sys.intern(pod.spec.scheduler_name),
         gates=", ".join(each.name for each in pod.spec.scheduling_gates)[:_MAX_ERROR],
         preempted=(target.status, target.reason) == ("True", "PreemptionByScheduler"),

@@ -9,6 +9,7 @@ from typing import Annotated
 
 import attrs
 
+from gpupoold.api import names
 from gpupoold.api.records import Labels, Node
 from gpupoold.api.schema.fields import Bytes, Field
 from gpupoold.api.start import Device
@@ -19,6 +20,7 @@ _GIB = 1 << 30
 
 _PRODUCTS = {"nvidia": "nvidia.com/gpu.product", "amd": "amd.com/gpu.product-name"}
 _CAPABILITY = ("nvidia.com/gpu.compute.major", "nvidia.com/gpu.compute.minor")
+_DRIVER = ("nvidia.com/cuda.driver-version.major", "nvidia.com/cuda.driver.major")
 _AMD_VRAM = "amd.com/gpu.vram"
 _AMD_PARTITION = "amd.com/compute-memory-partition"
 _CLOUD_VRAM = ("karpenter.k8s.aws/instance-gpu-memory", "eks.amazonaws.com/instance-gpu-memory")
@@ -57,8 +59,10 @@ class Card:
 # The columns are product, TFLOPS, MiB, compute capability, MIG slices and aliases, which may go on
 # in an indented line. A name that stands for cards of several sizes (a100) is the alias of the
 # smallest, and of two rows with one alias the first counts. GeForce cards have their rate with FP32
-# accumulation, and an MI250 that of one of its two dies, since each is a GPU.
+# accumulation, a P4 its FP32 rate, and an MI250 that of one of its two dies, since each is a GPU.
 _TABLE = """\
+Tesla-P4                 5   7680  6.1 7  nvidia-tesla-p4
+Tesla-P100              18  16280  6.0 7  nvidia-tesla-p100
 Tesla-T4                65  15360  7.5 7  nvidia-tesla-t4 t4 g4dn.* standard_nc*_t4_v3
 Tesla-V100             125  16160  7.0 7  nvidia-tesla-v100 v100 p3.*
 NVIDIA-A10             125  23028  8.6 7  standard_nv*_a10_v5
@@ -127,7 +131,14 @@ def hardware(node: Node, resource: str) -> Hashable:
     own = f"{resource}.product", f"{resource}.memory"
     parts = _GKE_SLICE, _AMD_PARTITION, *_CLOUD_VRAM
     labels = *own, *_PRODUCTS.values(), *_CAPABILITY, _AMD_VRAM, *parts, *_CLOUD_LABELS
-    return resource, node.allocatable.get(resource, 0), *map(node.labels.get, labels)
+    count = node.allocatable.get(resource, 0)
+    return resource, count, driver_of(node), *map(node.labels.get, labels)
+
+
+def driver_of(node: Node) -> int | None:
+    """The major version of NVIDIA's driver, from GPU Feature Discovery or GKE's device plugin."""
+    said = *map(node.labels.get, _DRIVER), node.annotations.get(names.GKE_DRIVER)
+    return next((int(each) for each in said if each and re.fullmatch("[0-9]{3,4}", each)), None)
 
 
 def product_of(labels: Labels) -> str:

@@ -173,6 +173,15 @@ class Why(Enum):
     # Why a workload cannot run on a kind of card.
     WRONG_VENDOR = "needs vendor {}; the idle cards are {}"
     NO_IMAGE = "needs spec.image to run on {} cards"
+    IMAGE_FOR_OTHER_VENDOR = "its image is for {} cards, not {}"
+    IMAGE_FOR_OTHER_CARDS = "its image is for {}, not {}: set spec.image to one for it"
+    CARD_TOO_OLD_FOR_IMAGE = (
+        "its image needs compute capability {} or later, not {}: set spec.image to one built for it"
+    )
+    DRIVER_TOO_OLD_FOR_IMAGE = (
+        "its image needs NVIDIA driver {} or later, not {}: "
+        "upgrade the driver, {}or set spec.image to one built for an older CUDA"
+    )
     WRONG_GPU_MODEL = "needs gpuModel {}; an idle card is {}"
     PART_OF_CARD = "needs gpuModel {}; an idle GPU is a part of one: set resources.vram to use it"
     UNLABELLED = "needs {}; no label of the idle nodes gives their {}"

@@ -6,7 +6,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
+from gpupoold.api.records import EngineTraits
 from gpupoold.controller.load import scrape
+from gpupoold.engines.sglang import SGLANG
+from gpupoold.engines.vllm import VLLM
 
 
 def gauges(running, waiting=0):
@@ -17,8 +20,8 @@ def gauges(running, waiting=0):
     )
 
 
-def engine(port, workload="chat"):
-    return SimpleNamespace(workload=workload, address=f"127.0.0.1:{port}")
+def engine(port, workload="chat", traits=VLLM.traits):
+    return SimpleNamespace(workload=workload, address=f"127.0.0.1:{port}", traits=traits)
 
 
 @pytest.fixture
@@ -27,14 +30,14 @@ async def serve(monkeypatch):
     monkeypatch.setattr("gpupoold.controller.load._TIMEOUT", 60)  # a slow machine is no silence
     async with AsyncExitStack() as servers:
 
-        async def start(page, status=200, workload="chat"):
+        async def start(page, status=200, **options):
             async def metrics(_):
                 return web.Response(text=page, status=status)
 
             app = web.Application()
             app.router.add_get("/metrics", metrics)
             server = await servers.enter_async_context(TestServer(app, host="127.0.0.1"))
-            return engine(server.port, workload)
+            return engine(server.port, **options)
 
         yield start
 
@@ -65,3 +68,26 @@ async def test_a_hung_engine_does_not_stop_the_measuring(monkeypatch):
     monkeypatch.setattr("gpupoold.controller.load._TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as hung:
         assert await scrape([engine(hung.getsockname()[1])]) == {"chat": [None]}
+
+
+async def test_each_borrower_is_measured_by_its_own_gauges(serve):
+    page = gauges(50) + 'busy 2\nbusy_total 90\nqueued{a="1"} 3\nqueued{a="2"} 4\n'
+    own = await serve(page, traits=EngineTraits(load_gauges=("busy", "queued")))
+    silent = await serve(page, workload="other", traits=EngineTraits(load_gauges=()))
+    assert await scrape([own, silent]) == {"chat": [9], "other": [None]}
+
+
+@pytest.mark.parametrize(
+    ("series", "expected"),
+    [
+        ({'pp_rank="0",tp_rank="0"': 5, 'pp_rank="0",tp_rank="1"': 5}, 5),
+        ({'pp_rank="0",tp_rank="0"': 5, 'pp_rank="1",tp_rank="0"': 4}, 5),
+        ({'priority=""': 5, 'priority="1"': 2, 'priority="2"': 3}, 5),
+        ({'dp_rank="0",tp_rank="0"': 5, 'dp_rank="0",tp_rank="1"': 5, 'dp_rank="1"': 2}, 7),
+    ],
+    ids=["tensor ranks", "pipeline ranks", "priorities", "data-parallel ranks"],
+)
+async def test_sglangs_requests_count_once_however_many_series_show_them(serve, series, expected):
+    lines = (f"{g}{{{labels}}} {n}\n" for g in SGLANG.load_gauges for labels, n in series.items())
+    engine = await serve("".join(lines), traits=SGLANG.traits)
+    assert await scrape([engine]) == {"chat": [2 * expected]}

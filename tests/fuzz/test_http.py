@@ -25,6 +25,7 @@ from yarl import URL
 from gpupoold.api.sync import Report
 from gpupoold.controller.load import read_load, scrape
 from gpupoold.controller.remote.client import SyncClient, SyncFailed
+from gpupoold.engines.vllm import VLLM
 from gpupoold.gateway.auth.authenticator import Authenticator
 from gpupoold.gateway.auth.keys import ClientKeys
 from gpupoold.gateway.auth.oidc import Provider
@@ -140,7 +141,8 @@ def test_no_bytes_from_a_hub_or_an_engine_fail_the_operator_or_are_quoted(reply,
     async def main(token):
         async with await asyncio.start_server(handle, "127.0.0.1", 0) as server:
             address = f"127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            (load,) = (await scrape([SimpleNamespace(workload="a", address=address)]))["a"]
+            borrower = SimpleNamespace(workload="a", address=address, traits=VLLM.traits)
+            (load,) = (await scrape([borrower]))["a"]
             assert load is None or 0 <= load < math.inf
             try:
                 await SyncClient(URL(f"http://{address}"), token).exchange(Report("a", ()), 60)
@@ -154,7 +156,7 @@ def test_no_bytes_from_a_hub_or_an_engine_fail_the_operator_or_are_quoted(reply,
 
 @given(edited([PAGE]))
 def test_a_page_of_metrics_gives_no_load_or_one_that_misses_no_request(page):
-    load = read_load(page + b"\nvllm:num_requests_waiting 3\n")
+    load = read_load(page + b"\nvllm:num_requests_waiting 3\n", VLLM.load_gauges)
     assert load is None or 3 <= load < math.inf
 
 

@@ -16,6 +16,7 @@ from gpupoold.borrower.scripts.await_idle import shows_load
 from gpupoold.controller.informers import Informers
 from gpupoold.controller.load import read_load
 from gpupoold.controller.remote.syncer import _unix_time
+from gpupoold.engines.vllm import VLLM
 from gpupoold.kube.client import ApiError, read_refusal
 from gpupoold.kube.credentials import Credentials
 from gpupoold.kube.exec_plugin import Issued, read_issued
@@ -125,7 +126,7 @@ def test_a_stored_sync_time_is_none_or_can_be_stored_again(text):
 @given(edited([PAGE]))
 @example(PAGE.replace(b' 1"}', b" \x00"))
 def test_an_engines_load_is_bounded_and_no_request_is_missed(page):
-    load = read_load(page + b"\nvllm:num_requests_waiting 1")
+    load = read_load(page + b"\nvllm:num_requests_waiting 1", VLLM.load_gauges)
     assert load is None or 1 <= load <= 1e18
     with suppress(ValueError, IndexError):  # the hook then lets the engine stop
         gauges = b"vllm:num_requests_running", b"vllm:num_requests_waiting"

@@ -185,6 +185,15 @@ class Unreadable:
 
 
 @attrs.frozen
+class EngineTraits:
+    """How to deal with a borrower's engine. The defaults are for a borrower that does not say."""
+
+    continues: bool = True
+    health_path: str = "/health"
+    load_gauges: tuple[str, ...] = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+
+
+@attrs.frozen
 class Borrower:
     name: str
     uid: str  # empty until the watch has shown the pod
@@ -205,6 +214,7 @@ class Borrower:
     served_names: Mapping[str, str] = attrs.field(eq=_items)
     bound: bool = False
     address: str = ""  # HOST:PORT of the engine, once the pod has an IP
+    traits: EngineTraits = EngineTraits()
     ready: bool = False
     ready_since: float | None = None  # Unix time
     failed: bool = False  # it has ended, or keeps crashing

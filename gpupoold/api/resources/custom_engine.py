@@ -4,11 +4,12 @@ from typing import Annotated
 
 import attrs
 
-from gpupoold.api.schema.fields import Field
+from gpupoold.api.schema.fields import Duration, Field
 
 HEALTH_PATH = "/[-A-Za-z0-9_.~/]{0,252}"
 METRIC_NAME = "[A-Za-z_:][A-Za-z0-9_:]{0,199}"
 MAX_LOAD_METRICS = 8
+DEFAULT_PORT, DEFAULT_HEALTH_PATH = 8000, "/health"
 
 _MetricName = Annotated[
     str, Field(pattern=METRIC_NAME, expects="a metric's name such as requests_running")
@@ -39,4 +40,9 @@ class CustomEngine:
     continues: Annotated[
         bool | None,
         "It takes continue_final_message as vLLM does, so its streams may move. Default: false.",
+    ] = None
+    pre_stop_sleep: Annotated[
+        Duration | None,
+        "How long every drain waits before SIGTERM. It needs Kubernetes 1.30. Default: 0s.",
+        Field(maximum="1h"),
     ] = None

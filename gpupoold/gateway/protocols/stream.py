@@ -77,6 +77,7 @@ class ResumableStream:
         self._details = msgspec.Raw()  # from the first engine, which did all of the reasoning
         # The rest describes what the client has, and is kept only while the answer is plain.
         self._plain = request.continuable
+        self._stays = False
         self._clean = False
         self._text = bytearray()  # a string for each token would take ten times the memory
         self._reasoning: dict[str, bytearray] = {}
@@ -133,8 +134,12 @@ class ResumableStream:
         unsent = self._segment.unsent_tokens(self._tokens - self._segment.offset)
         return Progress(self._text.decode(), self._tokens - unsent, reasoning)
 
-    def switch_upstream(self) -> None:
-        """Call this before the first event of an engine that was sent `progress()`."""
+    def switch_upstream(self, *, stays: bool = False) -> None:
+        """Call this before the first event of an engine that was sent `progress()`.
+
+        A stream that `stays` cannot move once the client has anything of that engine's.
+        """
+        self._stays = stays
         progress = self.progress()
         self._segment = _Segment(progress, self.request.withheld)
         self.has_token = False
@@ -319,6 +324,8 @@ class ResumableStream:
         self._out += segment.held
         segment.held.clear()
         text, segment.held_text = segment.held_text, ""
+        if self._stays and self._plain:
+            self.forget()
         if not self._plain:
             return
         self._clean = clean

@@ -246,7 +246,7 @@ class Exchange:
         self._drop_previous()
         if stream.begun:
             self._outcome = Outcome.CONTINUED
-        stream.switch_upstream()
+        stream.switch_upstream(stays=upstream.is_replica and not upstream.continues)
         self._retries.accepted()
         attempt.accepted = True
 

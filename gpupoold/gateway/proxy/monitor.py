@@ -68,7 +68,7 @@ class StallMonitor:
                 exchange.check()
 
     async def _probe(self, replica: Upstream) -> None:
-        url = replica.url.removesuffix("/v1") + "/health"
+        url = replica.url.removesuffix("/v1") + replica.health_path
         try:
             async with asyncio.timeout(self._context.settings.stall_timeout):
                 async with self._context.session.get(url, allow_redirects=False) as response:

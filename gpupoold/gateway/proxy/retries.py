@@ -67,7 +67,8 @@ class RetryState:
         """A draining replica may still finish the request, which is better than refusing it."""
         while self._moved_from:
             upstream = self._moved_from.pop()
-            if upstream.reachable and not upstream.gone:
+            able = upstream.continues or not self._stream.begun
+            if able and upstream.reachable and not upstream.gone:
                 self._futile = list(self._failed_at)
                 return upstream
         return None

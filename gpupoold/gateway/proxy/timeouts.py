@@ -24,8 +24,10 @@ def first_token_timeout(request: InferenceRequest, stall: float) -> float:
 
 
 def give_up_timeout(upstream: Upstream, move_after: float, stall: float, has_token: bool) -> float:
-    # An engine that drains and fails its probe has had its SIGTERM.
-    if upstream.gone or (upstream.draining and not upstream.reachable and has_token):
+    # An engine that drains and fails its probe has had its SIGTERM. Many servers then stop
+    # listening and yet finish their streams, which is worth a wait where those cannot move.
+    stopped = upstream.draining and not upstream.reachable and upstream.continues
+    if upstream.gone or (stopped and has_token):
         return min(_IN_TRANSIT, stall)
     if not upstream.reachable:
         return stall if upstream.draining else _QUEUE * stall

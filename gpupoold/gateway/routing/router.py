@@ -34,7 +34,8 @@ class Router:
         """The least loaded replica, or else a fallback unless the request must stay `local`."""
         now = time.monotonic()
         replicas = self._replicas.get(request.model, {}).values()
-        if ready := [each for each in replicas if each.in_service and each not in avoid]:
+        able = (each for each in replicas if each.continues) if resumes else replicas
+        if ready := [each for each in able if each.in_service and each not in avoid]:
             return min(ready, key=lambda u: (u.suspect_until > now, u.load, u.last_used))
         fallbacks = [
             fallback
@@ -94,6 +95,7 @@ class Router:
             known = self._replicas[next(iter(new.served_names))].get(new.uid)
             replica = known or Upstream(new.name, "", served_names=new.served_names)
             replica.url = f"http://{new.address}/v1"
+            replica.continues, replica.health_path = new.traits.continues, new.traits.health_path
             replica.ready = new.ready and bool(new.address)
             replica.draining = new.deleting or new.preempted or new.failed
             for model in new.served_names:

@@ -14,6 +14,7 @@ class Upstream:
     # A replica's: each name that clients ask for, and the engine's for it.
     served_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
     continues: bool = True  # it has vLLM's extensions, so it can continue a stream
+    health_path: str = "/health"
     key: Callable[[], str] = str
     ready: bool = True
     draining: bool = False

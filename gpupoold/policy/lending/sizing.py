@@ -11,8 +11,18 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import Allocation, Bounds, Resources, WorkloadSpec
 from gpupoold.api.start import Device, Size, Workload
 from gpupoold.borrower.record import borrower_shape
-from gpupoold.engines.vllm import VLLM
-from gpupoold.policy.cards import CARDS, MIB, Card, identify, is_model, is_vgpu, parse_capability
+from gpupoold.engines.choice import engine_of
+from gpupoold.policy.cards import (
+    CARDS,
+    MIB,
+    Card,
+    driver_of,
+    identify,
+    is_model,
+    is_vgpu,
+    parse_capability,
+)
+from gpupoold.policy.lending.images import image_objections
 from gpupoold.policy.reasons import Cause, Why
 
 _MOST_MEMORY_FRACTION = 0.95  # the driver and the CUDA context need the rest
@@ -29,6 +39,8 @@ class Miss:
 class _Distance(IntEnum):
     """A node that fails only a later check is a nearer miss, and has a lower distance."""
 
+    DRIVER = -4
+    IMAGE = -2
     COUNT = 0
     VRAM = 2
     COMPUTE = 4
@@ -44,7 +56,7 @@ class Sizer:
 
     def size(self, workload: Workload, pool: GPUPool, node: Node) -> Size | Miss:
         spec, resource = workload.spec, pool.spec.resource_name
-        device = identify(node.labels, resource, self._cards)
+        device = attrs.evolve(identify(node.labels, resource, self._cards), driver=driver_of(node))
         count = node.allocatable.get(resource, 0)
         misses = []
         alternatives = spec.allocations or (Allocation(gpus=spec.gpus or 1),)
@@ -75,12 +87,15 @@ def _misses(
         yield Miss(Why.ONE_SLICE_ONLY(gpus), _Distance.COUNT + 1)
     if count < gpus:
         yield Miss(Why.TOO_FEW_CARDS(gpus, count), _Distance.COUNT + 1 - count / gpus)
+    for cause in image_objections(spec, device):
+        only_driver = cause.why is Why.DRIVER_TOO_OLD_FOR_IMAGE
+        yield Miss(cause, _Distance.DRIVER if only_driver else _Distance.IMAGE)
 
 
 def _kind_misses(spec: WorkloadSpec, device: Device) -> Iterator[Miss]:
     if spec.vendor and spec.vendor.lower() != device.vendor:
         yield Miss(Why.WRONG_VENDOR(spec.vendor, device.vendor), _Distance.KIND)
-    if not spec.image and device.vendor not in VLLM.images:
+    if not spec.image and device.vendor not in engine_of(spec).images:
         yield Miss(Why.NO_IMAGE(device.vendor), _Distance.KIND)
     if spec.gpu_model and not device.product:
         yield _unlabelled(f"gpuModel {spec.gpu_model}", "product")

@@ -14,6 +14,11 @@ from gpupoold.api.start import Workload
 from gpupoold.engines.choice import engine_of
 from gpupoold.engines.names import served_names
 from gpupoold.policy.lending.arguments import argument_contradictions
+from gpupoold.policy.lending.engines import (
+    engine_contradictions,
+    for_engine_of,
+    without_custom_defaults,
+)
 
 _STARTUP_TIMEOUT = 20 * 60.0  # a cold node pulls the image and then the weights
 
@@ -26,7 +31,7 @@ def resolve(name: str, spec: WorkloadSpec, profiles: Mapping[str, InferenceProfi
     return Workload(
         name=name,
         spec=merged,
-        revision=_revision(merged),
+        revision=_revision(without_custom_defaults(merged)),
         model=merged.model or "",
         served_names=served_names(merged),
         replicas=1 if merged.replicas is None else merged.replicas,
@@ -55,7 +60,7 @@ def _with_profile(spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]) 
         raise _invalid("spec.profile", f"there is no InferenceProfile {name!r}")
     if profile.problem:
         raise _invalid("spec.profile", f"InferenceProfile {name!r} is invalid: {profile.problem}")
-    shared = profile.spec
+    shared = for_engine_of(spec, profile.spec)
     if spec.gpus and shared.allocations:
         raise _invalid(
             "spec.gpus",
@@ -101,6 +106,7 @@ def _contradictions(spec: WorkloadSpec) -> Iterator[tuple[str, str]]:
     for field, bounds in unstructure(spec.resources).items() if spec.resources else ():
         if not bounds:
             yield f"resources.{field}", "needs a request or a limit"
+    yield from engine_contradictions(spec)
     yield from argument_contradictions(spec, engine_of(spec).flags)
 
 

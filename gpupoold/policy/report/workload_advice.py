@@ -8,9 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gpupoold.api.resources.pool import GPUPool
-from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import Problem
-from gpupoold.engines.vllm import VLLM
+from gpupoold.engines.custom import VARIABLES
+from gpupoold.policy.report.engine_advice import advise_engine
 
 _FLAG = r"--?[A-Za-z][-\w.+]{0,63}"
 _VARIABLE = re.compile(r"\$(\([A-Z_][A-Z0-9_]*\)|\{[A-Z_][A-Z0-9_]*\})|^\$[A-Z_][A-Z0-9_]*$")
@@ -19,12 +20,17 @@ _MOST_MILLICORES = 1000 * 1000
 _LEAST_BYTES = 10**9
 
 
-def advise_workload(spec: WorkloadSpec) -> Iterator[Problem]:
+def advise_workload(
+    spec: WorkloadSpec, profile: InferenceProfile | None = None
+) -> Iterator[Problem]:
     """Of the spec as it is written, before any profile is merged in."""
     args = spec.args or ()
-    for index in range(len(args)):
-        if fault := _fault_in_argument(args, index):
-            yield Problem(f"spec.args[{index}]", fault)
+    if spec.custom_engine or (spec.engine or (profile and profile.spec.engine)) == "custom":
+        yield from _about_custom_command(spec)
+    else:
+        for index in range(len(args)):
+            if fault := _fault_in_argument(args, index):
+                yield Problem(f"spec.args[{index}]", fault)
     for index, variable in enumerate(spec.env or ()):
         if _VARIABLE.search(variable.value):
             yield Problem(f"spec.env[{index}].value", _NOT_EXPANDED)
@@ -41,11 +47,22 @@ def advise_workload(spec: WorkloadSpec) -> Iterator[Problem]:
 
 def advise_merged(spec: WorkloadSpec, pool: GPUPool | None) -> Iterator[Problem]:
     """Why no replica could ever start. `pool` is the one that the spec names, if that is known."""
-    if spec.vendor and not spec.image and spec.vendor.lower() not in VLLM.images:
-        yield Problem("spec.vendor", f"needs spec.image, unless it is {' or '.join(VLLM.images)}")
+    yield from advise_engine(spec, pool)
     fewest = min((each.gpus for each in spec.allocations or ()), default=spec.gpus or 1)
     if pool and (most := pool.spec.capacity.max_gpus) is not None and most < fewest:
         yield Problem("spec.pool", f"lends at most {most} GPUs, and a replica needs {fewest}")
+
+
+def _about_custom_command(spec: WorkloadSpec) -> Iterator[Problem]:
+    """Its program may be a shell, which takes words that are no flags, and expands $NAME itself."""
+    command = (spec.custom_engine and spec.custom_engine.command) or ()
+    if command and " " in command[0]:
+        yield Problem("spec.customEngine.command[0]", "is one word, since no shell splits it")
+    for field, words in (("customEngine.command", command), ("args", spec.args or ())):
+        for index, word in enumerate(words):
+            if set(re.findall(r"\$\(([A-Z_][A-Z0-9_]*)\)", word)).difference(VARIABLES):
+                only = f"only {', '.join(VARIABLES)} are filled in"
+                yield Problem(f"spec.{field}[{index}]", f"{_NOT_EXPANDED}: {only}")
 
 
 def _fault_in_argument(args: Sequence[str], index: int) -> str | None:
