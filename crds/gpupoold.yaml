@@ -375,6 +375,2277 @@ spec:
                     type: string
                     maxLength: 253
                     pattern: ^(\.?[-A-Za-z0-9_][-A-Za-z0-9_.]*)$
+              podTemplate:
+                description: Merged into the pod of each new borrower. Running ones stay.
+                type: object
+                properties:
+                  metadata:
+                    description: Labels and annotations.
+                    type: object
+                    properties:
+                      labels:
+                        description: Added to the pod's.
+                        type: object
+                        additionalProperties:
+                          type: string
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                        maxProperties: 32
+                        x-kubernetes-validations:
+                        - rule: self.all(key, size(key) <= 317 && key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                          message: every key must be like zone or nvidia.com/gpu.product
+                      annotations:
+                        description: Added to the pod's.
+                        type: object
+                        additionalProperties:
+                          type: string
+                        maxProperties: 64
+                      name:
+                        description: 'It is not allowed: gpupoold names the pod.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold names the pod'
+                      namespace:
+                        description: 'It is not allowed: a borrower runs in the operator''s.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower runs in the operator''s'
+                      finalizers:
+                        description: 'It is not allowed: a tenant would wait for them.'
+                        type: array
+                        items:
+                          type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a tenant would wait for them'
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    description: A part of a pod's spec.
+                    type: object
+                    properties:
+                      imagePullSecrets:
+                        description: Secrets to pull images with, merged by name.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name, in the operator's namespace.
+                              type: string
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 16
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      runtimeClassName:
+                        description: The pod's RuntimeClass.
+                        type: string
+                        maxLength: 253
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                      nodeSelector:
+                        description: Labels that the node of a new borrower must have.
+                        type: object
+                        additionalProperties:
+                          type: string
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                        maxProperties: 32
+                        x-kubernetes-validations:
+                        - rule: self.all(key, size(key) <= 317 && key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                          message: every key must be like zone or nvidia.com/gpu.product
+                      affinity:
+                        description: Node affinity.
+                        type: object
+                        properties:
+                          nodeAffinity:
+                            description: Narrows gpupoold's choice of node.
+                            type: object
+                            properties:
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                description: What the node of a new borrower must meet.
+                                type: object
+                                required:
+                                - nodeSelectorTerms
+                                properties:
+                                  nodeSelectorTerms:
+                                    description: Alternatives, of which one must hold.
+                                    type: array
+                                    items:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          description: Conditions on labels.
+                                          type: array
+                                          items:
+                                            type: object
+                                            required:
+                                            - key
+                                            - operator
+                                            properties:
+                                              key:
+                                                description: The label's key.
+                                                type: string
+                                                maxLength: 317
+                                                pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                              operator:
+                                                description: How the label must relate to values.
+                                                type: string
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                - Gt
+                                                - Lt
+                                              values:
+                                                description: Its values.
+                                                type: array
+                                                items:
+                                                  type: string
+                                                  pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                                maxItems: 256
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            x-kubernetes-validations:
+                                            - rule: (self.operator in ['Exists', 'DoesNotExist']) != (has(self.values)
+                                                && size(self.values) > 0)
+                                              message: must be empty for Exists and DoesNotExist, and
+                                                for no other operator
+                                              fieldPath: .values
+                                          maxItems: 16
+                                        matchFields:
+                                          description: Conditions on the name.
+                                          type: array
+                                          items:
+                                            type: object
+                                            required:
+                                            - key
+                                            - operator
+                                            - values
+                                            properties:
+                                              key:
+                                                description: The node's name.
+                                                type: string
+                                                enum:
+                                                - metadata.name
+                                              operator:
+                                                description: How it must relate to values.
+                                                type: string
+                                                enum:
+                                                - In
+                                                - NotIn
+                                              values:
+                                                description: One name.
+                                                type: array
+                                                items:
+                                                  type: string
+                                                  maxLength: 253
+                                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                                minItems: 1
+                                                maxItems: 1
+                                            x-kubernetes-preserve-unknown-fields: true
+                                          maxItems: 16
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    minItems: 1
+                                    maxItems: 8
+                                x-kubernetes-preserve-unknown-fields: true
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                description: 'It is not allowed: gpupoold ranks the nodes, and the scheduler
+                                  is given only one.'
+                                type: array
+                                items:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: 'false'
+                                  message: 'is not allowed: gpupoold ranks the nodes, and the scheduler
+                                    is given only one'
+                            x-kubernetes-preserve-unknown-fields: true
+                          podAffinity:
+                            description: 'It is not allowed: gpupoold chooses the node, and a borrower
+                              must keep no tenant away.'
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-validations:
+                            - rule: 'false'
+                              message: 'is not allowed: gpupoold chooses the node, and a borrower must
+                                keep no tenant away'
+                          podAntiAffinity:
+                            description: 'It is not allowed: gpupoold chooses the node, and a borrower
+                              must keep no tenant away.'
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-validations:
+                            - rule: 'false'
+                              message: 'is not allowed: gpupoold chooses the node, and a borrower must
+                                keep no tenant away'
+                        x-kubernetes-preserve-unknown-fields: true
+                      volumes:
+                        description: Volumes, merged by name.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: What mounts call it.
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                            configMap:
+                              description: A ConfigMap's keys.
+                              type: object
+                              required:
+                              - name
+                              properties:
+                                name:
+                                  description: Its name, in the operator's namespace.
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                optional:
+                                  description: 'Whether it may be missing. Default: false.'
+                                  type: boolean
+                                items:
+                                  description: 'The keys to write. Default: all.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    required:
+                                    - key
+                                    - path
+                                    properties:
+                                      key:
+                                        description: The key.
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      path:
+                                        description: The file, within the volume.
+                                        type: string
+                                        maxLength: 1024
+                                      mode:
+                                        description: Permission bits, such as 0440.
+                                        type: integer
+                                        minimum: 0
+                                        maximum: 511
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            secret:
+                              description: A Secret's keys.
+                              type: object
+                              required:
+                              - secretName
+                              properties:
+                                secretName:
+                                  description: Its name, in the operator's namespace.
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                optional:
+                                  description: 'Whether it may be missing. Default: false.'
+                                  type: boolean
+                                items:
+                                  description: 'The keys to write. Default: all.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    required:
+                                    - key
+                                    - path
+                                    properties:
+                                      key:
+                                        description: The key.
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      path:
+                                        description: The file, within the volume.
+                                        type: string
+                                        maxLength: 1024
+                                      mode:
+                                        description: Permission bits, such as 0440.
+                                        type: integer
+                                        minimum: 0
+                                        maximum: 511
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            downwardAPI:
+                              description: Facts about the pod.
+                              type: object
+                              required:
+                              - items
+                              properties:
+                                items:
+                                  description: The files.
+                                  type: array
+                                  items:
+                                    type: object
+                                    required:
+                                    - path
+                                    properties:
+                                      path:
+                                        description: The file, within the volume.
+                                        type: string
+                                        maxLength: 1024
+                                      fieldRef:
+                                        description: A field of the pod.
+                                        type: object
+                                        required:
+                                        - fieldPath
+                                        properties:
+                                          fieldPath:
+                                            description: The field, such as metadata.name.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          apiVersion:
+                                            description: 'Default: v1.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        description: A request or a limit.
+                                        type: object
+                                        required:
+                                        - resource
+                                        properties:
+                                          resource:
+                                            description: The resource, such as limits.cpu.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          containerName:
+                                            description: Whose it is.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 63
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                          divisor:
+                                            description: 'Its unit. Default: 1.'
+                                            x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      mode:
+                                        description: Permission bits, such as 0440.
+                                        type: integer
+                                        minimum: 0
+                                        maximum: 511
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.fieldRef), has(self.resourceFieldRef)].exists_one(given,
+                                        given)'
+                                      message: must have exactly one of fieldRef, resourceFieldRef
+                                  minItems: 1
+                                  maxItems: 64
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            emptyDir:
+                              description: Scratch space that ends with the pod.
+                              type: object
+                              properties:
+                                medium:
+                                  description: 'Default: the node''s disk.'
+                                  type: string
+                                  enum:
+                                  - ''
+                                  - Memory
+                                sizeLimit:
+                                  description: The most that it may hold.
+                                  x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-preserve-unknown-fields: true
+                            persistentVolumeClaim:
+                              description: A claim that all replicas share.
+                              type: object
+                              required:
+                              - claimName
+                              properties:
+                                claimName:
+                                  description: Its name, in the operator's namespace.
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                readOnly:
+                                  description: 'Default: false.'
+                                  type: boolean
+                              x-kubernetes-preserve-unknown-fields: true
+                            csi:
+                              description: An inline volume of a CSI driver.
+                              type: object
+                              required:
+                              - driver
+                              properties:
+                                driver:
+                                  description: The driver's name.
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                readOnly:
+                                  description: 'Default: false.'
+                                  type: boolean
+                                fsType:
+                                  description: The file system.
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                volumeAttributes:
+                                  description: The driver's settings.
+                                  type: object
+                                  additionalProperties:
+                                    type: string
+                                  maxProperties: 64
+                                nodePublishSecretRef:
+                                  description: A Secret for the driver.
+                                  type: object
+                                  required:
+                                  - name
+                                  properties:
+                                    name:
+                                      description: Its name, in the operator's namespace.
+                                      type: string
+                                      maxLength: 253
+                                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                  x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-preserve-unknown-fields: true
+                            nfs:
+                              description: An NFS export.
+                              type: object
+                              required:
+                              - server
+                              - path
+                              properties:
+                                server:
+                                  description: Its name or address.
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                path:
+                                  description: The export.
+                                  type: string
+                                  maxLength: 1024
+                                  pattern: ^(/[^:]*)$
+                                readOnly:
+                                  description: 'Default: false.'
+                                  type: boolean
+                              x-kubernetes-preserve-unknown-fields: true
+                            image:
+                              description: The files of an OCI image.
+                              type: object
+                              required:
+                              - reference
+                              properties:
+                                reference:
+                                  description: The image or artifact.
+                                  type: string
+                                  maxLength: 512
+                                  pattern: ^([A-Za-z0-9][-A-Za-z0-9_./:@]*)$
+                                pullPolicy:
+                                  description: When to pull the image.
+                                  type: string
+                                  enum:
+                                  - Always
+                                  - IfNotPresent
+                                  - Never
+                              x-kubernetes-preserve-unknown-fields: true
+                            projected:
+                              description: Several sources in one directory.
+                              type: object
+                              required:
+                              - sources
+                              properties:
+                                sources:
+                                  description: What is written into it.
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      configMap:
+                                        description: A ConfigMap's keys.
+                                        type: object
+                                        required:
+                                        - name
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                          items:
+                                            description: 'The keys to write. Default: all.'
+                                            type: array
+                                            items:
+                                              type: object
+                                              required:
+                                              - key
+                                              - path
+                                              properties:
+                                                key:
+                                                  description: The key.
+                                                  type: string
+                                                  minLength: 1
+                                                  maxLength: 253
+                                                path:
+                                                  description: The file, within the volume.
+                                                  type: string
+                                                  maxLength: 1024
+                                                mode:
+                                                  description: Permission bits, such as 0440.
+                                                  type: integer
+                                                  minimum: 0
+                                                  maximum: 511
+                                              x-kubernetes-preserve-unknown-fields: true
+                                            maxItems: 64
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      secret:
+                                        description: A Secret's keys.
+                                        type: object
+                                        required:
+                                        - name
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                          items:
+                                            description: 'The keys to write. Default: all.'
+                                            type: array
+                                            items:
+                                              type: object
+                                              required:
+                                              - key
+                                              - path
+                                              properties:
+                                                key:
+                                                  description: The key.
+                                                  type: string
+                                                  minLength: 1
+                                                  maxLength: 253
+                                                path:
+                                                  description: The file, within the volume.
+                                                  type: string
+                                                  maxLength: 1024
+                                                mode:
+                                                  description: Permission bits, such as 0440.
+                                                  type: integer
+                                                  minimum: 0
+                                                  maximum: 511
+                                              x-kubernetes-preserve-unknown-fields: true
+                                            maxItems: 64
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      downwardAPI:
+                                        description: Facts about the pod.
+                                        type: object
+                                        required:
+                                        - items
+                                        properties:
+                                          items:
+                                            description: The files.
+                                            type: array
+                                            items:
+                                              type: object
+                                              required:
+                                              - path
+                                              properties:
+                                                path:
+                                                  description: The file, within the volume.
+                                                  type: string
+                                                  maxLength: 1024
+                                                fieldRef:
+                                                  description: A field of the pod.
+                                                  type: object
+                                                  required:
+                                                  - fieldPath
+                                                  properties:
+                                                    fieldPath:
+                                                      description: The field, such as metadata.name.
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 253
+                                                    apiVersion:
+                                                      description: 'Default: v1.'
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 253
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                resourceFieldRef:
+                                                  description: A request or a limit.
+                                                  type: object
+                                                  required:
+                                                  - resource
+                                                  properties:
+                                                    resource:
+                                                      description: The resource, such as limits.cpu.
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 253
+                                                    containerName:
+                                                      description: Whose it is.
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 63
+                                                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                                    divisor:
+                                                      description: 'Its unit. Default: 1.'
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                mode:
+                                                  description: Permission bits, such as 0440.
+                                                  type: integer
+                                                  minimum: 0
+                                                  maximum: 511
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              x-kubernetes-validations:
+                                              - rule: '[has(self.fieldRef), has(self.resourceFieldRef)].exists_one(given,
+                                                  given)'
+                                                message: must have exactly one of fieldRef, resourceFieldRef
+                                            minItems: 1
+                                            maxItems: 64
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      serviceAccountToken:
+                                        description: A token of the service account.
+                                        type: object
+                                        required:
+                                        - path
+                                        properties:
+                                          path:
+                                            description: The file, within the volume.
+                                            type: string
+                                            maxLength: 1024
+                                          audience:
+                                            description: 'Whom it is for. Default: the API server.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          expirationSeconds:
+                                            description: 'How long it is valid. Default: 3600.'
+                                            type: integer
+                                            minimum: 600
+                                            maximum: 4294967296
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  minItems: 1
+                                  maxItems: 16
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            hostPath:
+                              description: A path on the node.
+                              type: object
+                              required:
+                              - path
+                              properties:
+                                path:
+                                  description: The path on the node.
+                                  type: string
+                                  maxLength: 1024
+                                  pattern: ^(/[^:]*)$
+                                type:
+                                  description: 'What must be there. Default: not checked.'
+                                  type: string
+                                  enum:
+                                  - ''
+                                  - Directory
+                                  - DirectoryOrCreate
+                                  - File
+                                  - FileOrCreate
+                                  - Socket
+                                  - CharDevice
+                                  - BlockDevice
+                              x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: '[has(self.configMap), has(self.secret), has(self.downwardAPI), has(self.projected),
+                              has(self.emptyDir), has(self.persistentVolumeClaim), has(self.csi), has(self.nfs),
+                              has(self.image), has(self.hostPath)].exists_one(given, given)'
+                            message: must have exactly one of configMap, secret, downwardAPI, projected,
+                              emptyDir, persistentVolumeClaim, csi, nfs, image, hostPath
+                        maxItems: 32
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      containers:
+                        description: Only the container named engine.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name.
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                            imagePullPolicy:
+                              description: When to pull the image.
+                              type: string
+                              enum:
+                              - Always
+                              - IfNotPresent
+                              - Never
+                            env:
+                              description: Variables, merged by name.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                    x-kubernetes-validations:
+                                    - rule: '!(self in [''NVIDIA_VISIBLE_DEVICES'', ''AMD_VISIBLE_DEVICES'',
+                                        ''HABANA_VISIBLE_DEVICES'', ''ASCEND_VISIBLE_DEVICES''])'
+                                      message: 'is not allowed: it would hand the container tenants''
+                                        GPUs'
+                                  value:
+                                    description: Its value. $(NAME) stands for an earlier variable.
+                                    type: string
+                                    maxLength: 16384
+                                  valueFrom:
+                                    description: Where its value comes from.
+                                    type: object
+                                    properties:
+                                      secretKeyRef:
+                                        description: A Secret's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      configMapKeyRef:
+                                        description: A ConfigMap's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      fieldRef:
+                                        description: A field of the pod.
+                                        type: object
+                                        required:
+                                        - fieldPath
+                                        properties:
+                                          fieldPath:
+                                            description: The field, such as metadata.name.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          apiVersion:
+                                            description: 'Default: v1.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        description: A request or a limit.
+                                        type: object
+                                        required:
+                                        - resource
+                                        properties:
+                                          resource:
+                                            description: The resource, such as limits.cpu.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          containerName:
+                                            description: Whose it is.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 63
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                          divisor:
+                                            description: 'Its unit. Default: 1.'
+                                            x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef),
+                                        has(self.resourceFieldRef)].exists_one(given, given)'
+                                      message: must have exactly one of secretKeyRef, configMapKeyRef,
+                                        fieldRef, resourceFieldRef
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.valueFrom) || !has(self.value)'
+                                  message: cannot be set together with value
+                                  fieldPath: .valueFrom
+                              maxItems: 128
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - name
+                            envFrom:
+                              description: Secrets and ConfigMaps whose keys become variables, after those
+                                of earlier templates.
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  secretRef:
+                                    description: A Secret.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  configMapRef:
+                                    description: A ConfigMap.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  prefix:
+                                    description: Put before each key.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(given,
+                                    given)'
+                                  message: must have exactly one of secretRef, configMapRef
+                              maxItems: 16
+                            volumeMounts:
+                              description: Mounts, merged by mountPath.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                - mountPath
+                                properties:
+                                  name:
+                                    description: The volume.
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 63
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                  mountPath:
+                                    description: Where it appears.
+                                    type: string
+                                    maxLength: 1024
+                                    pattern: ^(/[^:]*)$
+                                  readOnly:
+                                    description: 'Default: false.'
+                                    type: boolean
+                                  subPath:
+                                    description: The part of the volume to mount.
+                                    type: string
+                                    maxLength: 1024
+                                  subPathExpr:
+                                    description: The same, with $(NAME) expanded.
+                                    type: string
+                                    maxLength: 1024
+                                  mountPropagation:
+                                    description: 'Default: None.'
+                                    type: string
+                                    enum:
+                                    - None
+                                    - HostToContainer
+                                    - Bidirectional
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.subPathExpr) || !has(self.subPath)'
+                                  message: cannot be set together with subPath
+                                  fieldPath: .subPathExpr
+                              maxItems: 32
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - mountPath
+                            resources:
+                              description: CPU, memory, disk and devices, but no GPU.
+                              type: object
+                              properties:
+                                requests:
+                                  description: What is set aside for it.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                limits:
+                                  description: The most that it may use, and its devices.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                claims:
+                                  description: 'It is not allowed: gpupoold cannot count DRA devices.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: gpupoold cannot count DRA devices'
+                              x-kubernetes-preserve-unknown-fields: true
+                            startupProbe:
+                              description: Timings of the wait for its first answer.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                httpGet:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                tcpSocket:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                grpc:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              description: Timings of the check of its health.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                httpGet:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                tcpSocket:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                grpc:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            securityContext:
+                              description: Its privileges.
+                              type: object
+                              properties:
+                                runAsUser:
+                                  description: The UID.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                runAsGroup:
+                                  description: The GID.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                runAsNonRoot:
+                                  description: 'Default: true, unless runAsUser is 0.'
+                                  type: boolean
+                                seccompProfile:
+                                  description: 'Default: RuntimeDefault.'
+                                  type: object
+                                  required:
+                                  - type
+                                  properties:
+                                    type:
+                                      description: Which profile.
+                                      type: string
+                                      enum:
+                                      - RuntimeDefault
+                                      - Localhost
+                                      - Unconfined
+                                    localhostProfile:
+                                      description: 'For Localhost: its name on the node.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                appArmorProfile:
+                                  description: The AppArmor profile.
+                                  type: object
+                                  required:
+                                  - type
+                                  properties:
+                                    type:
+                                      description: Which profile.
+                                      type: string
+                                      enum:
+                                      - RuntimeDefault
+                                      - Localhost
+                                      - Unconfined
+                                    localhostProfile:
+                                      description: 'For Localhost: its name on the node.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                seLinuxOptions:
+                                  description: The SELinux label.
+                                  type: object
+                                  properties:
+                                    user:
+                                      description: The label's user.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    role:
+                                      description: The label's role.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    type:
+                                      description: The label's type.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    level:
+                                      description: The label's level.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                capabilities:
+                                  description: Linux capabilities.
+                                  type: object
+                                  properties:
+                                    add:
+                                      description: Those to add, such as IPC_LOCK.
+                                      type: array
+                                      items:
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      maxItems: 64
+                                    drop:
+                                      description: 'Those to drop. Default: ALL.'
+                                      type: array
+                                      items:
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      maxItems: 64
+                                  x-kubernetes-preserve-unknown-fields: true
+                                privileged:
+                                  description: Gives it the node, and every GPU there.
+                                  type: boolean
+                                allowPrivilegeEscalation:
+                                  description: 'Default: false, unless it is privileged or has SYS_ADMIN.'
+                                  type: boolean
+                                readOnlyRootFilesystem:
+                                  description: 'Default: false.'
+                                  type: boolean
+                              x-kubernetes-preserve-unknown-fields: true
+                            lifecycle:
+                              description: 'It is not allowed: a hook could keep a tenant waiting.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: a hook could keep a tenant waiting'
+                            image:
+                              description: 'It is not allowed: set the workload''s spec.image.'
+                              type: string
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: set the workload''s spec.image'
+                            command:
+                              description: 'It is not allowed: the workload''s spec.engine decides it.'
+                              type: array
+                              items:
+                                type: string
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: the workload''s spec.engine decides it'
+                            args:
+                              description: 'It is not allowed: set the workload''s spec.args.'
+                              type: array
+                              items:
+                                type: string
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: set the workload''s spec.args'
+                            ports:
+                              description: 'It is not allowed: the workload''s spec.engine decides the
+                                port.'
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: the workload''s spec.engine decides the port'
+                            livenessProbe:
+                              description: 'It is not allowed: gpupoold replaces an engine that stops
+                                being ready.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: gpupoold replaces an engine that stops being
+                                  ready'
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: self.name == 'engine'
+                            message: 'must be engine; a sidecar goes in initContainers, with restartPolicy:
+                              Always'
+                            fieldPath: .name
+                        maxItems: 8
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      initContainers:
+                        description: Init containers and sidecars, merged by name.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name.
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                            imagePullPolicy:
+                              description: When to pull the image.
+                              type: string
+                              enum:
+                              - Always
+                              - IfNotPresent
+                              - Never
+                            env:
+                              description: Variables, merged by name.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                    x-kubernetes-validations:
+                                    - rule: '!(self in [''NVIDIA_VISIBLE_DEVICES'', ''AMD_VISIBLE_DEVICES'',
+                                        ''HABANA_VISIBLE_DEVICES'', ''ASCEND_VISIBLE_DEVICES''])'
+                                      message: 'is not allowed: it would hand the container tenants''
+                                        GPUs'
+                                  value:
+                                    description: Its value. $(NAME) stands for an earlier variable.
+                                    type: string
+                                    maxLength: 16384
+                                  valueFrom:
+                                    description: Where its value comes from.
+                                    type: object
+                                    properties:
+                                      secretKeyRef:
+                                        description: A Secret's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      configMapKeyRef:
+                                        description: A ConfigMap's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      fieldRef:
+                                        description: A field of the pod.
+                                        type: object
+                                        required:
+                                        - fieldPath
+                                        properties:
+                                          fieldPath:
+                                            description: The field, such as metadata.name.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          apiVersion:
+                                            description: 'Default: v1.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        description: A request or a limit.
+                                        type: object
+                                        required:
+                                        - resource
+                                        properties:
+                                          resource:
+                                            description: The resource, such as limits.cpu.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          containerName:
+                                            description: Whose it is.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 63
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                          divisor:
+                                            description: 'Its unit. Default: 1.'
+                                            x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef),
+                                        has(self.resourceFieldRef)].exists_one(given, given)'
+                                      message: must have exactly one of secretKeyRef, configMapKeyRef,
+                                        fieldRef, resourceFieldRef
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.valueFrom) || !has(self.value)'
+                                  message: cannot be set together with value
+                                  fieldPath: .valueFrom
+                              maxItems: 128
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - name
+                            envFrom:
+                              description: Secrets and ConfigMaps whose keys become variables, after those
+                                of earlier templates.
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  secretRef:
+                                    description: A Secret.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  configMapRef:
+                                    description: A ConfigMap.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  prefix:
+                                    description: Put before each key.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(given,
+                                    given)'
+                                  message: must have exactly one of secretRef, configMapRef
+                              maxItems: 16
+                            volumeMounts:
+                              description: Mounts, merged by mountPath.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                - mountPath
+                                properties:
+                                  name:
+                                    description: The volume.
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 63
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                  mountPath:
+                                    description: Where it appears.
+                                    type: string
+                                    maxLength: 1024
+                                    pattern: ^(/[^:]*)$
+                                  readOnly:
+                                    description: 'Default: false.'
+                                    type: boolean
+                                  subPath:
+                                    description: The part of the volume to mount.
+                                    type: string
+                                    maxLength: 1024
+                                  subPathExpr:
+                                    description: The same, with $(NAME) expanded.
+                                    type: string
+                                    maxLength: 1024
+                                  mountPropagation:
+                                    description: 'Default: None.'
+                                    type: string
+                                    enum:
+                                    - None
+                                    - HostToContainer
+                                    - Bidirectional
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.subPathExpr) || !has(self.subPath)'
+                                  message: cannot be set together with subPath
+                                  fieldPath: .subPathExpr
+                              maxItems: 32
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - mountPath
+                            resources:
+                              description: CPU, memory, disk and devices, but no GPU.
+                              type: object
+                              properties:
+                                requests:
+                                  description: What is set aside for it.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                limits:
+                                  description: The most that it may use, and its devices.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                claims:
+                                  description: 'It is not allowed: gpupoold cannot count DRA devices.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: gpupoold cannot count DRA devices'
+                              x-kubernetes-preserve-unknown-fields: true
+                            image:
+                              description: Required, here or in an earlier template.
+                              type: string
+                              maxLength: 512
+                              pattern: ^([A-Za-z0-9][-A-Za-z0-9_./:@]*)$
+                            restartPolicy:
+                              description: Always makes it a sidecar.
+                              type: string
+                              enum:
+                              - Always
+                            command:
+                              description: 'Default: the image''s entry point.'
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 16384
+                              maxItems: 256
+                            args:
+                              description: Its arguments.
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 16384
+                              maxItems: 256
+                            workingDir:
+                              description: 'Default: the image''s.'
+                              type: string
+                              maxLength: 1024
+                              pattern: ^(/[^:]*)$
+                            ports:
+                              description: Ports, merged by containerPort.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - containerPort
+                                properties:
+                                  containerPort:
+                                    description: The port's number.
+                                    type: integer
+                                    minimum: 1
+                                    maximum: 65535
+                                  name:
+                                    description: Its name.
+                                    type: string
+                                    pattern: ^([a-z0-9]([-a-z0-9]{0,13}[a-z0-9])?)$
+                                  protocol:
+                                    description: 'Default: TCP.'
+                                    type: string
+                                    enum:
+                                    - TCP
+                                    - UDP
+                                    - SCTP
+                                  hostPort:
+                                    description: 'It is not allowed: a tenant may need that port.'
+                                    type: integer
+                                    x-kubernetes-validations:
+                                    - rule: 'false'
+                                      message: 'is not allowed: a tenant may need that port'
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 16
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - containerPort
+                            startupProbe:
+                              description: A sidecar's. The engine waits for it.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: Runs a command.
+                                  type: object
+                                  required:
+                                  - command
+                                  properties:
+                                    command:
+                                      description: The program and its arguments.
+                                      type: array
+                                      items:
+                                        type: string
+                                        maxLength: 16384
+                                      minItems: 1
+                                      maxItems: 256
+                                  x-kubernetes-preserve-unknown-fields: true
+                                httpGet:
+                                  description: Sends a request.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    path:
+                                      description: 'Default: /.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    scheme:
+                                      description: 'Default: HTTP.'
+                                      type: string
+                                      enum:
+                                      - HTTP
+                                      - HTTPS
+                                  x-kubernetes-preserve-unknown-fields: true
+                                tcpSocket:
+                                  description: Opens a connection.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-preserve-unknown-fields: true
+                                grpc:
+                                  description: Asks gRPC's health service.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: The port's number.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 65535
+                                    service:
+                                      description: The service to ask about.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              description: A sidecar's. The gateway ignores it.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: Runs a command.
+                                  type: object
+                                  required:
+                                  - command
+                                  properties:
+                                    command:
+                                      description: The program and its arguments.
+                                      type: array
+                                      items:
+                                        type: string
+                                        maxLength: 16384
+                                      minItems: 1
+                                      maxItems: 256
+                                  x-kubernetes-preserve-unknown-fields: true
+                                httpGet:
+                                  description: Sends a request.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    path:
+                                      description: 'Default: /.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    scheme:
+                                      description: 'Default: HTTP.'
+                                      type: string
+                                      enum:
+                                      - HTTP
+                                      - HTTPS
+                                  x-kubernetes-preserve-unknown-fields: true
+                                tcpSocket:
+                                  description: Opens a connection.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-preserve-unknown-fields: true
+                                grpc:
+                                  description: Asks gRPC's health service.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: The port's number.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 65535
+                                    service:
+                                      description: The service to ask about.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            livenessProbe:
+                              description: A sidecar's. A failure restarts it.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: Runs a command.
+                                  type: object
+                                  required:
+                                  - command
+                                  properties:
+                                    command:
+                                      description: The program and its arguments.
+                                      type: array
+                                      items:
+                                        type: string
+                                        maxLength: 16384
+                                      minItems: 1
+                                      maxItems: 256
+                                  x-kubernetes-preserve-unknown-fields: true
+                                httpGet:
+                                  description: Sends a request.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    path:
+                                      description: 'Default: /.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    scheme:
+                                      description: 'Default: HTTP.'
+                                      type: string
+                                      enum:
+                                      - HTTP
+                                      - HTTPS
+                                  x-kubernetes-preserve-unknown-fields: true
+                                tcpSocket:
+                                  description: Opens a connection.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-preserve-unknown-fields: true
+                                grpc:
+                                  description: Asks gRPC's health service.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: The port's number.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 65535
+                                    service:
+                                      description: The service to ask about.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            securityContext:
+                              description: Its privileges.
+                              type: object
+                              properties:
+                                runAsUser:
+                                  description: The UID.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                runAsGroup:
+                                  description: The GID.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 2147483647
+                                runAsNonRoot:
+                                  description: 'Default: true, unless runAsUser is 0.'
+                                  type: boolean
+                                seccompProfile:
+                                  description: 'Default: RuntimeDefault.'
+                                  type: object
+                                  required:
+                                  - type
+                                  properties:
+                                    type:
+                                      description: Which profile.
+                                      type: string
+                                      enum:
+                                      - RuntimeDefault
+                                      - Localhost
+                                      - Unconfined
+                                    localhostProfile:
+                                      description: 'For Localhost: its name on the node.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                appArmorProfile:
+                                  description: The AppArmor profile.
+                                  type: object
+                                  required:
+                                  - type
+                                  properties:
+                                    type:
+                                      description: Which profile.
+                                      type: string
+                                      enum:
+                                      - RuntimeDefault
+                                      - Localhost
+                                      - Unconfined
+                                    localhostProfile:
+                                      description: 'For Localhost: its name on the node.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                seLinuxOptions:
+                                  description: The SELinux label.
+                                  type: object
+                                  properties:
+                                    user:
+                                      description: The label's user.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    role:
+                                      description: The label's role.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    type:
+                                      description: The label's type.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    level:
+                                      description: The label's level.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                capabilities:
+                                  description: Linux capabilities.
+                                  type: object
+                                  properties:
+                                    add:
+                                      description: Those to add, such as IPC_LOCK.
+                                      type: array
+                                      items:
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      maxItems: 64
+                                    drop:
+                                      description: 'Those to drop. Default: ALL.'
+                                      type: array
+                                      items:
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      maxItems: 64
+                                  x-kubernetes-preserve-unknown-fields: true
+                                privileged:
+                                  description: Gives it the node, and every GPU there.
+                                  type: boolean
+                                allowPrivilegeEscalation:
+                                  description: 'Default: false, unless it is privileged or has SYS_ADMIN.'
+                                  type: boolean
+                                readOnlyRootFilesystem:
+                                  description: 'Default: false.'
+                                  type: boolean
+                              x-kubernetes-preserve-unknown-fields: true
+                            lifecycle:
+                              description: 'It is not allowed: a hook could keep a tenant waiting.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: a hook could keep a tenant waiting'
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: '!(self.name in [''engine'', ''own-cache''])'
+                            message: is that of one of gpupoold's own containers
+                            fieldPath: .name
+                        maxItems: 8
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      serviceAccountName:
+                        description: The identity of every borrower of the pool.
+                        type: string
+                        maxLength: 253
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                      automountServiceAccountToken:
+                        description: 'Gives every container a token for the API server. Default: false.'
+                        type: boolean
+                      securityContext:
+                        description: The pod's users and profiles.
+                        type: object
+                        properties:
+                          runAsUser:
+                            description: The UID.
+                            type: integer
+                            minimum: 0
+                            maximum: 2147483647
+                          runAsGroup:
+                            description: The GID.
+                            type: integer
+                            minimum: 0
+                            maximum: 2147483647
+                          runAsNonRoot:
+                            description: 'Default: true, unless runAsUser is 0.'
+                            type: boolean
+                          seccompProfile:
+                            description: 'Default: RuntimeDefault.'
+                            type: object
+                            required:
+                            - type
+                            properties:
+                              type:
+                                description: Which profile.
+                                type: string
+                                enum:
+                                - RuntimeDefault
+                                - Localhost
+                                - Unconfined
+                              localhostProfile:
+                                description: 'For Localhost: its name on the node.'
+                                type: string
+                                minLength: 1
+                                maxLength: 253
+                            x-kubernetes-preserve-unknown-fields: true
+                          appArmorProfile:
+                            description: The AppArmor profile.
+                            type: object
+                            required:
+                            - type
+                            properties:
+                              type:
+                                description: Which profile.
+                                type: string
+                                enum:
+                                - RuntimeDefault
+                                - Localhost
+                                - Unconfined
+                              localhostProfile:
+                                description: 'For Localhost: its name on the node.'
+                                type: string
+                                minLength: 1
+                                maxLength: 253
+                            x-kubernetes-preserve-unknown-fields: true
+                          seLinuxOptions:
+                            description: The SELinux label.
+                            type: object
+                            properties:
+                              user:
+                                description: The label's user.
+                                type: string
+                                minLength: 1
+                                maxLength: 253
+                              role:
+                                description: The label's role.
+                                type: string
+                                minLength: 1
+                                maxLength: 253
+                              type:
+                                description: The label's type.
+                                type: string
+                                minLength: 1
+                                maxLength: 253
+                              level:
+                                description: The label's level.
+                                type: string
+                                minLength: 1
+                                maxLength: 253
+                            x-kubernetes-preserve-unknown-fields: true
+                          fsGroup:
+                            description: The group that is given the volumes.
+                            type: integer
+                            minimum: 0
+                            maximum: 2147483647
+                          fsGroupChangePolicy:
+                            description: When the volumes are given to it.
+                            type: string
+                            enum:
+                            - Always
+                            - OnRootMismatch
+                          supplementalGroups:
+                            description: More GIDs.
+                            type: array
+                            items:
+                              type: integer
+                              minimum: 0
+                              maximum: 2147483647
+                            maxItems: 64
+                        x-kubernetes-preserve-unknown-fields: true
+                      nodeName:
+                        description: 'It is not allowed: gpupoold chooses the node; narrow its choice
+                          with nodeSelector or affinity.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold chooses the node; narrow its choice with
+                            nodeSelector or affinity'
+                      schedulerName:
+                        description: 'It is not allowed: gpupoold chooses the node; narrow its choice
+                          with nodeSelector or affinity.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold chooses the node; narrow its choice with
+                            nodeSelector or affinity'
+                      topologySpreadConstraints:
+                        description: 'It is not allowed: gpupoold chooses the node; narrow its choice
+                          with nodeSelector or affinity.'
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold chooses the node; narrow its choice with
+                            nodeSelector or affinity'
+                      tolerations:
+                        description: 'It is not allowed: set the pool''s spec.tolerations.'
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: set the pool''s spec.tolerations'
+                      priority:
+                        description: 'It is not allowed: a borrower must rank below every tenant; set
+                          the workload''s spec.qos.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower must rank below every tenant; set the workload''s
+                            spec.qos'
+                      priorityClassName:
+                        description: 'It is not allowed: a borrower must rank below every tenant; set
+                          the workload''s spec.qos.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower must rank below every tenant; set the workload''s
+                            spec.qos'
+                      preemptionPolicy:
+                        description: 'It is not allowed: a borrower must rank below every tenant; set
+                          the workload''s spec.qos.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower must rank below every tenant; set the workload''s
+                            spec.qos'
+                      terminationGracePeriodSeconds:
+                        description: 'It is not allowed: set the pool''s spec.preemption.gracePeriod.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: set the pool''s spec.preemption.gracePeriod'
+                      activeDeadlineSeconds:
+                        description: 'It is not allowed: it follows the pool''s spec.schedule.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: it follows the pool''s spec.schedule'
+                      restartPolicy:
+                        description: 'It is not allowed: it is always Always.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: it is always Always'
+                      resourceClaims:
+                        description: 'It is not allowed: gpupoold cannot count DRA devices.'
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold cannot count DRA devices'
+                      hostNetwork:
+                        description: 'It is not allowed: a borrower shares no namespace with its node.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower shares no namespace with its node'
+                      hostPID:
+                        description: 'It is not allowed: a borrower shares no namespace with its node.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower shares no namespace with its node'
+                      hostIPC:
+                        description: 'It is not allowed: a borrower shares no namespace with its node.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower shares no namespace with its node'
+                    x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-preserve-unknown-fields: true
               workloads:
                 description: What the pool lends to.
                 type: object
@@ -861,6 +3132,1949 @@ spec:
                   message: must be at least 1Mi
                 - rule: '!quantity(self).isGreaterThan(quantity(''1024Ti''))'
                   message: must be at most 1024Ti
+              podTemplate:
+                description: Merged into each replica's pod, after the pool's template and the profile's.
+                type: object
+                properties:
+                  metadata:
+                    description: Labels and annotations.
+                    type: object
+                    properties:
+                      labels:
+                        description: Added to the pod's.
+                        type: object
+                        additionalProperties:
+                          type: string
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                        maxProperties: 32
+                        x-kubernetes-validations:
+                        - rule: self.all(key, size(key) <= 317 && key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                          message: every key must be like zone or nvidia.com/gpu.product
+                      annotations:
+                        description: Added to the pod's.
+                        type: object
+                        additionalProperties:
+                          type: string
+                        maxProperties: 64
+                      name:
+                        description: 'It is not allowed: gpupoold names the pod.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold names the pod'
+                      namespace:
+                        description: 'It is not allowed: a borrower runs in the operator''s.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower runs in the operator''s'
+                      finalizers:
+                        description: 'It is not allowed: a tenant would wait for them.'
+                        type: array
+                        items:
+                          type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a tenant would wait for them'
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    description: A part of a pod's spec.
+                    type: object
+                    properties:
+                      imagePullSecrets:
+                        description: Secrets to pull images with, merged by name.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name, in the operator's namespace.
+                              type: string
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 16
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      runtimeClassName:
+                        description: The pod's RuntimeClass.
+                        type: string
+                        maxLength: 253
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                      nodeSelector:
+                        description: Labels that the node of a new borrower must have.
+                        type: object
+                        additionalProperties:
+                          type: string
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                        maxProperties: 32
+                        x-kubernetes-validations:
+                        - rule: self.all(key, size(key) <= 317 && key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                          message: every key must be like zone or nvidia.com/gpu.product
+                      affinity:
+                        description: Node affinity.
+                        type: object
+                        properties:
+                          nodeAffinity:
+                            description: Narrows gpupoold's choice of node.
+                            type: object
+                            properties:
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                description: What the node of a new borrower must meet.
+                                type: object
+                                required:
+                                - nodeSelectorTerms
+                                properties:
+                                  nodeSelectorTerms:
+                                    description: Alternatives, of which one must hold.
+                                    type: array
+                                    items:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          description: Conditions on labels.
+                                          type: array
+                                          items:
+                                            type: object
+                                            required:
+                                            - key
+                                            - operator
+                                            properties:
+                                              key:
+                                                description: The label's key.
+                                                type: string
+                                                maxLength: 317
+                                                pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                              operator:
+                                                description: How the label must relate to values.
+                                                type: string
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                - Gt
+                                                - Lt
+                                              values:
+                                                description: Its values.
+                                                type: array
+                                                items:
+                                                  type: string
+                                                  pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                                maxItems: 256
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            x-kubernetes-validations:
+                                            - rule: (self.operator in ['Exists', 'DoesNotExist']) != (has(self.values)
+                                                && size(self.values) > 0)
+                                              message: must be empty for Exists and DoesNotExist, and
+                                                for no other operator
+                                              fieldPath: .values
+                                          maxItems: 16
+                                        matchFields:
+                                          description: Conditions on the name.
+                                          type: array
+                                          items:
+                                            type: object
+                                            required:
+                                            - key
+                                            - operator
+                                            - values
+                                            properties:
+                                              key:
+                                                description: The node's name.
+                                                type: string
+                                                enum:
+                                                - metadata.name
+                                              operator:
+                                                description: How it must relate to values.
+                                                type: string
+                                                enum:
+                                                - In
+                                                - NotIn
+                                              values:
+                                                description: One name.
+                                                type: array
+                                                items:
+                                                  type: string
+                                                  maxLength: 253
+                                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                                minItems: 1
+                                                maxItems: 1
+                                            x-kubernetes-preserve-unknown-fields: true
+                                          maxItems: 16
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    minItems: 1
+                                    maxItems: 8
+                                x-kubernetes-preserve-unknown-fields: true
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                description: 'It is not allowed: gpupoold ranks the nodes, and the scheduler
+                                  is given only one.'
+                                type: array
+                                items:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: 'false'
+                                  message: 'is not allowed: gpupoold ranks the nodes, and the scheduler
+                                    is given only one'
+                            x-kubernetes-preserve-unknown-fields: true
+                          podAffinity:
+                            description: 'It is not allowed: gpupoold chooses the node, and a borrower
+                              must keep no tenant away.'
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-validations:
+                            - rule: 'false'
+                              message: 'is not allowed: gpupoold chooses the node, and a borrower must
+                                keep no tenant away'
+                          podAntiAffinity:
+                            description: 'It is not allowed: gpupoold chooses the node, and a borrower
+                              must keep no tenant away.'
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-validations:
+                            - rule: 'false'
+                              message: 'is not allowed: gpupoold chooses the node, and a borrower must
+                                keep no tenant away'
+                        x-kubernetes-preserve-unknown-fields: true
+                      volumes:
+                        description: Volumes, merged by name.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: What mounts call it.
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                            configMap:
+                              description: A ConfigMap's keys.
+                              type: object
+                              required:
+                              - name
+                              properties:
+                                name:
+                                  description: Its name, in the operator's namespace.
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                optional:
+                                  description: 'Whether it may be missing. Default: false.'
+                                  type: boolean
+                                items:
+                                  description: 'The keys to write. Default: all.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    required:
+                                    - key
+                                    - path
+                                    properties:
+                                      key:
+                                        description: The key.
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      path:
+                                        description: The file, within the volume.
+                                        type: string
+                                        maxLength: 1024
+                                      mode:
+                                        description: Permission bits, such as 0440.
+                                        type: integer
+                                        minimum: 0
+                                        maximum: 511
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            secret:
+                              description: A Secret's keys.
+                              type: object
+                              required:
+                              - secretName
+                              properties:
+                                secretName:
+                                  description: Its name, in the operator's namespace.
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                optional:
+                                  description: 'Whether it may be missing. Default: false.'
+                                  type: boolean
+                                items:
+                                  description: 'The keys to write. Default: all.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    required:
+                                    - key
+                                    - path
+                                    properties:
+                                      key:
+                                        description: The key.
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      path:
+                                        description: The file, within the volume.
+                                        type: string
+                                        maxLength: 1024
+                                      mode:
+                                        description: Permission bits, such as 0440.
+                                        type: integer
+                                        minimum: 0
+                                        maximum: 511
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            downwardAPI:
+                              description: Facts about the pod.
+                              type: object
+                              required:
+                              - items
+                              properties:
+                                items:
+                                  description: The files.
+                                  type: array
+                                  items:
+                                    type: object
+                                    required:
+                                    - path
+                                    properties:
+                                      path:
+                                        description: The file, within the volume.
+                                        type: string
+                                        maxLength: 1024
+                                      fieldRef:
+                                        description: A field of the pod.
+                                        type: object
+                                        required:
+                                        - fieldPath
+                                        properties:
+                                          fieldPath:
+                                            description: The field, such as metadata.name.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          apiVersion:
+                                            description: 'Default: v1.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        description: A request or a limit.
+                                        type: object
+                                        required:
+                                        - resource
+                                        properties:
+                                          resource:
+                                            description: The resource, such as limits.cpu.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          containerName:
+                                            description: Whose it is.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 63
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                          divisor:
+                                            description: 'Its unit. Default: 1.'
+                                            x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      mode:
+                                        description: Permission bits, such as 0440.
+                                        type: integer
+                                        minimum: 0
+                                        maximum: 511
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.fieldRef), has(self.resourceFieldRef)].exists_one(given,
+                                        given)'
+                                      message: must have exactly one of fieldRef, resourceFieldRef
+                                  minItems: 1
+                                  maxItems: 64
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            projected:
+                              description: Several sources in one directory.
+                              type: object
+                              required:
+                              - sources
+                              properties:
+                                sources:
+                                  description: What is written into it.
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      configMap:
+                                        description: A ConfigMap's keys.
+                                        type: object
+                                        required:
+                                        - name
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                          items:
+                                            description: 'The keys to write. Default: all.'
+                                            type: array
+                                            items:
+                                              type: object
+                                              required:
+                                              - key
+                                              - path
+                                              properties:
+                                                key:
+                                                  description: The key.
+                                                  type: string
+                                                  minLength: 1
+                                                  maxLength: 253
+                                                path:
+                                                  description: The file, within the volume.
+                                                  type: string
+                                                  maxLength: 1024
+                                                mode:
+                                                  description: Permission bits, such as 0440.
+                                                  type: integer
+                                                  minimum: 0
+                                                  maximum: 511
+                                              x-kubernetes-preserve-unknown-fields: true
+                                            maxItems: 64
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      secret:
+                                        description: A Secret's keys.
+                                        type: object
+                                        required:
+                                        - name
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                          items:
+                                            description: 'The keys to write. Default: all.'
+                                            type: array
+                                            items:
+                                              type: object
+                                              required:
+                                              - key
+                                              - path
+                                              properties:
+                                                key:
+                                                  description: The key.
+                                                  type: string
+                                                  minLength: 1
+                                                  maxLength: 253
+                                                path:
+                                                  description: The file, within the volume.
+                                                  type: string
+                                                  maxLength: 1024
+                                                mode:
+                                                  description: Permission bits, such as 0440.
+                                                  type: integer
+                                                  minimum: 0
+                                                  maximum: 511
+                                              x-kubernetes-preserve-unknown-fields: true
+                                            maxItems: 64
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      downwardAPI:
+                                        description: Facts about the pod.
+                                        type: object
+                                        required:
+                                        - items
+                                        properties:
+                                          items:
+                                            description: The files.
+                                            type: array
+                                            items:
+                                              type: object
+                                              required:
+                                              - path
+                                              properties:
+                                                path:
+                                                  description: The file, within the volume.
+                                                  type: string
+                                                  maxLength: 1024
+                                                fieldRef:
+                                                  description: A field of the pod.
+                                                  type: object
+                                                  required:
+                                                  - fieldPath
+                                                  properties:
+                                                    fieldPath:
+                                                      description: The field, such as metadata.name.
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 253
+                                                    apiVersion:
+                                                      description: 'Default: v1.'
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 253
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                resourceFieldRef:
+                                                  description: A request or a limit.
+                                                  type: object
+                                                  required:
+                                                  - resource
+                                                  properties:
+                                                    resource:
+                                                      description: The resource, such as limits.cpu.
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 253
+                                                    containerName:
+                                                      description: Whose it is.
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 63
+                                                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                                    divisor:
+                                                      description: 'Its unit. Default: 1.'
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                mode:
+                                                  description: Permission bits, such as 0440.
+                                                  type: integer
+                                                  minimum: 0
+                                                  maximum: 511
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              x-kubernetes-validations:
+                                              - rule: '[has(self.fieldRef), has(self.resourceFieldRef)].exists_one(given,
+                                                  given)'
+                                                message: must have exactly one of fieldRef, resourceFieldRef
+                                            minItems: 1
+                                            maxItems: 64
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      serviceAccountToken:
+                                        description: It can be set only in a GPUPool's template.
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-validations:
+                                        - rule: 'false'
+                                          message: can be set only in a GPUPool's template
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  minItems: 1
+                                  maxItems: 16
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            emptyDir:
+                              description: Scratch space that ends with the pod.
+                              type: object
+                              properties:
+                                medium:
+                                  description: 'Default: the node''s disk.'
+                                  type: string
+                                  enum:
+                                  - ''
+                                  - Memory
+                                sizeLimit:
+                                  description: The most that it may hold.
+                                  x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-preserve-unknown-fields: true
+                            persistentVolumeClaim:
+                              description: A claim that all replicas share.
+                              type: object
+                              required:
+                              - claimName
+                              properties:
+                                claimName:
+                                  description: Its name, in the operator's namespace.
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                readOnly:
+                                  description: 'Default: false.'
+                                  type: boolean
+                              x-kubernetes-preserve-unknown-fields: true
+                            csi:
+                              description: An inline volume of a CSI driver.
+                              type: object
+                              required:
+                              - driver
+                              properties:
+                                driver:
+                                  description: The driver's name.
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                readOnly:
+                                  description: 'Default: false.'
+                                  type: boolean
+                                fsType:
+                                  description: The file system.
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                volumeAttributes:
+                                  description: The driver's settings.
+                                  type: object
+                                  additionalProperties:
+                                    type: string
+                                  maxProperties: 64
+                                nodePublishSecretRef:
+                                  description: A Secret for the driver.
+                                  type: object
+                                  required:
+                                  - name
+                                  properties:
+                                    name:
+                                      description: Its name, in the operator's namespace.
+                                      type: string
+                                      maxLength: 253
+                                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                  x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-preserve-unknown-fields: true
+                            nfs:
+                              description: An NFS export.
+                              type: object
+                              required:
+                              - server
+                              - path
+                              properties:
+                                server:
+                                  description: Its name or address.
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                path:
+                                  description: The export.
+                                  type: string
+                                  maxLength: 1024
+                                  pattern: ^(/[^:]*)$
+                                readOnly:
+                                  description: 'Default: false.'
+                                  type: boolean
+                              x-kubernetes-preserve-unknown-fields: true
+                            image:
+                              description: The files of an OCI image.
+                              type: object
+                              required:
+                              - reference
+                              properties:
+                                reference:
+                                  description: The image or artifact.
+                                  type: string
+                                  maxLength: 512
+                                  pattern: ^([A-Za-z0-9][-A-Za-z0-9_./:@]*)$
+                                pullPolicy:
+                                  description: When to pull the image.
+                                  type: string
+                                  enum:
+                                  - Always
+                                  - IfNotPresent
+                                  - Never
+                              x-kubernetes-preserve-unknown-fields: true
+                            hostPath:
+                              description: It can be set only in a GPUPool's template.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: can be set only in a GPUPool's template
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: '[has(self.configMap), has(self.secret), has(self.downwardAPI), has(self.projected),
+                              has(self.emptyDir), has(self.persistentVolumeClaim), has(self.csi), has(self.nfs),
+                              has(self.image)].exists_one(given, given)'
+                            message: must have exactly one of configMap, secret, downwardAPI, projected,
+                              emptyDir, persistentVolumeClaim, csi, nfs, image
+                        maxItems: 32
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      containers:
+                        description: Only the container named engine.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name.
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                            imagePullPolicy:
+                              description: When to pull the image.
+                              type: string
+                              enum:
+                              - Always
+                              - IfNotPresent
+                              - Never
+                            env:
+                              description: Variables, merged by name.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                    x-kubernetes-validations:
+                                    - rule: '!(self in [''NVIDIA_VISIBLE_DEVICES'', ''AMD_VISIBLE_DEVICES'',
+                                        ''HABANA_VISIBLE_DEVICES'', ''ASCEND_VISIBLE_DEVICES''])'
+                                      message: 'is not allowed: it would hand the container tenants''
+                                        GPUs'
+                                  value:
+                                    description: Its value. $(NAME) stands for an earlier variable.
+                                    type: string
+                                    maxLength: 16384
+                                  valueFrom:
+                                    description: Where its value comes from.
+                                    type: object
+                                    properties:
+                                      secretKeyRef:
+                                        description: A Secret's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      configMapKeyRef:
+                                        description: A ConfigMap's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      fieldRef:
+                                        description: A field of the pod.
+                                        type: object
+                                        required:
+                                        - fieldPath
+                                        properties:
+                                          fieldPath:
+                                            description: The field, such as metadata.name.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          apiVersion:
+                                            description: 'Default: v1.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        description: A request or a limit.
+                                        type: object
+                                        required:
+                                        - resource
+                                        properties:
+                                          resource:
+                                            description: The resource, such as limits.cpu.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          containerName:
+                                            description: Whose it is.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 63
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                          divisor:
+                                            description: 'Its unit. Default: 1.'
+                                            x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef),
+                                        has(self.resourceFieldRef)].exists_one(given, given)'
+                                      message: must have exactly one of secretKeyRef, configMapKeyRef,
+                                        fieldRef, resourceFieldRef
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.valueFrom) || !has(self.value)'
+                                  message: cannot be set together with value
+                                  fieldPath: .valueFrom
+                              maxItems: 128
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - name
+                            envFrom:
+                              description: Secrets and ConfigMaps whose keys become variables, after those
+                                of earlier templates.
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  secretRef:
+                                    description: A Secret.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  configMapRef:
+                                    description: A ConfigMap.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  prefix:
+                                    description: Put before each key.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(given,
+                                    given)'
+                                  message: must have exactly one of secretRef, configMapRef
+                              maxItems: 16
+                            volumeMounts:
+                              description: Mounts, merged by mountPath.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                - mountPath
+                                properties:
+                                  name:
+                                    description: The volume.
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 63
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                  mountPath:
+                                    description: Where it appears.
+                                    type: string
+                                    maxLength: 1024
+                                    pattern: ^(/[^:]*)$
+                                  readOnly:
+                                    description: 'Default: false.'
+                                    type: boolean
+                                  subPath:
+                                    description: The part of the volume to mount.
+                                    type: string
+                                    maxLength: 1024
+                                  subPathExpr:
+                                    description: The same, with $(NAME) expanded.
+                                    type: string
+                                    maxLength: 1024
+                                  mountPropagation:
+                                    description: 'Default: None.'
+                                    type: string
+                                    enum:
+                                    - None
+                                    - HostToContainer
+                                    - Bidirectional
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.subPathExpr) || !has(self.subPath)'
+                                  message: cannot be set together with subPath
+                                  fieldPath: .subPathExpr
+                              maxItems: 32
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - mountPath
+                            resources:
+                              description: CPU, memory, disk and devices, but no GPU.
+                              type: object
+                              properties:
+                                requests:
+                                  description: What is set aside for it.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                limits:
+                                  description: The most that it may use, and its devices.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                claims:
+                                  description: 'It is not allowed: gpupoold cannot count DRA devices.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: gpupoold cannot count DRA devices'
+                              x-kubernetes-preserve-unknown-fields: true
+                            startupProbe:
+                              description: Timings of the wait for its first answer.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                httpGet:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                tcpSocket:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                grpc:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              description: Timings of the check of its health.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                httpGet:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                tcpSocket:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                grpc:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            securityContext:
+                              description: It can be set only in a GPUPool's template.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: can be set only in a GPUPool's template
+                            lifecycle:
+                              description: 'It is not allowed: a hook could keep a tenant waiting.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: a hook could keep a tenant waiting'
+                            image:
+                              description: 'It is not allowed: set the workload''s spec.image.'
+                              type: string
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: set the workload''s spec.image'
+                            command:
+                              description: 'It is not allowed: the workload''s spec.engine decides it.'
+                              type: array
+                              items:
+                                type: string
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: the workload''s spec.engine decides it'
+                            args:
+                              description: 'It is not allowed: set the workload''s spec.args.'
+                              type: array
+                              items:
+                                type: string
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: set the workload''s spec.args'
+                            ports:
+                              description: 'It is not allowed: the workload''s spec.engine decides the
+                                port.'
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: the workload''s spec.engine decides the port'
+                            livenessProbe:
+                              description: 'It is not allowed: gpupoold replaces an engine that stops
+                                being ready.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: gpupoold replaces an engine that stops being
+                                  ready'
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: self.name == 'engine'
+                            message: 'must be engine; a sidecar goes in initContainers, with restartPolicy:
+                              Always'
+                            fieldPath: .name
+                        maxItems: 8
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      initContainers:
+                        description: Init containers and sidecars, merged by name.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name.
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                            imagePullPolicy:
+                              description: When to pull the image.
+                              type: string
+                              enum:
+                              - Always
+                              - IfNotPresent
+                              - Never
+                            env:
+                              description: Variables, merged by name.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                    x-kubernetes-validations:
+                                    - rule: '!(self in [''NVIDIA_VISIBLE_DEVICES'', ''AMD_VISIBLE_DEVICES'',
+                                        ''HABANA_VISIBLE_DEVICES'', ''ASCEND_VISIBLE_DEVICES''])'
+                                      message: 'is not allowed: it would hand the container tenants''
+                                        GPUs'
+                                  value:
+                                    description: Its value. $(NAME) stands for an earlier variable.
+                                    type: string
+                                    maxLength: 16384
+                                  valueFrom:
+                                    description: Where its value comes from.
+                                    type: object
+                                    properties:
+                                      secretKeyRef:
+                                        description: A Secret's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      configMapKeyRef:
+                                        description: A ConfigMap's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      fieldRef:
+                                        description: A field of the pod.
+                                        type: object
+                                        required:
+                                        - fieldPath
+                                        properties:
+                                          fieldPath:
+                                            description: The field, such as metadata.name.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          apiVersion:
+                                            description: 'Default: v1.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        description: A request or a limit.
+                                        type: object
+                                        required:
+                                        - resource
+                                        properties:
+                                          resource:
+                                            description: The resource, such as limits.cpu.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          containerName:
+                                            description: Whose it is.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 63
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                          divisor:
+                                            description: 'Its unit. Default: 1.'
+                                            x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef),
+                                        has(self.resourceFieldRef)].exists_one(given, given)'
+                                      message: must have exactly one of secretKeyRef, configMapKeyRef,
+                                        fieldRef, resourceFieldRef
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.valueFrom) || !has(self.value)'
+                                  message: cannot be set together with value
+                                  fieldPath: .valueFrom
+                              maxItems: 128
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - name
+                            envFrom:
+                              description: Secrets and ConfigMaps whose keys become variables, after those
+                                of earlier templates.
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  secretRef:
+                                    description: A Secret.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  configMapRef:
+                                    description: A ConfigMap.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  prefix:
+                                    description: Put before each key.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(given,
+                                    given)'
+                                  message: must have exactly one of secretRef, configMapRef
+                              maxItems: 16
+                            volumeMounts:
+                              description: Mounts, merged by mountPath.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                - mountPath
+                                properties:
+                                  name:
+                                    description: The volume.
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 63
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                  mountPath:
+                                    description: Where it appears.
+                                    type: string
+                                    maxLength: 1024
+                                    pattern: ^(/[^:]*)$
+                                  readOnly:
+                                    description: 'Default: false.'
+                                    type: boolean
+                                  subPath:
+                                    description: The part of the volume to mount.
+                                    type: string
+                                    maxLength: 1024
+                                  subPathExpr:
+                                    description: The same, with $(NAME) expanded.
+                                    type: string
+                                    maxLength: 1024
+                                  mountPropagation:
+                                    description: 'Default: None.'
+                                    type: string
+                                    enum:
+                                    - None
+                                    - HostToContainer
+                                    - Bidirectional
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.subPathExpr) || !has(self.subPath)'
+                                  message: cannot be set together with subPath
+                                  fieldPath: .subPathExpr
+                              maxItems: 32
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - mountPath
+                            resources:
+                              description: CPU, memory, disk and devices, but no GPU.
+                              type: object
+                              properties:
+                                requests:
+                                  description: What is set aside for it.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                limits:
+                                  description: The most that it may use, and its devices.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                claims:
+                                  description: 'It is not allowed: gpupoold cannot count DRA devices.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: gpupoold cannot count DRA devices'
+                              x-kubernetes-preserve-unknown-fields: true
+                            image:
+                              description: Required, here or in an earlier template.
+                              type: string
+                              maxLength: 512
+                              pattern: ^([A-Za-z0-9][-A-Za-z0-9_./:@]*)$
+                            restartPolicy:
+                              description: Always makes it a sidecar.
+                              type: string
+                              enum:
+                              - Always
+                            command:
+                              description: 'Default: the image''s entry point.'
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 16384
+                              maxItems: 256
+                            args:
+                              description: Its arguments.
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 16384
+                              maxItems: 256
+                            workingDir:
+                              description: 'Default: the image''s.'
+                              type: string
+                              maxLength: 1024
+                              pattern: ^(/[^:]*)$
+                            ports:
+                              description: Ports, merged by containerPort.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - containerPort
+                                properties:
+                                  containerPort:
+                                    description: The port's number.
+                                    type: integer
+                                    minimum: 1
+                                    maximum: 65535
+                                  name:
+                                    description: Its name.
+                                    type: string
+                                    pattern: ^([a-z0-9]([-a-z0-9]{0,13}[a-z0-9])?)$
+                                  protocol:
+                                    description: 'Default: TCP.'
+                                    type: string
+                                    enum:
+                                    - TCP
+                                    - UDP
+                                    - SCTP
+                                  hostPort:
+                                    description: 'It is not allowed: a tenant may need that port.'
+                                    type: integer
+                                    x-kubernetes-validations:
+                                    - rule: 'false'
+                                      message: 'is not allowed: a tenant may need that port'
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 16
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - containerPort
+                            startupProbe:
+                              description: A sidecar's. The engine waits for it.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: Runs a command.
+                                  type: object
+                                  required:
+                                  - command
+                                  properties:
+                                    command:
+                                      description: The program and its arguments.
+                                      type: array
+                                      items:
+                                        type: string
+                                        maxLength: 16384
+                                      minItems: 1
+                                      maxItems: 256
+                                  x-kubernetes-preserve-unknown-fields: true
+                                httpGet:
+                                  description: Sends a request.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    path:
+                                      description: 'Default: /.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    scheme:
+                                      description: 'Default: HTTP.'
+                                      type: string
+                                      enum:
+                                      - HTTP
+                                      - HTTPS
+                                  x-kubernetes-preserve-unknown-fields: true
+                                tcpSocket:
+                                  description: Opens a connection.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-preserve-unknown-fields: true
+                                grpc:
+                                  description: Asks gRPC's health service.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: The port's number.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 65535
+                                    service:
+                                      description: The service to ask about.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              description: A sidecar's. The gateway ignores it.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: Runs a command.
+                                  type: object
+                                  required:
+                                  - command
+                                  properties:
+                                    command:
+                                      description: The program and its arguments.
+                                      type: array
+                                      items:
+                                        type: string
+                                        maxLength: 16384
+                                      minItems: 1
+                                      maxItems: 256
+                                  x-kubernetes-preserve-unknown-fields: true
+                                httpGet:
+                                  description: Sends a request.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    path:
+                                      description: 'Default: /.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    scheme:
+                                      description: 'Default: HTTP.'
+                                      type: string
+                                      enum:
+                                      - HTTP
+                                      - HTTPS
+                                  x-kubernetes-preserve-unknown-fields: true
+                                tcpSocket:
+                                  description: Opens a connection.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-preserve-unknown-fields: true
+                                grpc:
+                                  description: Asks gRPC's health service.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: The port's number.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 65535
+                                    service:
+                                      description: The service to ask about.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            livenessProbe:
+                              description: A sidecar's. A failure restarts it.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: Runs a command.
+                                  type: object
+                                  required:
+                                  - command
+                                  properties:
+                                    command:
+                                      description: The program and its arguments.
+                                      type: array
+                                      items:
+                                        type: string
+                                        maxLength: 16384
+                                      minItems: 1
+                                      maxItems: 256
+                                  x-kubernetes-preserve-unknown-fields: true
+                                httpGet:
+                                  description: Sends a request.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    path:
+                                      description: 'Default: /.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    scheme:
+                                      description: 'Default: HTTP.'
+                                      type: string
+                                      enum:
+                                      - HTTP
+                                      - HTTPS
+                                  x-kubernetes-preserve-unknown-fields: true
+                                tcpSocket:
+                                  description: Opens a connection.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-preserve-unknown-fields: true
+                                grpc:
+                                  description: Asks gRPC's health service.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: The port's number.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 65535
+                                    service:
+                                      description: The service to ask about.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            securityContext:
+                              description: It can be set only in a GPUPool's template.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: can be set only in a GPUPool's template
+                            lifecycle:
+                              description: 'It is not allowed: a hook could keep a tenant waiting.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: a hook could keep a tenant waiting'
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: '!(self.name in [''engine'', ''own-cache''])'
+                            message: is that of one of gpupoold's own containers
+                            fieldPath: .name
+                        maxItems: 8
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      serviceAccountName:
+                        description: It can be set only in a GPUPool's template.
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: can be set only in a GPUPool's template
+                      automountServiceAccountToken:
+                        description: It can be set only in a GPUPool's template.
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: can be set only in a GPUPool's template
+                      securityContext:
+                        description: It can be set only in a GPUPool's template.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: can be set only in a GPUPool's template
+                      nodeName:
+                        description: 'It is not allowed: gpupoold chooses the node; narrow its choice
+                          with nodeSelector or affinity.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold chooses the node; narrow its choice with
+                            nodeSelector or affinity'
+                      schedulerName:
+                        description: 'It is not allowed: gpupoold chooses the node; narrow its choice
+                          with nodeSelector or affinity.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold chooses the node; narrow its choice with
+                            nodeSelector or affinity'
+                      topologySpreadConstraints:
+                        description: 'It is not allowed: gpupoold chooses the node; narrow its choice
+                          with nodeSelector or affinity.'
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold chooses the node; narrow its choice with
+                            nodeSelector or affinity'
+                      tolerations:
+                        description: 'It is not allowed: set the pool''s spec.tolerations.'
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: set the pool''s spec.tolerations'
+                      priority:
+                        description: 'It is not allowed: a borrower must rank below every tenant; set
+                          the workload''s spec.qos.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower must rank below every tenant; set the workload''s
+                            spec.qos'
+                      priorityClassName:
+                        description: 'It is not allowed: a borrower must rank below every tenant; set
+                          the workload''s spec.qos.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower must rank below every tenant; set the workload''s
+                            spec.qos'
+                      preemptionPolicy:
+                        description: 'It is not allowed: a borrower must rank below every tenant; set
+                          the workload''s spec.qos.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower must rank below every tenant; set the workload''s
+                            spec.qos'
+                      terminationGracePeriodSeconds:
+                        description: 'It is not allowed: set the pool''s spec.preemption.gracePeriod.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: set the pool''s spec.preemption.gracePeriod'
+                      activeDeadlineSeconds:
+                        description: 'It is not allowed: it follows the pool''s spec.schedule.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: it follows the pool''s spec.schedule'
+                      restartPolicy:
+                        description: 'It is not allowed: it is always Always.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: it is always Always'
+                      resourceClaims:
+                        description: 'It is not allowed: gpupoold cannot count DRA devices.'
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold cannot count DRA devices'
+                      hostNetwork:
+                        description: 'It is not allowed: a borrower shares no namespace with its node.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower shares no namespace with its node'
+                      hostPID:
+                        description: 'It is not allowed: a borrower shares no namespace with its node.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower shares no namespace with its node'
+                      hostIPC:
+                        description: 'It is not allowed: a borrower shares no namespace with its node.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower shares no namespace with its node'
+                    x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-preserve-unknown-fields: true
               startupTimeout:
                 description: 'How long a replica may take to become ready, download included. Default:
                   20m.'
@@ -1317,6 +5531,1949 @@ spec:
                   message: must be at least 1Mi
                 - rule: '!quantity(self).isGreaterThan(quantity(''1024Ti''))'
                   message: must be at most 1024Ti
+              podTemplate:
+                description: Merged into each replica's pod, after the pool's template and the profile's.
+                type: object
+                properties:
+                  metadata:
+                    description: Labels and annotations.
+                    type: object
+                    properties:
+                      labels:
+                        description: Added to the pod's.
+                        type: object
+                        additionalProperties:
+                          type: string
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                        maxProperties: 32
+                        x-kubernetes-validations:
+                        - rule: self.all(key, size(key) <= 317 && key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                          message: every key must be like zone or nvidia.com/gpu.product
+                      annotations:
+                        description: Added to the pod's.
+                        type: object
+                        additionalProperties:
+                          type: string
+                        maxProperties: 64
+                      name:
+                        description: 'It is not allowed: gpupoold names the pod.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold names the pod'
+                      namespace:
+                        description: 'It is not allowed: a borrower runs in the operator''s.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower runs in the operator''s'
+                      finalizers:
+                        description: 'It is not allowed: a tenant would wait for them.'
+                        type: array
+                        items:
+                          type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a tenant would wait for them'
+                    x-kubernetes-preserve-unknown-fields: true
+                  spec:
+                    description: A part of a pod's spec.
+                    type: object
+                    properties:
+                      imagePullSecrets:
+                        description: Secrets to pull images with, merged by name.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name, in the operator's namespace.
+                              type: string
+                              maxLength: 253
+                              pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                          x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 16
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      runtimeClassName:
+                        description: The pod's RuntimeClass.
+                        type: string
+                        maxLength: 253
+                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                      nodeSelector:
+                        description: Labels that the node of a new borrower must have.
+                        type: object
+                        additionalProperties:
+                          type: string
+                          pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                        maxProperties: 32
+                        x-kubernetes-validations:
+                        - rule: self.all(key, size(key) <= 317 && key.matches(r'^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$'))
+                          message: every key must be like zone or nvidia.com/gpu.product
+                      affinity:
+                        description: Node affinity.
+                        type: object
+                        properties:
+                          nodeAffinity:
+                            description: Narrows gpupoold's choice of node.
+                            type: object
+                            properties:
+                              requiredDuringSchedulingIgnoredDuringExecution:
+                                description: What the node of a new borrower must meet.
+                                type: object
+                                required:
+                                - nodeSelectorTerms
+                                properties:
+                                  nodeSelectorTerms:
+                                    description: Alternatives, of which one must hold.
+                                    type: array
+                                    items:
+                                      type: object
+                                      properties:
+                                        matchExpressions:
+                                          description: Conditions on labels.
+                                          type: array
+                                          items:
+                                            type: object
+                                            required:
+                                            - key
+                                            - operator
+                                            properties:
+                                              key:
+                                                description: The label's key.
+                                                type: string
+                                                maxLength: 317
+                                                pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/)?[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+                                              operator:
+                                                description: How the label must relate to values.
+                                                type: string
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                - Gt
+                                                - Lt
+                                              values:
+                                                description: Its values.
+                                                type: array
+                                                items:
+                                                  type: string
+                                                  pattern: ^(([A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)?)$
+                                                maxItems: 256
+                                            x-kubernetes-preserve-unknown-fields: true
+                                            x-kubernetes-validations:
+                                            - rule: (self.operator in ['Exists', 'DoesNotExist']) != (has(self.values)
+                                                && size(self.values) > 0)
+                                              message: must be empty for Exists and DoesNotExist, and
+                                                for no other operator
+                                              fieldPath: .values
+                                          maxItems: 16
+                                        matchFields:
+                                          description: Conditions on the name.
+                                          type: array
+                                          items:
+                                            type: object
+                                            required:
+                                            - key
+                                            - operator
+                                            - values
+                                            properties:
+                                              key:
+                                                description: The node's name.
+                                                type: string
+                                                enum:
+                                                - metadata.name
+                                              operator:
+                                                description: How it must relate to values.
+                                                type: string
+                                                enum:
+                                                - In
+                                                - NotIn
+                                              values:
+                                                description: One name.
+                                                type: array
+                                                items:
+                                                  type: string
+                                                  maxLength: 253
+                                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                                minItems: 1
+                                                maxItems: 1
+                                            x-kubernetes-preserve-unknown-fields: true
+                                          maxItems: 16
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    minItems: 1
+                                    maxItems: 8
+                                x-kubernetes-preserve-unknown-fields: true
+                              preferredDuringSchedulingIgnoredDuringExecution:
+                                description: 'It is not allowed: gpupoold ranks the nodes, and the scheduler
+                                  is given only one.'
+                                type: array
+                                items:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: 'false'
+                                  message: 'is not allowed: gpupoold ranks the nodes, and the scheduler
+                                    is given only one'
+                            x-kubernetes-preserve-unknown-fields: true
+                          podAffinity:
+                            description: 'It is not allowed: gpupoold chooses the node, and a borrower
+                              must keep no tenant away.'
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-validations:
+                            - rule: 'false'
+                              message: 'is not allowed: gpupoold chooses the node, and a borrower must
+                                keep no tenant away'
+                          podAntiAffinity:
+                            description: 'It is not allowed: gpupoold chooses the node, and a borrower
+                              must keep no tenant away.'
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            x-kubernetes-validations:
+                            - rule: 'false'
+                              message: 'is not allowed: gpupoold chooses the node, and a borrower must
+                                keep no tenant away'
+                        x-kubernetes-preserve-unknown-fields: true
+                      volumes:
+                        description: Volumes, merged by name.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: What mounts call it.
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                            configMap:
+                              description: A ConfigMap's keys.
+                              type: object
+                              required:
+                              - name
+                              properties:
+                                name:
+                                  description: Its name, in the operator's namespace.
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                optional:
+                                  description: 'Whether it may be missing. Default: false.'
+                                  type: boolean
+                                items:
+                                  description: 'The keys to write. Default: all.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    required:
+                                    - key
+                                    - path
+                                    properties:
+                                      key:
+                                        description: The key.
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      path:
+                                        description: The file, within the volume.
+                                        type: string
+                                        maxLength: 1024
+                                      mode:
+                                        description: Permission bits, such as 0440.
+                                        type: integer
+                                        minimum: 0
+                                        maximum: 511
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            secret:
+                              description: A Secret's keys.
+                              type: object
+                              required:
+                              - secretName
+                              properties:
+                                secretName:
+                                  description: Its name, in the operator's namespace.
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                optional:
+                                  description: 'Whether it may be missing. Default: false.'
+                                  type: boolean
+                                items:
+                                  description: 'The keys to write. Default: all.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    required:
+                                    - key
+                                    - path
+                                    properties:
+                                      key:
+                                        description: The key.
+                                        type: string
+                                        minLength: 1
+                                        maxLength: 253
+                                      path:
+                                        description: The file, within the volume.
+                                        type: string
+                                        maxLength: 1024
+                                      mode:
+                                        description: Permission bits, such as 0440.
+                                        type: integer
+                                        minimum: 0
+                                        maximum: 511
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxItems: 64
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            downwardAPI:
+                              description: Facts about the pod.
+                              type: object
+                              required:
+                              - items
+                              properties:
+                                items:
+                                  description: The files.
+                                  type: array
+                                  items:
+                                    type: object
+                                    required:
+                                    - path
+                                    properties:
+                                      path:
+                                        description: The file, within the volume.
+                                        type: string
+                                        maxLength: 1024
+                                      fieldRef:
+                                        description: A field of the pod.
+                                        type: object
+                                        required:
+                                        - fieldPath
+                                        properties:
+                                          fieldPath:
+                                            description: The field, such as metadata.name.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          apiVersion:
+                                            description: 'Default: v1.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        description: A request or a limit.
+                                        type: object
+                                        required:
+                                        - resource
+                                        properties:
+                                          resource:
+                                            description: The resource, such as limits.cpu.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          containerName:
+                                            description: Whose it is.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 63
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                          divisor:
+                                            description: 'Its unit. Default: 1.'
+                                            x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      mode:
+                                        description: Permission bits, such as 0440.
+                                        type: integer
+                                        minimum: 0
+                                        maximum: 511
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.fieldRef), has(self.resourceFieldRef)].exists_one(given,
+                                        given)'
+                                      message: must have exactly one of fieldRef, resourceFieldRef
+                                  minItems: 1
+                                  maxItems: 64
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            projected:
+                              description: Several sources in one directory.
+                              type: object
+                              required:
+                              - sources
+                              properties:
+                                sources:
+                                  description: What is written into it.
+                                  type: array
+                                  items:
+                                    type: object
+                                    properties:
+                                      configMap:
+                                        description: A ConfigMap's keys.
+                                        type: object
+                                        required:
+                                        - name
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                          items:
+                                            description: 'The keys to write. Default: all.'
+                                            type: array
+                                            items:
+                                              type: object
+                                              required:
+                                              - key
+                                              - path
+                                              properties:
+                                                key:
+                                                  description: The key.
+                                                  type: string
+                                                  minLength: 1
+                                                  maxLength: 253
+                                                path:
+                                                  description: The file, within the volume.
+                                                  type: string
+                                                  maxLength: 1024
+                                                mode:
+                                                  description: Permission bits, such as 0440.
+                                                  type: integer
+                                                  minimum: 0
+                                                  maximum: 511
+                                              x-kubernetes-preserve-unknown-fields: true
+                                            maxItems: 64
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      secret:
+                                        description: A Secret's keys.
+                                        type: object
+                                        required:
+                                        - name
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                          items:
+                                            description: 'The keys to write. Default: all.'
+                                            type: array
+                                            items:
+                                              type: object
+                                              required:
+                                              - key
+                                              - path
+                                              properties:
+                                                key:
+                                                  description: The key.
+                                                  type: string
+                                                  minLength: 1
+                                                  maxLength: 253
+                                                path:
+                                                  description: The file, within the volume.
+                                                  type: string
+                                                  maxLength: 1024
+                                                mode:
+                                                  description: Permission bits, such as 0440.
+                                                  type: integer
+                                                  minimum: 0
+                                                  maximum: 511
+                                              x-kubernetes-preserve-unknown-fields: true
+                                            maxItems: 64
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      downwardAPI:
+                                        description: Facts about the pod.
+                                        type: object
+                                        required:
+                                        - items
+                                        properties:
+                                          items:
+                                            description: The files.
+                                            type: array
+                                            items:
+                                              type: object
+                                              required:
+                                              - path
+                                              properties:
+                                                path:
+                                                  description: The file, within the volume.
+                                                  type: string
+                                                  maxLength: 1024
+                                                fieldRef:
+                                                  description: A field of the pod.
+                                                  type: object
+                                                  required:
+                                                  - fieldPath
+                                                  properties:
+                                                    fieldPath:
+                                                      description: The field, such as metadata.name.
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 253
+                                                    apiVersion:
+                                                      description: 'Default: v1.'
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 253
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                resourceFieldRef:
+                                                  description: A request or a limit.
+                                                  type: object
+                                                  required:
+                                                  - resource
+                                                  properties:
+                                                    resource:
+                                                      description: The resource, such as limits.cpu.
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 253
+                                                    containerName:
+                                                      description: Whose it is.
+                                                      type: string
+                                                      minLength: 1
+                                                      maxLength: 63
+                                                      pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                                    divisor:
+                                                      description: 'Its unit. Default: 1.'
+                                                      x-kubernetes-preserve-unknown-fields: true
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                mode:
+                                                  description: Permission bits, such as 0440.
+                                                  type: integer
+                                                  minimum: 0
+                                                  maximum: 511
+                                              x-kubernetes-preserve-unknown-fields: true
+                                              x-kubernetes-validations:
+                                              - rule: '[has(self.fieldRef), has(self.resourceFieldRef)].exists_one(given,
+                                                  given)'
+                                                message: must have exactly one of fieldRef, resourceFieldRef
+                                            minItems: 1
+                                            maxItems: 64
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      serviceAccountToken:
+                                        description: It can be set only in a GPUPool's template.
+                                        type: object
+                                        x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-validations:
+                                        - rule: 'false'
+                                          message: can be set only in a GPUPool's template
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  minItems: 1
+                                  maxItems: 16
+                                defaultMode:
+                                  description: Permission bits, such as 0440.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 511
+                              x-kubernetes-preserve-unknown-fields: true
+                            emptyDir:
+                              description: Scratch space that ends with the pod.
+                              type: object
+                              properties:
+                                medium:
+                                  description: 'Default: the node''s disk.'
+                                  type: string
+                                  enum:
+                                  - ''
+                                  - Memory
+                                sizeLimit:
+                                  description: The most that it may hold.
+                                  x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-preserve-unknown-fields: true
+                            persistentVolumeClaim:
+                              description: A claim that all replicas share.
+                              type: object
+                              required:
+                              - claimName
+                              properties:
+                                claimName:
+                                  description: Its name, in the operator's namespace.
+                                  type: string
+                                  maxLength: 253
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                readOnly:
+                                  description: 'Default: false.'
+                                  type: boolean
+                              x-kubernetes-preserve-unknown-fields: true
+                            csi:
+                              description: An inline volume of a CSI driver.
+                              type: object
+                              required:
+                              - driver
+                              properties:
+                                driver:
+                                  description: The driver's name.
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                readOnly:
+                                  description: 'Default: false.'
+                                  type: boolean
+                                fsType:
+                                  description: The file system.
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                volumeAttributes:
+                                  description: The driver's settings.
+                                  type: object
+                                  additionalProperties:
+                                    type: string
+                                  maxProperties: 64
+                                nodePublishSecretRef:
+                                  description: A Secret for the driver.
+                                  type: object
+                                  required:
+                                  - name
+                                  properties:
+                                    name:
+                                      description: Its name, in the operator's namespace.
+                                      type: string
+                                      maxLength: 253
+                                      pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                  x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-preserve-unknown-fields: true
+                            nfs:
+                              description: An NFS export.
+                              type: object
+                              required:
+                              - server
+                              - path
+                              properties:
+                                server:
+                                  description: Its name or address.
+                                  type: string
+                                  minLength: 1
+                                  maxLength: 253
+                                path:
+                                  description: The export.
+                                  type: string
+                                  maxLength: 1024
+                                  pattern: ^(/[^:]*)$
+                                readOnly:
+                                  description: 'Default: false.'
+                                  type: boolean
+                              x-kubernetes-preserve-unknown-fields: true
+                            image:
+                              description: The files of an OCI image.
+                              type: object
+                              required:
+                              - reference
+                              properties:
+                                reference:
+                                  description: The image or artifact.
+                                  type: string
+                                  maxLength: 512
+                                  pattern: ^([A-Za-z0-9][-A-Za-z0-9_./:@]*)$
+                                pullPolicy:
+                                  description: When to pull the image.
+                                  type: string
+                                  enum:
+                                  - Always
+                                  - IfNotPresent
+                                  - Never
+                              x-kubernetes-preserve-unknown-fields: true
+                            hostPath:
+                              description: It can be set only in a GPUPool's template.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: can be set only in a GPUPool's template
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: '[has(self.configMap), has(self.secret), has(self.downwardAPI), has(self.projected),
+                              has(self.emptyDir), has(self.persistentVolumeClaim), has(self.csi), has(self.nfs),
+                              has(self.image)].exists_one(given, given)'
+                            message: must have exactly one of configMap, secret, downwardAPI, projected,
+                              emptyDir, persistentVolumeClaim, csi, nfs, image
+                        maxItems: 32
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      containers:
+                        description: Only the container named engine.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name.
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                            imagePullPolicy:
+                              description: When to pull the image.
+                              type: string
+                              enum:
+                              - Always
+                              - IfNotPresent
+                              - Never
+                            env:
+                              description: Variables, merged by name.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                    x-kubernetes-validations:
+                                    - rule: '!(self in [''NVIDIA_VISIBLE_DEVICES'', ''AMD_VISIBLE_DEVICES'',
+                                        ''HABANA_VISIBLE_DEVICES'', ''ASCEND_VISIBLE_DEVICES''])'
+                                      message: 'is not allowed: it would hand the container tenants''
+                                        GPUs'
+                                  value:
+                                    description: Its value. $(NAME) stands for an earlier variable.
+                                    type: string
+                                    maxLength: 16384
+                                  valueFrom:
+                                    description: Where its value comes from.
+                                    type: object
+                                    properties:
+                                      secretKeyRef:
+                                        description: A Secret's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      configMapKeyRef:
+                                        description: A ConfigMap's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      fieldRef:
+                                        description: A field of the pod.
+                                        type: object
+                                        required:
+                                        - fieldPath
+                                        properties:
+                                          fieldPath:
+                                            description: The field, such as metadata.name.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          apiVersion:
+                                            description: 'Default: v1.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        description: A request or a limit.
+                                        type: object
+                                        required:
+                                        - resource
+                                        properties:
+                                          resource:
+                                            description: The resource, such as limits.cpu.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          containerName:
+                                            description: Whose it is.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 63
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                          divisor:
+                                            description: 'Its unit. Default: 1.'
+                                            x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef),
+                                        has(self.resourceFieldRef)].exists_one(given, given)'
+                                      message: must have exactly one of secretKeyRef, configMapKeyRef,
+                                        fieldRef, resourceFieldRef
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.valueFrom) || !has(self.value)'
+                                  message: cannot be set together with value
+                                  fieldPath: .valueFrom
+                              maxItems: 128
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - name
+                            envFrom:
+                              description: Secrets and ConfigMaps whose keys become variables, after those
+                                of earlier templates.
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  secretRef:
+                                    description: A Secret.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  configMapRef:
+                                    description: A ConfigMap.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  prefix:
+                                    description: Put before each key.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(given,
+                                    given)'
+                                  message: must have exactly one of secretRef, configMapRef
+                              maxItems: 16
+                            volumeMounts:
+                              description: Mounts, merged by mountPath.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                - mountPath
+                                properties:
+                                  name:
+                                    description: The volume.
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 63
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                  mountPath:
+                                    description: Where it appears.
+                                    type: string
+                                    maxLength: 1024
+                                    pattern: ^(/[^:]*)$
+                                  readOnly:
+                                    description: 'Default: false.'
+                                    type: boolean
+                                  subPath:
+                                    description: The part of the volume to mount.
+                                    type: string
+                                    maxLength: 1024
+                                  subPathExpr:
+                                    description: The same, with $(NAME) expanded.
+                                    type: string
+                                    maxLength: 1024
+                                  mountPropagation:
+                                    description: 'Default: None.'
+                                    type: string
+                                    enum:
+                                    - None
+                                    - HostToContainer
+                                    - Bidirectional
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.subPathExpr) || !has(self.subPath)'
+                                  message: cannot be set together with subPath
+                                  fieldPath: .subPathExpr
+                              maxItems: 32
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - mountPath
+                            resources:
+                              description: CPU, memory, disk and devices, but no GPU.
+                              type: object
+                              properties:
+                                requests:
+                                  description: What is set aside for it.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                limits:
+                                  description: The most that it may use, and its devices.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                claims:
+                                  description: 'It is not allowed: gpupoold cannot count DRA devices.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: gpupoold cannot count DRA devices'
+                              x-kubernetes-preserve-unknown-fields: true
+                            startupProbe:
+                              description: Timings of the wait for its first answer.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                httpGet:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                tcpSocket:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                grpc:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              description: Timings of the check of its health.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                httpGet:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                tcpSocket:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                grpc:
+                                  description: 'It is not allowed: only the timings of the engine''s probes
+                                    change.'
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: only the timings of the engine''s probes
+                                      change'
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            securityContext:
+                              description: It can be set only in a GPUPool's template.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: can be set only in a GPUPool's template
+                            lifecycle:
+                              description: 'It is not allowed: a hook could keep a tenant waiting.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: a hook could keep a tenant waiting'
+                            image:
+                              description: 'It is not allowed: set the workload''s spec.image.'
+                              type: string
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: set the workload''s spec.image'
+                            command:
+                              description: 'It is not allowed: the workload''s spec.engine decides it.'
+                              type: array
+                              items:
+                                type: string
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: the workload''s spec.engine decides it'
+                            args:
+                              description: 'It is not allowed: set the workload''s spec.args.'
+                              type: array
+                              items:
+                                type: string
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: set the workload''s spec.args'
+                            ports:
+                              description: 'It is not allowed: the workload''s spec.engine decides the
+                                port.'
+                              type: array
+                              items:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: the workload''s spec.engine decides the port'
+                            livenessProbe:
+                              description: 'It is not allowed: gpupoold replaces an engine that stops
+                                being ready.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: gpupoold replaces an engine that stops being
+                                  ready'
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: self.name == 'engine'
+                            message: 'must be engine; a sidecar goes in initContainers, with restartPolicy:
+                              Always'
+                            fieldPath: .name
+                        maxItems: 8
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      initContainers:
+                        description: Init containers and sidecars, merged by name.
+                        type: array
+                        items:
+                          type: object
+                          required:
+                          - name
+                          properties:
+                            name:
+                              description: Its name.
+                              type: string
+                              minLength: 1
+                              maxLength: 63
+                              pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                            imagePullPolicy:
+                              description: When to pull the image.
+                              type: string
+                              enum:
+                              - Always
+                              - IfNotPresent
+                              - Never
+                            env:
+                              description: Variables, merged by name.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                properties:
+                                  name:
+                                    description: The variable's name.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                    x-kubernetes-validations:
+                                    - rule: '!(self in [''NVIDIA_VISIBLE_DEVICES'', ''AMD_VISIBLE_DEVICES'',
+                                        ''HABANA_VISIBLE_DEVICES'', ''ASCEND_VISIBLE_DEVICES''])'
+                                      message: 'is not allowed: it would hand the container tenants''
+                                        GPUs'
+                                  value:
+                                    description: Its value. $(NAME) stands for an earlier variable.
+                                    type: string
+                                    maxLength: 16384
+                                  valueFrom:
+                                    description: Where its value comes from.
+                                    type: object
+                                    properties:
+                                      secretKeyRef:
+                                        description: A Secret's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      configMapKeyRef:
+                                        description: A ConfigMap's key.
+                                        type: object
+                                        required:
+                                        - name
+                                        - key
+                                        properties:
+                                          name:
+                                            description: Its name, in the operator's namespace.
+                                            type: string
+                                            maxLength: 253
+                                            pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                          key:
+                                            description: The key.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          optional:
+                                            description: 'Whether it may be missing. Default: false.'
+                                            type: boolean
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      fieldRef:
+                                        description: A field of the pod.
+                                        type: object
+                                        required:
+                                        - fieldPath
+                                        properties:
+                                          fieldPath:
+                                            description: The field, such as metadata.name.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          apiVersion:
+                                            description: 'Default: v1.'
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                        x-kubernetes-preserve-unknown-fields: true
+                                      resourceFieldRef:
+                                        description: A request or a limit.
+                                        type: object
+                                        required:
+                                        - resource
+                                        properties:
+                                          resource:
+                                            description: The resource, such as limits.cpu.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 253
+                                          containerName:
+                                            description: Whose it is.
+                                            type: string
+                                            minLength: 1
+                                            maxLength: 63
+                                            pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                          divisor:
+                                            description: 'Its unit. Default: 1.'
+                                            x-kubernetes-preserve-unknown-fields: true
+                                        x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-preserve-unknown-fields: true
+                                    x-kubernetes-validations:
+                                    - rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.fieldRef),
+                                        has(self.resourceFieldRef)].exists_one(given, given)'
+                                      message: must have exactly one of secretKeyRef, configMapKeyRef,
+                                        fieldRef, resourceFieldRef
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.valueFrom) || !has(self.value)'
+                                  message: cannot be set together with value
+                                  fieldPath: .valueFrom
+                              maxItems: 128
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - name
+                            envFrom:
+                              description: Secrets and ConfigMaps whose keys become variables, after those
+                                of earlier templates.
+                              type: array
+                              items:
+                                type: object
+                                properties:
+                                  secretRef:
+                                    description: A Secret.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  configMapRef:
+                                    description: A ConfigMap.
+                                    type: object
+                                    required:
+                                    - name
+                                    properties:
+                                      name:
+                                        description: Its name, in the operator's namespace.
+                                        type: string
+                                        maxLength: 253
+                                        pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
+                                      optional:
+                                        description: 'Whether it may be missing. Default: false.'
+                                        type: boolean
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  prefix:
+                                    description: Put before each key.
+                                    type: string
+                                    maxLength: 253
+                                    pattern: ^([-._A-Za-z][-._A-Za-z0-9]*)$
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '[has(self.secretRef), has(self.configMapRef)].exists_one(given,
+                                    given)'
+                                  message: must have exactly one of secretRef, configMapRef
+                              maxItems: 16
+                            volumeMounts:
+                              description: Mounts, merged by mountPath.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - name
+                                - mountPath
+                                properties:
+                                  name:
+                                    description: The volume.
+                                    type: string
+                                    minLength: 1
+                                    maxLength: 63
+                                    pattern: ^(([a-z0-9]([-a-z0-9]*[a-z0-9])?)?)$
+                                  mountPath:
+                                    description: Where it appears.
+                                    type: string
+                                    maxLength: 1024
+                                    pattern: ^(/[^:]*)$
+                                  readOnly:
+                                    description: 'Default: false.'
+                                    type: boolean
+                                  subPath:
+                                    description: The part of the volume to mount.
+                                    type: string
+                                    maxLength: 1024
+                                  subPathExpr:
+                                    description: The same, with $(NAME) expanded.
+                                    type: string
+                                    maxLength: 1024
+                                  mountPropagation:
+                                    description: 'Default: None.'
+                                    type: string
+                                    enum:
+                                    - None
+                                    - HostToContainer
+                                    - Bidirectional
+                                x-kubernetes-preserve-unknown-fields: true
+                                x-kubernetes-validations:
+                                - rule: '!has(self.subPathExpr) || !has(self.subPath)'
+                                  message: cannot be set together with subPath
+                                  fieldPath: .subPathExpr
+                              maxItems: 32
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - mountPath
+                            resources:
+                              description: CPU, memory, disk and devices, but no GPU.
+                              type: object
+                              properties:
+                                requests:
+                                  description: What is set aside for it.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                limits:
+                                  description: The most that it may use, and its devices.
+                                  type: object
+                                  additionalProperties:
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  maxProperties: 16
+                                claims:
+                                  description: 'It is not allowed: gpupoold cannot count DRA devices.'
+                                  type: array
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: gpupoold cannot count DRA devices'
+                              x-kubernetes-preserve-unknown-fields: true
+                            image:
+                              description: Required, here or in an earlier template.
+                              type: string
+                              maxLength: 512
+                              pattern: ^([A-Za-z0-9][-A-Za-z0-9_./:@]*)$
+                            restartPolicy:
+                              description: Always makes it a sidecar.
+                              type: string
+                              enum:
+                              - Always
+                            command:
+                              description: 'Default: the image''s entry point.'
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 16384
+                              maxItems: 256
+                            args:
+                              description: Its arguments.
+                              type: array
+                              items:
+                                type: string
+                                maxLength: 16384
+                              maxItems: 256
+                            workingDir:
+                              description: 'Default: the image''s.'
+                              type: string
+                              maxLength: 1024
+                              pattern: ^(/[^:]*)$
+                            ports:
+                              description: Ports, merged by containerPort.
+                              type: array
+                              items:
+                                type: object
+                                required:
+                                - containerPort
+                                properties:
+                                  containerPort:
+                                    description: The port's number.
+                                    type: integer
+                                    minimum: 1
+                                    maximum: 65535
+                                  name:
+                                    description: Its name.
+                                    type: string
+                                    pattern: ^([a-z0-9]([-a-z0-9]{0,13}[a-z0-9])?)$
+                                  protocol:
+                                    description: 'Default: TCP.'
+                                    type: string
+                                    enum:
+                                    - TCP
+                                    - UDP
+                                    - SCTP
+                                  hostPort:
+                                    description: 'It is not allowed: a tenant may need that port.'
+                                    type: integer
+                                    x-kubernetes-validations:
+                                    - rule: 'false'
+                                      message: 'is not allowed: a tenant may need that port'
+                                x-kubernetes-preserve-unknown-fields: true
+                              maxItems: 16
+                              x-kubernetes-list-type: map
+                              x-kubernetes-list-map-keys:
+                              - containerPort
+                            startupProbe:
+                              description: A sidecar's. The engine waits for it.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: Runs a command.
+                                  type: object
+                                  required:
+                                  - command
+                                  properties:
+                                    command:
+                                      description: The program and its arguments.
+                                      type: array
+                                      items:
+                                        type: string
+                                        maxLength: 16384
+                                      minItems: 1
+                                      maxItems: 256
+                                  x-kubernetes-preserve-unknown-fields: true
+                                httpGet:
+                                  description: Sends a request.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    path:
+                                      description: 'Default: /.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    scheme:
+                                      description: 'Default: HTTP.'
+                                      type: string
+                                      enum:
+                                      - HTTP
+                                      - HTTPS
+                                  x-kubernetes-preserve-unknown-fields: true
+                                tcpSocket:
+                                  description: Opens a connection.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-preserve-unknown-fields: true
+                                grpc:
+                                  description: Asks gRPC's health service.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: The port's number.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 65535
+                                    service:
+                                      description: The service to ask about.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            readinessProbe:
+                              description: A sidecar's. The gateway ignores it.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: Runs a command.
+                                  type: object
+                                  required:
+                                  - command
+                                  properties:
+                                    command:
+                                      description: The program and its arguments.
+                                      type: array
+                                      items:
+                                        type: string
+                                        maxLength: 16384
+                                      minItems: 1
+                                      maxItems: 256
+                                  x-kubernetes-preserve-unknown-fields: true
+                                httpGet:
+                                  description: Sends a request.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    path:
+                                      description: 'Default: /.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    scheme:
+                                      description: 'Default: HTTP.'
+                                      type: string
+                                      enum:
+                                      - HTTP
+                                      - HTTPS
+                                  x-kubernetes-preserve-unknown-fields: true
+                                tcpSocket:
+                                  description: Opens a connection.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-preserve-unknown-fields: true
+                                grpc:
+                                  description: Asks gRPC's health service.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: The port's number.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 65535
+                                    service:
+                                      description: The service to ask about.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            livenessProbe:
+                              description: A sidecar's. A failure restarts it.
+                              type: object
+                              properties:
+                                initialDelaySeconds:
+                                  description: The wait before the first try.
+                                  type: integer
+                                  minimum: 0
+                                  maximum: 86400
+                                periodSeconds:
+                                  description: The time between tries.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                timeoutSeconds:
+                                  description: How long a try may take.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                failureThreshold:
+                                  description: The failures in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                successThreshold:
+                                  description: The successes in a row that count.
+                                  type: integer
+                                  minimum: 1
+                                  maximum: 86400
+                                exec:
+                                  description: Runs a command.
+                                  type: object
+                                  required:
+                                  - command
+                                  properties:
+                                    command:
+                                      description: The program and its arguments.
+                                      type: array
+                                      items:
+                                        type: string
+                                        maxLength: 16384
+                                      minItems: 1
+                                      maxItems: 256
+                                  x-kubernetes-preserve-unknown-fields: true
+                                httpGet:
+                                  description: Sends a request.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                    path:
+                                      description: 'Default: /.'
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                    scheme:
+                                      description: 'Default: HTTP.'
+                                      type: string
+                                      enum:
+                                      - HTTP
+                                      - HTTPS
+                                  x-kubernetes-preserve-unknown-fields: true
+                                tcpSocket:
+                                  description: Opens a connection.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: A port's number or name.
+                                      x-kubernetes-preserve-unknown-fields: true
+                                  x-kubernetes-preserve-unknown-fields: true
+                                grpc:
+                                  description: Asks gRPC's health service.
+                                  type: object
+                                  required:
+                                  - port
+                                  properties:
+                                    port:
+                                      description: The port's number.
+                                      type: integer
+                                      minimum: 1
+                                      maximum: 65535
+                                    service:
+                                      description: The service to ask about.
+                                      type: string
+                                      minLength: 1
+                                      maxLength: 253
+                                  x-kubernetes-preserve-unknown-fields: true
+                                terminationGracePeriodSeconds:
+                                  description: 'It is not allowed: the pool''s spec.preemption.gracePeriod
+                                    sets it.'
+                                  type: integer
+                                  x-kubernetes-validations:
+                                  - rule: 'false'
+                                    message: 'is not allowed: the pool''s spec.preemption.gracePeriod
+                                      sets it'
+                              x-kubernetes-preserve-unknown-fields: true
+                            securityContext:
+                              description: It can be set only in a GPUPool's template.
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: can be set only in a GPUPool's template
+                            lifecycle:
+                              description: 'It is not allowed: a hook could keep a tenant waiting.'
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              x-kubernetes-validations:
+                              - rule: 'false'
+                                message: 'is not allowed: a hook could keep a tenant waiting'
+                          x-kubernetes-preserve-unknown-fields: true
+                          x-kubernetes-validations:
+                          - rule: '!(self.name in [''engine'', ''own-cache''])'
+                            message: is that of one of gpupoold's own containers
+                            fieldPath: .name
+                        maxItems: 8
+                        x-kubernetes-list-type: map
+                        x-kubernetes-list-map-keys:
+                        - name
+                      serviceAccountName:
+                        description: It can be set only in a GPUPool's template.
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: can be set only in a GPUPool's template
+                      automountServiceAccountToken:
+                        description: It can be set only in a GPUPool's template.
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: can be set only in a GPUPool's template
+                      securityContext:
+                        description: It can be set only in a GPUPool's template.
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: can be set only in a GPUPool's template
+                      nodeName:
+                        description: 'It is not allowed: gpupoold chooses the node; narrow its choice
+                          with nodeSelector or affinity.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold chooses the node; narrow its choice with
+                            nodeSelector or affinity'
+                      schedulerName:
+                        description: 'It is not allowed: gpupoold chooses the node; narrow its choice
+                          with nodeSelector or affinity.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold chooses the node; narrow its choice with
+                            nodeSelector or affinity'
+                      topologySpreadConstraints:
+                        description: 'It is not allowed: gpupoold chooses the node; narrow its choice
+                          with nodeSelector or affinity.'
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold chooses the node; narrow its choice with
+                            nodeSelector or affinity'
+                      tolerations:
+                        description: 'It is not allowed: set the pool''s spec.tolerations.'
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: set the pool''s spec.tolerations'
+                      priority:
+                        description: 'It is not allowed: a borrower must rank below every tenant; set
+                          the workload''s spec.qos.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower must rank below every tenant; set the workload''s
+                            spec.qos'
+                      priorityClassName:
+                        description: 'It is not allowed: a borrower must rank below every tenant; set
+                          the workload''s spec.qos.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower must rank below every tenant; set the workload''s
+                            spec.qos'
+                      preemptionPolicy:
+                        description: 'It is not allowed: a borrower must rank below every tenant; set
+                          the workload''s spec.qos.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower must rank below every tenant; set the workload''s
+                            spec.qos'
+                      terminationGracePeriodSeconds:
+                        description: 'It is not allowed: set the pool''s spec.preemption.gracePeriod.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: set the pool''s spec.preemption.gracePeriod'
+                      activeDeadlineSeconds:
+                        description: 'It is not allowed: it follows the pool''s spec.schedule.'
+                        type: integer
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: it follows the pool''s spec.schedule'
+                      restartPolicy:
+                        description: 'It is not allowed: it is always Always.'
+                        type: string
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: it is always Always'
+                      resourceClaims:
+                        description: 'It is not allowed: gpupoold cannot count DRA devices.'
+                        type: array
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: gpupoold cannot count DRA devices'
+                      hostNetwork:
+                        description: 'It is not allowed: a borrower shares no namespace with its node.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower shares no namespace with its node'
+                      hostPID:
+                        description: 'It is not allowed: a borrower shares no namespace with its node.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower shares no namespace with its node'
+                      hostIPC:
+                        description: 'It is not allowed: a borrower shares no namespace with its node.'
+                        type: boolean
+                        x-kubernetes-validations:
+                        - rule: 'false'
+                          message: 'is not allowed: a borrower shares no namespace with its node'
+                    x-kubernetes-preserve-unknown-fields: true
+                x-kubernetes-preserve-unknown-fields: true
               startupTimeout:
                 description: 'How long a replica may take to become ready, download included. Default:
                   20m.'

@@ -8,6 +8,7 @@ WORKLOAD_API = "gpupoold.dev/v1alpha1"
 HOSTNAME = "kubernetes.io/hostname"
 NVIDIA_GPU = "nvidia.com/gpu"
 GKE_DRIVER = "cloud.google.com/cuda.driver-version.major"  # an annotation of a node
+ENGINE_CONTAINER = "engine"
 
 MANAGED_BY = "app.kubernetes.io/managed-by"
 MANAGER = "gpupoold"

@@ -12,7 +12,8 @@ from gpupoold.borrower.container import engine_container
 from gpupoold.borrower.custom import without_cache
 from gpupoold.borrower.network import add_network_settings
 from gpupoold.borrower.parts import mount
-from gpupoold.borrower.record import as_borrower
+from gpupoold.borrower.record import as_borrower, own_shape
+from gpupoold.borrower.template import apply_template
 from gpupoold.engines.choice import engine_of
 
 _LONGEST_DEADLINE = 2**31 - 1
@@ -21,6 +22,7 @@ _LONGEST_DEADLINE = 2**31 - 1
 def borrower_manifest(start: Start, now: float) -> Json:
     planned, engine = as_borrower(start, now), engine_of(start.workload.spec)
     start = start if engine.has_python else without_cache(start)
+    planned = attrs.evolve(planned, shape=own_shape(start.workload, start.pool, planned.gpus))
     cache = start.pool.spec.cache
     pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [planned.node]}]}
     spec: Json = {
@@ -55,7 +57,7 @@ def borrower_manifest(start: Start, now: float) -> Json:
         add_cache(spec, cache, planned.model, engine)
     add_network_settings(spec, start.settings)
     owner = {"apiVersion": names.POOL_API, "kind": "GPUPool", "name": planned.pool}
-    return {
+    pod = {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
@@ -67,3 +69,4 @@ def borrower_manifest(start: Start, now: float) -> Json:
         },
         "spec": spec,
     }
+    return apply_template(pod, start.workload, start.pool)

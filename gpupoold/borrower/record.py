@@ -1,11 +1,13 @@
 """A borrower as it is planned. Reading its rendered pod must give the same record."""
 
 import math
+from collections.abc import Mapping
 
 from gpupoold.api import names
-from gpupoold.api.records import Borrower, Shape
+from gpupoold.api.records import Borrower, RuntimeClass, Shape
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Start, Workload
+from gpupoold.borrower.template import shape_with_template
 from gpupoold.engines.choice import engine_of
 
 # For each card. The clouds' smallest GPU machines have this much to spare.
@@ -13,7 +15,14 @@ _CPU = 2000
 _MEMORY = 12 << 30
 
 
-def borrower_shape(workload: Workload, pool: GPUPool, gpus: int) -> Shape:
+def borrower_shape(
+    workload: Workload, pool: GPUPool, gpus: int, runtime_classes: Mapping[str, RuntimeClass]
+) -> Shape:
+    return shape_with_template(own_shape(workload, pool, gpus), workload, pool, runtime_classes)
+
+
+def own_shape(workload: Workload, pool: GPUPool, gpus: int) -> Shape:
+    """Before any template."""
     spec, resource = workload.spec, pool.spec.resource_name
     cpu, memory = _CPU * gpus if spec.cpu is None else spec.cpu, spec.memory or _MEMORY * gpus
     return Shape(

@@ -19,6 +19,7 @@ from gpupoold.objects.nodes import NodeObject, read_node
 from gpupoold.objects.pods import Pod, read_pod
 from gpupoold.objects.priority_classes import PriorityClassObject, read_priority_class
 from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
+from gpupoold.objects.runtime_classes import RuntimeClassObject, read_runtime_class
 from gpupoold.objects.schedulers.informers import scheduler_informers
 from gpupoold.objects.unreadable import read_unreadable
 from gpupoold.policy.actions import Action
@@ -96,8 +97,10 @@ class Informers:
         self.missing_crds = ""  # what to tell the user, while any is not installed
         self.required = [self.pods, nodes, priority_classes, *self.custom]
         self._storage = [watch(*each, optional=True) for each in _STORAGE]
+        path = path_of("node.k8s.io/v1", "runtimeclasses")
         self.optional = [
             *self._storage,
+            watch("runtimeclass", path, RuntimeClassObject, read_runtime_class, optional=True),
             watch("namespace", "/api/v1/namespaces", Object, read_namespace, optional=True),
             *scheduler_informers(client, self.observe, self._health_changed),
         ]

@@ -13,6 +13,7 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.start import Start
 from gpupoold.borrower.manifest import borrower_manifest
+from gpupoold.controller.env_sources import check_env_sources
 from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.objects.resources import CustomObject, read_pool
 from gpupoold.policy.state.resources import same_but_for_status
@@ -47,6 +48,7 @@ class ClusterWriter:
 
     async def create(self, start: Start, still_right: Callable[[], bool]) -> None:
         manifest = borrower_manifest(start, time.time())
+        await check_env_sources(self._client, manifest, start.workload)
         await self._client.call(
             "POST", self._pods, manifest, allowed=lambda: self._leading() and still_right()
         )

@@ -1,8 +1,10 @@
 """Turns pods into tenant and borrower records."""
 
 import sys
+from collections.abc import Sequence
 from datetime import datetime
 from functools import lru_cache
+from typing import TypeVar
 
 import msgspec
 import structlog
@@ -17,6 +19,7 @@ from gpupoold.objects.schedulers.integrations import read_annotations
 from gpupoold.objects.schedulers.tensorfusion import is_over_quota
 from gpupoold.objects.served_names import read_model, read_served_names
 from gpupoold.objects.shapes import (
+    Container,
     ContainerResourceStatus,
     PodSpec,
     apply_resize,
@@ -47,6 +50,8 @@ class _State(Wire):
 
 
 class _ContainerStatus(Wire):
+    name: str = ""
+    ready: bool = False
     state: _State | None = None
     last_state: _State | None = None
     restart_count: int = 0
@@ -70,6 +75,7 @@ class Pod(Wire):
     status: _Status = msgspec.field(default_factory=_Status)
 
 
+_Named = TypeVar("_Named", Container, _ContainerStatus)
 _conditions = msgspec.json.Decoder(list[Condition] | None)
 _containers = msgspec.json.Decoder(list[_ContainerStatus] | None)
 _resource_statuses = msgspec.json.Decoder(list[ContainerResourceStatus] | None)
@@ -89,12 +95,17 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
     if not (pool := _owning_pool(pod, namespace)):
         return None
     conditions = {each.type: each for each in _conditions.decode(status.conditions) or ()}
-    ready, scheduled, target = (
-        conditions.get(kind, Condition()) for kind in ("Ready", "PodScheduled", "DisruptionTarget")
+    ready, initialized, scheduled, target = (
+        conditions.get(kind, Condition())
+        for kind in ("Ready", "Initialized", "PodScheduled", "DisruptionTarget")
     )
     unschedulable = not pod.spec.node_name and scheduled.reason == "Unschedulable"
-    failed, error = _failure(status)
-    ports = [p.container_port for c in pod.spec.containers for p in c.ports if p.name == "http"]
+    engine = _engine(_containers.decode(status.container_statuses) or ()) or _ContainerStatus()
+    failed, error = _failure(status, engine, initialized.status == "True")
+    # The pod's own condition also waits for sidecars. A lost node unsets it with no such reason.
+    serves = ready.status == "True" or (engine.ready and ready.reason == "ContainersNotReady")
+    container = _engine(pod.spec.containers)
+    ports = [p.container_port for p in container.ports if p.name == "http"] if container else []
     grace, asked = pod.spec.termination_grace_period_seconds, meta.annotations.get(names.GRACE, "")
     return Borrower(
         name=meta.name,
@@ -115,7 +126,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         closes_at=_unix_time(meta.annotations.get(names.CLOSES_AT, "")),
         bound=bool(pod.spec.node_name),
         address=str(Address(status.pod_ip, ports[0])) if status.pod_ip and ports else "",
-        ready=ready.status == "True" and not failed,
+        ready=serves and not failed,
         ready_since=_unix_time(ready.last_transition_time or "")
         if ready.status == "True"
         else None,
@@ -157,20 +168,32 @@ def _unix_time(text: str) -> float | None:
         return None
 
 
-def _failure(status: _Status) -> tuple[bool, str]:
+def _engine(containers: Sequence[_Named]) -> _Named | None:
+    """A webhook may have put its own container first."""
+    named = (each for each in containers if each.name == names.ENGINE_CONTAINER)
+    return next(named, containers[0] if containers else None)
+
+
+def _failure(status: _Status, engine: _ContainerStatus, initialized: bool) -> tuple[bool, str]:
+    """Other containers count only while they keep the engine from starting."""
     failed = status.phase in ("Failed", "Succeeded")
     error = ": ".join(filter(None, (status.reason, status.message)))
-    for raw in (status.init_container_statuses, status.container_statuses):
-        for container in _containers.decode(raw) or ():
-            state, last = container.state or _State(), container.last_state or _State()
-            ended, waiting = state.terminated or last.terminated, state.waiting
-            fatal = waiting is not None and waiting.reason in _FATAL_REASONS
-            failed |= fatal or container.restart_count >= 2
-            if ended and ended.exit_code:
-                last_line = ended.message.strip().rpartition("\n")[2]
-                error = error or f"exit code {ended.exit_code}: {last_line or ended.reason}"
-            elif waiting and waiting.reason not in _STILL_STARTING:
-                error = error or f"{waiting.reason}: {waiting.message}"
+    started = initialized or engine.restart_count or (engine.state and not engine.state.waiting)
+    before = () if started else _containers.decode(status.init_container_statuses) or ()
+    for container in (*before, engine):
+        state, last = container.state or _State(), container.last_state or _State()
+        ended, waiting = state.terminated or last.terminated, state.waiting
+        is_done = container.ready or (state.terminated and not state.terminated.exit_code)
+        if container is not engine and is_done:
+            continue
+        whose = "" if container is engine else f"init container {container.name}: "
+        fatal = waiting is not None and waiting.reason in _FATAL_REASONS
+        failed |= fatal or container.restart_count >= 2
+        if ended and ended.exit_code:
+            last_line = ended.message.strip().rpartition("\n")[2]
+            error = error or f"{whose}exit code {ended.exit_code}: {last_line or ended.reason}"
+        elif waiting and waiting.reason not in _STILL_STARTING:
+            error = error or f"{whose}{waiting.reason}: {waiting.message}"
     return failed, error
 
 

@@ -35,7 +35,16 @@ def read_pool(wire: CustomObject) -> GPUPool:
         pause=read_pause(meta),
         deleting=meta.deletion_timestamp is not None,
     )
+    if pool.problem and _valid_but_for_template(wire):
+        return attrs.evolve(pool, only_template_invalid=True)
     return attrs.evolve(pool, selection_invalid=bool(pool.problem) and not _selects(wire.spec))
+
+
+def _valid_but_for_template(wire: CustomObject) -> bool:
+    if not (isinstance(wire.spec, dict) and "podTemplate" in wire.spec):
+        return False
+    rest = CustomObject(wire.metadata, wire.spec | {"podTemplate": None})
+    return not _read(GPUPool, POOL, rest).problem
 
 
 def _selects(spec: Any) -> bool:

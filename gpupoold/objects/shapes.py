@@ -27,7 +27,7 @@ class _Port(Wire):
     protocol: str = "TCP"
 
 
-class _Container(Wire):
+class Container(Wire):
     name: str = ""
     resources: _Resources | None = None
     ports: tuple[_Port, ...] = ()
@@ -118,8 +118,8 @@ class _Gate(Wire):
 
 
 class PodSpec(Wire):
-    containers: tuple[_Container, ...] = ()
-    init_containers: tuple[_Container, ...] = ()
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
     resources: _Resources | None = None
     overhead: Quantities = {}
     host_network: bool = False

@@ -14,7 +14,8 @@ import attrs
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.priority_classes import PriorityClass
-from gpupoold.api.records import Borrower
+from gpupoold.api.records import Borrower, RuntimeClass
+from gpupoold.api.records.storage import Claim
 from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.pool import GPUPool, SecretRef
 from gpupoold.api.start import Start
@@ -80,7 +81,7 @@ class Core:
         self.ledger = self.observed.ledger
         self.leading = False
         self._settings = settings
-        self._sizer = Sizer(settings.cards)
+        self._sizer = Sizer(settings.cards, self.observed.runtime_classes)
         self._pools_changed = False
         self.leadership = self._new_leadership()
 
@@ -106,6 +107,8 @@ class Core:
         if isinstance(old, _PLANNED_FOR) or isinstance(new, _PLANNED_FOR):
             self._replan()
             self._pools_changed |= any(isinstance(r, GPUPool | PriorityClass) for r in (old, new))
+        elif isinstance(new or old, RuntimeClass) or self._is_our_claim(new):
+            self._replan()  # a template may name it
         altered, self.observed.altered = self.observed.altered, []
         if not self.leading:
             return []
@@ -114,6 +117,10 @@ class Core:
         self._replan()
         gone = drain.borrower.name not in self.ledger.drains
         return self.leadership.drains.pod_changed(drain, now, gone=gone)
+
+    def _is_our_claim(self, record: Record | None) -> bool:
+        namespace = self.observed.resources.namespace
+        return isinstance(record, Claim) and record.name.startswith(f"{namespace}/")
 
     def observe_watches(self, watches: Watches) -> None:
         self.observed.watches_changed(watches)
@@ -181,7 +188,8 @@ class Core:
         if self._pools_changed:
             self._pools_changed = False
             inventory.set_pools(resources.served(GPUPool).values())
-            valid = (pool.spec for pool in inventory.pools.values() if not pool.record.problem)
+            pools = (pool.record for pool in inventory.pools.values())
+            valid = (pool.spec for pool in pools if pool.only_template_invalid or not pool.problem)
             lending = [spec for spec in valid if spec.workloads.inference]
             sampling.configure(lending, self.observed.priorities.highest)
         inventory.set_preempting_flavors(self.observed.demands.kueue.queues.preempting_flavors)

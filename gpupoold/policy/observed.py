@@ -6,7 +6,15 @@ import attrs
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.priority_classes import PriorityClass
-from gpupoold.api.records import Borrower, Namespace, Node, Refused, Tenant, Unreadable
+from gpupoold.api.records import (
+    Borrower,
+    Namespace,
+    Node,
+    Refused,
+    RuntimeClass,
+    Tenant,
+    Unreadable,
+)
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.api.records.storage import StorageObject
 from gpupoold.api.resources.crds import CustomResource
@@ -37,6 +45,7 @@ Record = (
     | SchedulerObject
     | CustomResource
     | PriorityClass
+    | RuntimeClass
     | Unreadable
 )
 _Pod = Tenant | Borrower | None
@@ -58,6 +67,7 @@ class Observed:
         self.priorities = Priorities(self.ledger)
         self.sampling = Sampling(self.ledger, self.flaps)
         self.resources = CustomResources(namespace)
+        self.runtime_classes: dict[str, RuntimeClass] = {}
         self.watches = Watches()
         self.altered: list[Drain] = []  # that are called for; the reader empties it
         self._disowned = set[str]()  # UIDs of our own pods that admission made look like tenants
@@ -90,6 +100,10 @@ class Observed:
             self.ledger.namespace_changed(old, new)
         elif isinstance(old, PriorityClass | None) and isinstance(new, PriorityClass | None):
             self.priorities.changed(old, new)
+        elif isinstance(new, RuntimeClass):
+            self.runtime_classes[new.name] = new
+        elif isinstance(old, RuntimeClass) and self.runtime_classes.get(old.name) is old:
+            del self.runtime_classes[old.name]
         return None
 
     def watches_changed(self, watches: Watches) -> None:

@@ -20,6 +20,7 @@ class Why(Enum):
     # Why a pool starts no borrower.
     POOL_DELETING = "the pool is being deleted", Reason.POOL_REMOVED, "Removed"
     POOL_INVALID = "{}", Reason.INFERENCE_DISABLED, "Invalid"
+    POOL_TEMPLATE_INVALID = "{}", None, "Invalid"
     PAUSED = "the {} is set", Reason.INFERENCE_DISABLED, "Paused"
     PAUSED_UNTIL = "the {} is set until {}", Reason.INFERENCE_DISABLED, "Paused"
     DISABLED = "spec.workloads.inference is not true", Reason.INFERENCE_DISABLED, "Disabled"
@@ -193,6 +194,16 @@ class Why(Enum):
     TOO_MUCH_VRAM = "needs at most {}Mi a card; an idle card has {}Mi"
     ONE_SLICE_ONLY = "needs {} cards; an engine can use only one MIG slice"
     TOO_FEW_CARDS = "needs {} cards on one node; the node with the most has {}"
+
+    # Why a template keeps a workload out of a pool, or off its nodes.
+    TEMPLATE_CONFLICT = "in pool {}, {}"
+    TEMPLATE_AFFINITY = (
+        "no node with free GPUs meets the nodeSelector, affinity and runtime class of"
+        " spec.podTemplate, the pool's or the workload's"
+    )
+    TEMPLATE_DEVICE = "needs {} of {}; no suitable node has that to spare"
+    TEMPLATE_CLAIM_UNBOUND = "needs PersistentVolumeClaim {}; one is missing, or waits for a volume"
+    TEMPLATE_VOLUME = "needs PersistentVolumeClaim {}; no node with free GPUs can have its volume"
 
     # Why a tenant's pod does not fit on a node.
     INSUFFICIENT = "too little {}"

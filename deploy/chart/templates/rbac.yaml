@@ -16,6 +16,7 @@ rules:
   - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list, watch]}
   - {apiGroups: [gpu.getlilac.com], resources: [gpupools], verbs: [list, watch]}
   - {apiGroups: [gpupoold.dev], resources: [inferenceworkloads], verbs: [list, watch]}
+  - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list, watch]}
   # Where a waiting tenant can run.
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
@@ -41,7 +42,7 @@ kind: Role
 metadata: {{- include "gpupoold.metadata" $operator | nindent 2 }}
 rules:
   - {apiGroups: [gpupoold.dev], resources: [inferenceprofiles], verbs: [list, watch]}
-  - {apiGroups: [""], resources: [secrets], verbs: [get]}
+  - {apiGroups: [""], resources: [secrets, configmaps], verbs: [get]}
   {{- if $writes }}
   - {apiGroups: [gpu.getlilac.com], resources: [gpupools], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [get, create, delete]}

@@ -118,6 +118,15 @@ class Namespace:
 
 
 @attrs.frozen
+class RuntimeClass:
+    """What the API server adds to a pod that names it."""
+
+    name: str
+    overhead: Resources
+    node_selector: Labels
+
+
+@attrs.frozen
 class Node:
     name: str
     allocatable: Resources

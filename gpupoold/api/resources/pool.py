@@ -7,6 +7,7 @@ import attrs
 
 from gpupoold.api import names, records
 from gpupoold.api.resources import Resource
+from gpupoold.api.resources.pod_template import PoolTemplate
 from gpupoold.api.resources.schedule import Schedule
 from gpupoold.api.schema import fields
 from gpupoold.api.schema.fields import Bytes, Duration, Field, Labels, LabelValue, ObjectName, Rule
@@ -222,6 +223,9 @@ class PoolSpec:
     hf_token_secret_ref: Annotated[
         SecretRef | None, "The Hugging Face token that borrowers download models with."
     ] = None
+    pod_template: Annotated[
+        PoolTemplate | None, "Merged into the pod of each new borrower. Running ones stay."
+    ] = None
     workloads: Annotated[Workloads, "What the pool lends to."] = Workloads()
 
     @property
@@ -245,3 +249,4 @@ class GPUPool(Resource):
     pause: Pause | None = None  # it may have ended
     deleting: bool = False
     selection_invalid: bool = False  # its problem is in a field that says which nodes it gets
+    only_template_invalid: bool = False  # which concerns no running borrower

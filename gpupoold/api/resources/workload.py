@@ -12,6 +12,7 @@ import attrs
 from gpupoold.api.names import QoS
 from gpupoold.api.resources import Resource
 from gpupoold.api.resources.custom_engine import CustomEngine
+from gpupoold.api.resources.pod_template import PodTemplate
 from gpupoold.api.schema import fields
 from gpupoold.api.schema.fields import Bytes, Duration, Field, Millicores, Rule, ShortName
 
@@ -264,6 +265,12 @@ class WorkloadSpec:
         "Host memory for each replica. Default: 12Gi a card.",
         OnChange.REPLACE,
         Hub.ALLOWED,
+    ] = None
+    pod_template: Annotated[
+        PodTemplate | None,
+        "Merged into each replica's pod, after the pool's template and the profile's.",
+        OnChange.REPLACE,
+        Hub.RESTRICTED,
     ] = None
     startup_timeout: Annotated[
         Duration | None,

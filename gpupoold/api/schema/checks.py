@@ -37,6 +37,11 @@ def shown(value: Any) -> str:
     return text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "..."
 
 
+def as_member(key: str) -> str:
+    """A user's key, as a part of a field's path."""
+    return shown(key).strip('"') or '""'
+
+
 def of_kind(value: Any, kind: type) -> Any:
     """The value, if JSON's type for it is `kind`. Nothing is coerced but 2.0 to 2 and back."""
     if type(value) in (int, float) and kind in (int, float):

@@ -16,7 +16,7 @@ from cattrs.gen import make_dict_structure_fn, make_dict_unstructure_fn
 from gpupoold.api import Json
 from gpupoold.api.schema import checks
 from gpupoold.api.schema.checks import Wrong
-from gpupoold.api.schema.fields import members, unwrap
+from gpupoold.api.schema.fields import Strict, members, unwrap
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import Overlay
 
@@ -114,17 +114,23 @@ def _renames(cls: type) -> Json:
 def _class_reader(cls: type, converter: cattrs.Converter, ignore_unknown: bool) -> Hook:
     build: Hook = make_dict_structure_fn(cls, converter, **_renames(cls))
     known = tuple(member.name for member in members(cls))
+    strict, refused = issubclass(cls, Strict), getattr(cls, "REFUSED", {})
 
     def read(value: Any, _: Any) -> Any:
         data = _set_members(value)
         errors: list[Exception] = []
-        if not ignore_unknown:
-            unknown = [key for key in value if key not in known]
+        if strict or not ignore_unknown:
+            # A pod's spec that a tool has printed has such as `creationTimestamp: null`.
+            unknown = [key for key in (data if strict else value) if key not in known]
             hinted = known if len(unknown) <= _MAX_NAMED else ()  # a hint is slow to find
-            errors += [_unknown(key[:64], hinted) for key in unknown]
+            errors += [
+                Wrong(refused[key][1], key) if key in refused else _unknown(key[:64], hinted)
+                for key in unknown
+            ]
         try:
             built = build(data, cls)
-            checks.check_rules(data, getattr(cls, "RULES", ()))
+            if not (strict and errors):  # a rule would miss the field that was refused
+                checks.check_rules(data, getattr(cls, "RULES", ()))
         except ExceptionGroup as error:
             errors.append(error)
         if errors:
@@ -135,7 +141,7 @@ def _class_reader(cls: type, converter: cattrs.Converter, ignore_unknown: bool) 
 
 
 def _unknown(key: str, known: tuple[str, ...]) -> Wrong:
-    return Wrong(f"unknown field{did_you_mean(key, known)}", _as_member(key))
+    return Wrong(f"unknown field{did_you_mean(key, known)}", checks.as_member(key))
 
 
 @lru_cache(maxsize=1024)  # an alias repeats one mistake many times
@@ -143,10 +149,6 @@ def did_you_mean(key: str, known: tuple[str, ...]) -> str:
     by_lower = {name.lower(): name for name in known}
     near = difflib.get_close_matches(key.lower(), by_lower, n=1, cutoff=0.7)
     return f" (did you mean {by_lower[near[0]]}?)" if near else ""
-
-
-def _as_member(key: str) -> str:
-    return checks.shown(key).strip('"') or '""'
 
 
 def _collection_reader(type_: Any, converter: cattrs.Converter) -> Hook:
@@ -194,7 +196,7 @@ def _problems(error: BaseException, path: str) -> Iterator[Problem]:
     elif isinstance(error, cattrs.IterableValidationError):
         for cause, item in error.group_exceptions()[0]:
             if isinstance(item.index, str):
-                yield from _problems(cause, _join(path, _as_member(item.index)))
+                yield from _problems(cause, _join(path, checks.as_member(item.index)))
             else:
                 yield from _problems(cause, f"{path}[{item.index}]")
     elif isinstance(error, BaseExceptionGroup):

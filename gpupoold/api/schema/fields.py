@@ -10,13 +10,13 @@ import typing
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cache
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import attrs
 
 from gpupoold.settings.units import format_duration, parse_duration, parse_quantity
 
-_ACRONYMS = {"gpus": "GPUs", "vram": "VRAM"}
+_ACRONYMS = {"api": "API", "gpus": "GPUs", "vram": "VRAM"}
 
 
 @attrs.frozen
@@ -54,6 +54,14 @@ class Field:
     unique: str | None = None  # the member in which a list's items must differ
     secret: bool | None = None  # a string that errors must not quote
     rules: tuple[Rule, ...] | None = None
+
+
+class Strict:
+    """A class whose unknown fields are never ignored. The API server keeps them, where it would
+    otherwise prune them in silence, so that the operator can refuse them."""
+
+    # Fields that people will try, each with its JSON type and the reason against it.
+    REFUSED: ClassVar[Mapping[str, tuple[str, str]]] = {}
 
 
 @attrs.frozen
@@ -112,6 +120,15 @@ def exclusive(first: str, second: str) -> Rule:
         lambda self: first not in self or second not in self,
         f"!has(self.{first}) || !has(self.{second})",
         first,
+    )
+
+
+def one_of(*names: str) -> Rule:
+    given = ", ".join(f"has(self.{name})" for name in names)
+    return Rule(
+        f"must have exactly one of {', '.join(names)}",
+        lambda self: sum(name in self for name in names) == 1,
+        f"[{given}].exists_one(given, given)",
     )
 
 

@@ -3,14 +3,16 @@
 import enum
 import typing
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from typing import Any, Literal
 
 import attrs
 
 from gpupoold.api import Json
-from gpupoold.api.schema.fields import Field, Rule, at_most, members, unwrap
+from gpupoold.api.schema.fields import Field, Rule, Strict, at_most, members, unwrap
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
+_KEEP = {"x-kubernetes-preserve-unknown-fields": True}
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
@@ -43,7 +45,7 @@ def _shape(base: Any, field: Field) -> Json:
     if field.unit:
         return {"type": "string"}
     if base is Any:
-        return {"x-kubernetes-preserve-unknown-fields": True}
+        return dict(_KEEP)
     if base in _SCALARS:
         return {"type": _SCALARS[base]}
     if origin is Literal:
@@ -53,14 +55,28 @@ def _shape(base: Any, field: Field) -> Json:
     if origin in (dict, Mapping):
         return {"type": "object", "additionalProperties": schema_of(arguments[1])}
     if attrs.has(base):
+        known = {member.name: schema_of(member.type) for member in members(base)}
+        refused = getattr(base, "REFUSED", {}).items()
         return {
             "type": "object",
             "required": [member.name for member in members(base) if member.required] or None,
-            "properties": {member.name: schema_of(member.type) for member in members(base)},
+            "properties": known | {k: _refusal(*why) for k, why in refused if k not in known},
+            **(_KEEP if issubclass(base, Strict) else {}),
         }
     if issubclass(base, enum.StrEnum):
         return {"type": "string", "enum": [str(choice) for choice in base]}
     raise TypeError(f"{base} has no schema")
+
+
+def _refusal(kind: str, message: str) -> Json:
+    inside: Json = {"object": _KEEP, "array": {"items": {"type": "object", **_KEEP}}}
+    inside["strings"] = {"type": "array", "items": {"type": "string"}}
+    return {
+        "description": f"It {message}.",
+        "type": kind,
+        **deepcopy(inside.get(kind, {})),
+        "x-kubernetes-validations": [{"rule": "false", "message": message}],
+    }
 
 
 def _unit_bounds(field: Field) -> Iterator[Json]:

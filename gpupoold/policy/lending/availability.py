@@ -83,6 +83,8 @@ def _doubt(
         return Why.DISCONNECTED(sync.error)
     if obstacle := observed.priorities.obstacle():
         return obstacle
+    if pool.problem:
+        return Why.POOL_TEMPLATE_INVALID(pool.problem)
     if observed.watches.stale:
         return Why.STALE_CACHE(observed.watches.stale)
     if missing := observed.priorities.missing():
@@ -98,7 +100,7 @@ def _availability(
 ) -> Availability:
     if pool.deleting:
         return Availability(Why.POOL_DELETING())
-    if pool.problem:
+    if pool.problem and not pool.only_template_invalid:
         return Availability(Why.POOL_INVALID(pool.problem))
     window = opening(pool.spec.schedule, datetime.fromtimestamp(wall, UTC))
     change = window.until.timestamp() if window.until else None

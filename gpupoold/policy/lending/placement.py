@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Size, Start, Workload
 from gpupoold.policy.fit.protected import Protected, is_shut_out
+from gpupoold.policy.lending.node_filter import NodeFilter
 from gpupoold.policy.lending.sizing import Miss
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause, Why
@@ -38,6 +39,7 @@ class Placer:
         self.wake = math.inf  # when a node that was passed over after a failure may be tried again
         self._snapshot = snapshot
         self._protected = protected
+        self._filter = NodeFilter(snapshot.ledger)
         self._sizes: dict[Hashable, Size | Miss] = {}
         self._kinds: dict[str, list[list[PoolNode]]] = {}
         self._searches: dict[Hashable, tuple[Candidate | None, Iterator[Candidate]]] = {}
@@ -116,7 +118,9 @@ class Placer:
         if not suitable:
             misses = (miss for *_, miss in sized if isinstance(miss, Miss))
             return min(misses, key=lambda miss: miss.distance).cause
-        pool, nodes, size = max(suitable, key=lambda each: self._lendable(each[0]) - each[2].gpus)
+        if isinstance(narrowed := self._filter.narrow(workload, suitable, self._still_free), Cause):
+            return narrowed
+        pool, nodes, size = max(narrowed, key=lambda each: self._lendable(each[0]) - each[2].gpus)
         if self._lendable(pool) < size.gpus:
             return Why.POOL_AT_LIMIT(pool.name, pool.limit)
         if (free := max(map(self._still_free, nodes))) < size.gpus:
@@ -133,6 +137,8 @@ class Placer:
 
     def _is_usable(self, workload: Workload, candidate: Candidate, after_drains: bool) -> bool:
         """Whether no recent failure and no waiting tenant keeps the replica off the node."""
+        if self._filter.objection(workload, *candidate):
+            return False
         info = candidate.node.info
         failures = self._snapshot.health.failures(workload, info.name)
         if failures and self._snapshot.now < failures.retry_at:

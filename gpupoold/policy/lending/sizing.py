@@ -1,12 +1,12 @@
 """Decides whether a workload can run on a kind of node, and on how many of its cards."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 
 import attrs
 
-from gpupoold.api.records import Node
+from gpupoold.api.records import Node, RuntimeClass
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import Allocation, Bounds, Resources, WorkloadSpec
 from gpupoold.api.start import Device, Size, Workload
@@ -23,6 +23,7 @@ from gpupoold.policy.cards import (
     parse_capability,
 )
 from gpupoold.policy.lending.images import image_objections
+from gpupoold.policy.lending.templates import template_conflicts
 from gpupoold.policy.reasons import Cause, Why
 
 _MOST_MEMORY_FRACTION = 0.95  # the driver and the CUDA context need the rest
@@ -50,9 +51,12 @@ class _Distance(IntEnum):
 
 
 class Sizer:
-    def __init__(self, cards: Iterable[Card] = ()) -> None:
+    def __init__(
+        self, cards: Iterable[Card] = (), runtime_classes: Mapping[str, RuntimeClass] = {}
+    ) -> None:
         """`cards` extend the built-in table, and win over it."""
         self._cards = (*cards, *CARDS)
+        self._runtime_classes = runtime_classes
 
     def size(self, workload: Workload, pool: GPUPool, node: Node) -> Size | Miss:
         spec, resource = workload.spec, pool.spec.resource_name
@@ -64,9 +68,11 @@ class Sizer:
             if miss := next(_misses(spec, allocation, device, count), None):
                 misses.append(miss)
                 continue
+            if conflicts := template_conflicts(spec, pool.spec):
+                return Miss(Why.TEMPLATE_CONFLICT(pool.name, conflicts[0]), -math.inf)
             return Size(
                 gpus=allocation.gpus,
-                shape=borrower_shape(workload, pool, allocation.gpus),
+                shape=borrower_shape(workload, pool, allocation.gpus, self._runtime_classes),
                 rank=(allocation.gpus, *_card_rank(spec, device)),
                 device=device,
                 allocation=allocation if spec.allocations else None,

@@ -8,6 +8,7 @@ from typing import Any
 import attrs
 
 from gpupoold.api.names import QoS
+from gpupoold.api.resources.pod_template.merge import merge
 from gpupoold.api.resources.workload import REVISED_FIELDS, InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, Problem, merge_patch, structure, unstructure
 from gpupoold.api.start import Workload
@@ -19,6 +20,7 @@ from gpupoold.policy.lending.engines import (
     for_engine_of,
     without_custom_defaults,
 )
+from gpupoold.policy.lending.templates import template_contradictions
 
 _STARTUP_TIMEOUT = 20 * 60.0  # a cold node pulls the image and then the weights
 
@@ -26,7 +28,8 @@ _STARTUP_TIMEOUT = 20 * 60.0  # a cold node pulls the image and then the weights
 def resolve(name: str, spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]) -> Workload:
     """Returns the workload as it will run. Raises `Invalid` with whatever is wrong with it."""
     merged = _with_profile(spec, profiles)
-    if problems := [Problem(f"spec.{field}", why) for field, why in _contradictions(merged)]:
+    problems = [Problem(f"spec.{field}", why) for field, why in _contradictions(merged)]
+    if problems := problems + template_contradictions(merged):
         raise Invalid(problems)
     return Workload(
         name=name,
@@ -77,6 +80,8 @@ def _with_profile(spec: WorkloadSpec, profiles: Mapping[str, InferenceProfile]) 
     if spec.allocations:
         shared = attrs.evolve(shared, gpus=None)
     merged = merge_patch(unstructure(shared), unstructure(attrs.evolve(spec, profile=None)))
+    if shared.pod_template and spec.pod_template:  # whose lists merge, where others are replaced
+        merged["podTemplate"] = merge(shared.pod_template.data, spec.pod_template.data)
     try:
         return structure(merged, WorkloadSpec, where="spec")  # two valid halves can disagree
     except Invalid as error:
@@ -117,6 +122,7 @@ def _revision(spec: WorkloadSpec) -> str:
         return int(value) if isinstance(value, float) and value.is_integer() else value
 
     fields = attrs.asdict(spec, filter=lambda _, v: v not in (None, ()), value_serializer=plain)
+    fields["pod_template"] = spec.pod_template and spec.pod_template.data
     # Spelling out a default changes nothing. Nor does `cpu: 0`, or an upgrade would replace pods.
     defaults = {"gpus": 1, "qos": QoS.MEDIUM, "engine": "vllm", "served_names": [spec.model]}
     kept = {k: v for k in REVISED_FIELDS if (v := fields.get(k)) and v != defaults.get(k)}

@@ -6,12 +6,16 @@ from gpupoold.api.records import Borrower
 from gpupoold.policy.reasons import Cause, Why
 
 REASONS = "FailedCreate", "SchedulingGated", "NotScheduled", "Unhealthy"
+_LIMIT_RANGE = "in spec.podTemplate, set resources that namespace {} allows"
 # What to do about a refusal, by the API server's words for it.
 _REMEDIES = {
     "failed calling webhook": "restore that webhook, or exempt namespace {} from it",
     "admission webhook": "exempt namespace {} from that webhook, or meet its rule",
     "ValidatingAdmissionPolicy": "exempt namespace {} from that policy, or meet its rule",
     "violates PodSecurity": "lower the Pod Security level of namespace {}, or use a shared cache",
+    "must be less than or equal to cpu limit": _LIMIT_RANGE,
+    "usage per ": _LIMIT_RANGE,
+    "must specify limits.cpu": _LIMIT_RANGE,
     " quota: ": "raise or remove that ResourceQuota of namespace {}",
 }
 

@@ -84,7 +84,8 @@ class Storage:
                 case None:
                     unbound = self._complete
                 case VolumeRequest() as request:
-                    requests.append(attrs.evolve(request, shared=len(self._users[name]) > 1))
+                    shared = len(self._users.get(name, ())) > 1
+                    requests.append(attrs.evolve(request, shared=shared))
                 case terms:
                     affinity += terms
         requests.sort(key=lambda each: each.size)
