@@ -55,9 +55,8 @@ def borrower_manifest(start: Start, now: float) -> Json:
         mount(spec, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
     if cache.enabled:
         add_cache(spec, cache, planned.model, engine)
-    add_network_settings(spec, start.settings)
     owner = {"apiVersion": names.POOL_API, "kind": "GPUPool", "name": planned.pool}
-    pod = {
+    pod: Json = {
         "apiVersion": "v1",
         "kind": "Pod",
         "metadata": {
@@ -69,4 +68,6 @@ def borrower_manifest(start: Start, now: float) -> Json:
         },
         "spec": spec,
     }
-    return apply_template(pod, start.workload, start.pool)
+    pod = apply_template(pod, start.workload, start.pool)
+    add_network_settings(pod["spec"], start.settings)  # it keeps whatever a template has set
+    return pod

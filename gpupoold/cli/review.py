@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gpupoold.api.resources.crds import POOL, PROFILE, WORKLOAD
-from gpupoold.api.resources.pool import GPUPool
-from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload
+from gpupoold.api.resources.pool import GPUPool, PoolSpec
+from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, Problem, did_you_mean
 from gpupoold.objects.files import Declaration
+from gpupoold.policy.lending.templates import template_conflicts
 from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.overlap import overlaps
@@ -110,6 +111,7 @@ def _about_merged(workload: InferenceWorkload, files: _Files) -> Iterator[Proble
     if not name or name in profiles:
         merged = resolve(workload.name, workload.spec, profiles)
         yield from advise_merged(merged.spec, files.pools.get(merged.pool or ""))
+        yield from _about_templates(merged.spec, files)
         return
     found = files.named[PROFILE.name].get(name)
     if not found:
@@ -117,3 +119,22 @@ def _about_merged(workload: InferenceWorkload, files: _Files) -> Iterator[Proble
     else:
         cause = f"is in namespace {found.record.namespace}" if found.record else "is invalid"
     yield Problem("spec.profile", f"{cause}, so the merged settings are not checked")
+
+
+def _about_templates(spec: WorkloadSpec, files: _Files) -> Iterator[Problem]:
+    """Raises `Invalid` if the pool that it names could not run it."""
+    if named := files.pools.get(spec.pool or ""):
+        if conflicts := list(_conflicts_in(named, spec)):
+            raise Invalid(conflicts)
+    elif files.pools and not spec.pool:
+        for pool in files.pools.values():
+            own = set(_conflicts_in(pool, WorkloadSpec()))  # these are said of the pool
+            yield from (each for each in _conflicts_in(pool, spec) if each not in own)
+    else:
+        for each in template_conflicts(spec, PoolSpec()):
+            yield Problem(each.field, f"{each.message} (its pool is not among these files)")
+
+
+def _conflicts_in(pool: GPUPool, spec: WorkloadSpec) -> Iterator[Problem]:
+    for each in template_conflicts(spec, pool.spec):
+        yield Problem(each.field, f"{each.message} (in pool {pool.name})")

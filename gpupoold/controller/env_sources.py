@@ -5,6 +5,7 @@ key NVIDIA_VISIBLE_DEVICES in a Secret would give the engine every GPU of its no
 """
 
 from gpupoold.api import Json
+from gpupoold.api.names import ENGINE_CONTAINER
 from gpupoold.api.resources.pod_template.containers import GPU_VARIABLES
 from gpupoold.api.start import Workload
 from gpupoold.engines.choice import engine_of
@@ -22,7 +23,7 @@ class SourceRefused(ApiError):
 
 async def check_env_sources(client: Client, pod: Json, workload: Workload) -> None:
     """Raises `SourceRefused`, or `ApiError` if a source cannot be read."""
-    (engine,) = pod["spec"]["containers"]
+    engine = next((c for c in pod["spec"]["containers"] if c["name"] == ENGINE_CONTAINER), {})
     reserved = {*GPU_VARIABLES, *engine_of(workload.spec).flags.reserved_env}
     reserved -= {each["name"] for each in engine.get("env", ())}
     for source in engine.get("envFrom", ()):

@@ -198,12 +198,12 @@ class Why(Enum):
     # Why a template keeps a workload out of a pool, or off its nodes.
     TEMPLATE_CONFLICT = "in pool {}, {}"
     TEMPLATE_AFFINITY = (
-        "no node with free GPUs meets the nodeSelector, affinity and runtime class of"
-        " spec.podTemplate, the pool's or the workload's"
+        "needs a node that meets the nodeSelector, affinity and runtime class in spec.podTemplate,"
+        " its own and its pool's"
     )
-    TEMPLATE_DEVICE = "needs {} of {}; no suitable node has that to spare"
+    TEMPLATE_DEVICE = "needs a node with {} of {} to spare"
     TEMPLATE_CLAIM_UNBOUND = "needs PersistentVolumeClaim {}; one is missing, or waits for a volume"
-    TEMPLATE_VOLUME = "needs PersistentVolumeClaim {}; no node with free GPUs can have its volume"
+    TEMPLATE_VOLUME = "needs a node that can mount PersistentVolumeClaim {}"
 
     # Why a tenant's pod does not fit on a node.
     INSUFFICIENT = "too little {}"

@@ -41,7 +41,7 @@ async def test_a_borrower_gets_both_templates_and_gives_its_device_to_a_tenant(c
     job = tenant("job", 0, preempts=False)
     job["spec"]["containers"][0]["resources"] = {"limits": {RDMA: "1"}}
     await cluster.running(await cluster.create(job))
-    await says(cluster, chat, f"needs 1 of {RDMA}")
+    await says(cluster, chat, f"needs a node with 1 of {RDMA}")
     assert len(cluster.drains()) == 1
 
 

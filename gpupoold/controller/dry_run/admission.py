@@ -18,6 +18,7 @@ from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.borrower.record import as_borrower
 from gpupoold.controller.dry_run.imaginary import IMAGINARY, DryRunCore
 from gpupoold.controller.dry_run.quota import overruns
+from gpupoold.controller.env_sources import SourceRefused, check_env_sources
 from gpupoold.controller.preflight import is_allowed
 from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.objects.pods import read_admitted
@@ -158,6 +159,12 @@ class Admission:
         sample.admitted = pod["spec"] | {"priorityClassName": priority_class}
         if fault := self._fault(pod, as_borrower(sample.start, wall), sample.spare, installed):
             return fault
+        try:
+            await check_env_sources(self._client, pod, sample.start.workload)
+        except SourceRefused as error:
+            return Verdict(Result.REFUSED, str(error))
+        except ApiError as error:
+            return Verdict(Result.UNKNOWN, f"cannot check the engine's envFrom: {error}")
         without = f"asked without PriorityClass {priority_class}, which installing gpupoold creates"
         return Verdict(Result.ADMITTED, "" if installed else without)
 

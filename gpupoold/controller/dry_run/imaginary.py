@@ -98,13 +98,14 @@ class DryRunCore(Core):
         for each in victims:
             add(held, each.shape.requests)
         needs = [*held.items(), *tenant.requests.items()]
-        constraints = attrs.evolve(tenant, requests={})  # the scheduler knows of no kept room
+        # With no requests, since the scheduler knows of no kept room.
+        shapes = [attrs.evolve(s, requests={}) for s in (tenant, *(b.shape for b in victims))]
         for node in pool.nodes.values():
             if (
                 all(_unused(node.info, name) >= amount for name, amount in needs)
                 and node.hardware == own.hardware
                 and not node.skip
-                and could_use(node.info, constraints)
+                and all(could_use(node.info, shape) for shape in shapes)
             ):
                 return node.name
         return None

@@ -27,15 +27,31 @@ def overruns(quota: Json, pods: Sequence[tuple[Json, int]]) -> Iterator[str]:
 
 
 def _usage(spec: Json) -> Counter[str]:
-    usage = Counter({"pods": _MILLI, "count/pods": _MILLI})
-    sidecars = [c for c in spec.get("initContainers", ()) if c.get("restartPolicy") == "Always"]
-    for container in (*spec["containers"], *sidecars):
-        for kind in ("requests", "limits"):
-            for name, amount in container.get("resources", {}).get(kind, {}).items():
-                usage[f"{kind}.{name}"] += parse_quantity(amount, _MILLI)
-    for name in ("cpu", "memory", "ephemeral-storage"):
-        usage[name] = usage[f"requests.{name}"]
-    return usage
+    """As the scheduler counts requests, a quota counts both them and limits."""
+    usage, peak = Counter[str](), Counter[str]()
+    for container in spec.get("initContainers", ()):
+        if container.get("restartPolicy") == "Always":
+            usage += _stated(container)
+        else:
+            peak |= usage + _stated(container)
+    usage = sum(map(_stated, spec["containers"]), usage) | peak
+    for name, amount in spec.get("overhead", {}).items():
+        usage[f"requests.{name}"] += parse_quantity(amount, _MILLI)
+        if usage[f"limits.{name}"]:
+            usage[f"limits.{name}"] += parse_quantity(amount, _MILLI)
+    # A quota may name a request for CPU, memory, disk or huge pages without the prefix.
+    bare = {k.removeprefix("requests."): n for k, n in usage.items() if "/" not in k}
+    return Counter({**usage, **bare, "pods": _MILLI, "count/pods": _MILLI})
+
+
+def _stated(container: Json) -> Counter[str]:
+    return Counter(
+        {
+            f"{kind}.{name}": parse_quantity(amount, _MILLI)
+            for kind in ("requests", "limits")
+            for name, amount in container.get("resources", {}).get(kind, {}).items()
+        }
+    )
 
 
 def _scopes(spec: Json) -> list[Json]:

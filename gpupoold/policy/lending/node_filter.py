@@ -1,10 +1,14 @@
 """The nodes that a borrower's template rules out. Only new borrowers are held to it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
 
 from gpupoold.api.records import Shape, Tenant
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.api.resources.pod_template.resources import is_device
+from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Size, Workload
 from gpupoold.borrower.template import template_of
 from gpupoold.policy.fit.framework import CycleState
@@ -17,69 +21,78 @@ from gpupoold.policy.state.pool_inventory import PoolInventory, PoolNode
 _Sized = tuple[PoolInventory, list[PoolNode], Size]
 
 
+class Needs(NamedTuple):
+    """What a template asks of a node. Workloads that take it all from their pool have equal ones."""
+
+    shape: Shape  # only its devices, its node selector and affinity, and its volumes
+    claims: str  # their names
+
+
 class NodeFilter:
-    """It holds for one plan."""
+    """It holds until the ledger changes."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+        self._storage = ledger.storage
         self._cycle = CycleState(ledger, Demand("", "", "", ()))
-        self._volumes: dict[tuple[str, str, str], tuple[VolumeBinding, str]] = {}
+        self._needs: dict[tuple[str, str, str], Needs | None] = {}
 
     def objection(
         self, workload: Workload, pool: PoolInventory, node: PoolNode, size: Size
     ) -> Cause | None:
-        """Why a pod of that size cannot run on the node, however many borrowers leave it."""
-        if not (workload.spec.pod_template or pool.spec.pod_template):
-            return None
-        shape = size.shape
-        if not NodeAffinity.quick_count(node.info, shape, ()):
-            return Why.TEMPLATE_AFFINITY()
-        for name in _devices(shape, node):
-            if node.record.allocatable.get(name, 0) < shape.requests[name]:
-                return Why.TEMPLATE_DEVICE(shape.requests[name], name)
-        volumes, claims = self._volumes_of(workload, pool)
-        if volumes.count(node.info, ()):
-            return None
-        waits = volumes.why(node.info).why is Why.CLAIM_UNBOUND
-        return (Why.TEMPLATE_CLAIM_UNBOUND if waits else Why.TEMPLATE_VOLUME)(claims)
+        """Why the replica cannot run on the node, however many borrowers leave it."""
+        needs = self.needs(workload, pool.record, size)
+        return self.unmet(needs, node) if needs else None
 
     def narrow(
         self, workload: Workload, sized: list[_Sized], free: Callable[[PoolNode], int]
     ) -> list[_Sized] | Cause:
-        """Those of the nodes with free GPUs that the template allows, or why there are none."""
-        allowed, causes = [], []
+        """Those of the nodes with free GPUs that could take the replica, or why there are none."""
+        allowed, causes = [], set[Cause]()
         for pool, nodes, size in sized:
-            found = [
-                (node, self.objection(workload, pool, node, size) or _device_in_use(node, size))
-                for node in nodes
-                if free(node) > 0
-            ]
-            causes += [cause for _, cause in found if cause]
-            if kept := [node for node, cause in found if not cause]:
-                allowed.append((pool, kept, size))
-        # A node that fails a later test is the nearer miss.
-        return allowed or min(causes, key=lambda each: each.why is Why.TEMPLATE_AFFINITY)
+            if needs := self.needs(workload, pool.record, size):
+                idle = (node for node in nodes if free(node) > 0)
+                found = [(n, self.unmet(needs, n) or _device_in_use(needs, n)) for n in idle]
+                nodes = [node for node, cause in found if not cause]
+                causes.update(cause for _, cause in found if cause)
+            if nodes:
+                allowed.append((pool, nodes, size))
+        # A node that the affinity lets through is the nearer miss.
+        return allowed or min(causes, key=lambda c: (c.why is Why.TEMPLATE_AFFINITY, str(c)))
 
-    def _volumes_of(self, workload: Workload, pool: PoolInventory) -> tuple[VolumeBinding, str]:
-        if (key := (workload.name, workload.revision, pool.name)) not in self._volumes:
-            volumes = template_of(workload, pool.record).get("spec", {}).get("volumes", ())
-            sources = filter(None, (each.get("persistentVolumeClaim") for each in volumes))
-            names = sorted({each["claimName"] for each in sources})
-            claims = tuple(f"{pool.record.namespace}/{name}" for name in names)
-            pod = self._ledger.storage.resolved(Tenant("", "", Shape({}), claims=claims))
-            binding = VolumeBinding(self._cycle, PodSet(pod.shape), {}, False)
-            self._volumes[key] = binding, " and ".join(names)
-        return self._volumes[key]
+    def needs(self, workload: Workload, pool: GPUPool, size: Size) -> Needs | None:
+        if (key := (workload.name, workload.revision, pool.name)) not in self._needs:
+            self._needs[key] = self._read(workload, pool, size.shape)
+        return self._needs[key]
+
+    def unmet(self, needs: Needs, node: PoolNode) -> Cause | None:
+        shape = needs.shape
+        if not NodeAffinity.quick_count(node.info, shape, ()):
+            return Why.TEMPLATE_AFFINITY()
+        for name, amount in shape.requests.items():
+            if node.record.allocatable.get(name, 0) < amount:
+                return Why.TEMPLATE_DEVICE(amount, name)
+        if not shape.volumes:
+            return None
+        if shape.volumes.unbound:
+            return Why.TEMPLATE_CLAIM_UNBOUND(needs.claims)
+        cycle = self._cycle
+        volumes = cycle.cached(shape, lambda: VolumeBinding(cycle, PodSet(shape), {}, False))
+        return None if volumes.count(node.info, ()) else Why.TEMPLATE_VOLUME(needs.claims)
+
+    def _read(self, workload: Workload, pool: GPUPool, shape: Shape) -> Needs | None:
+        volumes = template_of(workload, pool).get("spec", {}).get("volumes", ())
+        sources = filter(None, (each.get("persistentVolumeClaim") for each in volumes))
+        names = sorted({each["claimName"] for each in sources})
+        usual = "pods", pool.spec.resource_name
+        devices = {r: n for r, n in shape.requests.items() if is_device(r) and r not in usual}
+        shape = attrs.evolve(shape, requests=devices, namespace="", labels={}, tolerations=())
+        claims = tuple(f"{pool.namespace}/{name}" for name in names)
+        shape = self._storage.resolved(Tenant("", "", shape, claims=claims)).shape
+        return None if shape == Shape({}) else Needs(shape, " and ".join(names))
 
 
-def _devices(shape: Shape, node: PoolNode) -> list[str]:
-    return [
-        name for name in shape.requests if is_device(name) and name not in ("pods", node.resource)
-    ]
-
-
-def _device_in_use(node: PoolNode, size: Size) -> Cause | None:
-    for name in _devices(size.shape, node):
-        if node.lendable(name, after_drains=False) < (needed := size.shape.requests[name]):
-            return Why.TEMPLATE_DEVICE(needed, name)
+def _device_in_use(needs: Needs, node: PoolNode) -> Cause | None:
+    for name, amount in needs.shape.requests.items():
+        if node.lendable(name, after_drains=False) < amount:
+            return Why.TEMPLATE_DEVICE(amount, name)
     return None

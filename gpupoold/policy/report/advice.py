@@ -6,8 +6,11 @@ from collections.abc import Iterator
 
 from gpupoold.api.resources.pool import PoolSpec
 from gpupoold.api.resources.schedule import DAYS, Schedule, format_clock
+from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.schema.convert import Problem
 from gpupoold.policy.lending.schedule import DAY, WEEK, weekly_minutes
+from gpupoold.policy.lending.templates import template_conflicts
+from gpupoold.policy.report.template_advice import advise_template
 
 _SLIVER = 15  # minutes
 
@@ -22,6 +25,8 @@ def advise(spec: PoolSpec) -> Iterator[Problem]:
         yield Problem("spec.schedule.mode", "is always, so the windows do nothing")
     for message in _gaps(spec.schedule):
         yield Problem("spec.schedule.windows", message)
+    yield from template_conflicts(WorkloadSpec(), spec)
+    yield from advise_template(spec.pod_template)
 
 
 def _gaps(schedule: Schedule) -> Iterator[str]:

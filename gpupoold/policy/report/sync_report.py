@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from gpupoold.api.records import Borrower, Node
-from gpupoold.api.start import Size
+from gpupoold.api.start import Size, Workload
 from gpupoold.api.sync import (
     MAX_COUNT,
     MAX_REASON,
@@ -18,6 +18,7 @@ from gpupoold.policy.actions import Progress
 from gpupoold.policy.cards import product_of
 from gpupoold.policy.lending.availability import Availability
 from gpupoold.policy.lending.desired import Wanted
+from gpupoold.policy.lending.node_filter import Needs, NodeFilter
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.report.gpus import node_gpus
@@ -37,23 +38,33 @@ class _Kind(NamedTuple):
 class _Offer:
     """What one pool has for borrowers."""
 
-    def __init__(self, pool: PoolInventory, availability: Availability) -> None:
+    def __init__(self, pool: PoolInventory, availability: Availability, nodes: NodeFilter) -> None:
         self.pool = pool.record
-        self.kinds = Counter[_Kind]()
+        self._filter = nodes
+        self._nodes: list[tuple[PoolNode, _Kind]] = []
         self.examples: dict[Hashable, Node] = {}
         blocked = availability.blocked and not _awaits_sync(availability)
         for node in () if blocked and availability.drain else pool.nodes.values():
             if not node.skip:
                 lendable = node.lendable(node.resource, after_drains=True)
                 free = 0 if blocked or node.resting or node.hold else max(0, lendable)
-                self.kinds[_Kind(node.hardware, node.gpus.lent + free, free)] += 1
+                self._nodes.append((node, _Kind(node.hardware, node.gpus.lent + free, free)))
                 self.examples[node.hardware] = node.record
-        free = sum(kind.free * nodes for kind, nodes in self.kinds.items())
-        offered = sum(kind.offered * nodes for kind, nodes in self.kinds.items())
+        self._kinds: dict[Needs | None, Counter[_Kind]] = {None: Counter(k for _, k in self._nodes)}
+        free = sum(kind.free * nodes for kind, nodes in self._kinds[None].items())
+        offered = sum(kind.offered * nodes for kind, nodes in self._kinds[None].items())
         gpus = pool.gpus
         more = pool.lendable(after_drains=True, unusable=gpus.free + gpus.draining - free)
         self.capacity = min(offered, pool.limit, gpus.lent + max(0, more))
         self.free = max(0, self.capacity - gpus.lent)
+
+    def kinds(self, workload: Workload, size: Size) -> Counter[_Kind]:
+        """Of the nodes that the templates allow."""
+        needs = self._filter.needs(workload, self.pool, size)
+        if needs and needs not in self._kinds:
+            allowed = (kind for node, kind in self._nodes if not self._filter.unmet(needs, node))
+            self._kinds[needs] = Counter(allowed)
+        return self._kinds[needs]
 
 
 def sync_report(
@@ -68,9 +79,9 @@ def sync_report(
     for drain in (*drains.values(), *(d for d in unreported if d.borrower.name not in drains)):
         if drain.reason:
             draining[drain.borrower.pool].append(_borrower(drain.borrower, drain.reason))
-    offers, pools = [], []
+    offers, pools, allowed = [], [], NodeFilter(snapshot.ledger)
     for name, pool in snapshot.pools.items():
-        offers.append(offer := _Offer(pool, snapshot.availability[name]))
+        offers.append(offer := _Offer(pool, snapshot.availability[name], allowed))
         nodes = tuple(map(_node, pool.nodes.values()))
         borrowers = tuple(running[name]), tuple(draining.pop(name, ()))
         capacity = _count(offer.capacity)
@@ -118,14 +129,14 @@ def _workload(
     for offer in offers:
         if workload.pool not in (None, offer.pool.name):
             continue
-        gpus = {}
+        gpus, kinds = {}, Counter[_Kind]()
         for hardware, node in offer.examples.items():
             if isinstance(size := snapshot.sizer.size(workload, offer.pool, node), Size):
-                gpus[hardware] = size.gpus
+                gpus[hardware], kinds = size.gpus, offer.kinds(workload, size)
             else:
                 misses.append(size)
         if gpus:
-            fits = [(k, gpus[k.hardware], n) for k, n in offer.kinds.items() if k.hardware in gpus]
+            fits = [(k, gpus[k.hardware], n) for k, n in kinds.items() if k.hardware in gpus]
             cards.add(least := min(gpus.values()))
             capacity += min(offer.capacity // least, sum(k.offered // g * n for k, g, n in fits))
             blocked = snapshot.blocked(workload, offer.pool.name)

@@ -12,6 +12,7 @@ from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import Problem
 from gpupoold.engines.custom import VARIABLES
 from gpupoold.policy.report.engine_advice import advise_engine
+from gpupoold.policy.report.template_advice import advise_template
 
 _FLAG = r"--?[A-Za-z][-\w.+]{0,63}"
 _VARIABLE = re.compile(r"\$(\([A-Z_][A-Z0-9_]*\)|\{[A-Z_][A-Z0-9_]*\})|^\$[A-Z_][A-Z0-9_]*$")
@@ -43,6 +44,7 @@ def advise_workload(
     for field, size in ceilings.items():
         if size and size < _LEAST_BYTES:
             yield Problem(f"spec.{field}", "is under 1G, too little for an engine; check its unit")
+    yield from advise_template(spec.pod_template)
 
 
 def advise_merged(spec: WorkloadSpec, pool: GPUPool | None) -> Iterator[Problem]:
