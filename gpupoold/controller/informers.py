@@ -98,9 +98,12 @@ class Informers:
         self.required = [self.pods, nodes, priority_classes, *self.custom]
         self._storage = [watch(*each, optional=True) for each in _STORAGE]
         path = path_of("node.k8s.io/v1", "runtimeclasses")
+        self._runtime_classes = watch(
+            "runtimeclass", path, RuntimeClassObject, read_runtime_class, optional=True
+        )
         self.optional = [
             *self._storage,
-            watch("runtimeclass", path, RuntimeClassObject, read_runtime_class, optional=True),
+            self._runtime_classes,
             watch("namespace", "/api/v1/namespaces", Object, read_namespace, optional=True),
             *scheduler_informers(client, self.observe, self._health_changed),
         ]
@@ -137,9 +140,10 @@ class Informers:
         errors = {each: each.error.status for each in self.optional if each.error}
         # A scheduler that is not installed is no cause for doubt, nor is one that we may not read.
         failing = (each for each, status in errors.items() if status not in (403, 404))
+        of_tenants = (each for each in errors if each is not self._runtime_classes)
         watches = Watches(
             stale=next((each.path for each in (*self.required, *failing) if not each.fresh), ""),
-            forbidden=tuple(each.name for each, status in errors.items() if status == 403),
+            forbidden=tuple(each.name for each in of_tenants if errors[each] == 403),
             storage_fresh=all(each.fresh for each in self._storage),
             pods_since=self.pods.watching_since,
             pods_fresh=self.pods.fresh,

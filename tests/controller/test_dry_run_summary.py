@@ -272,3 +272,20 @@ def test_a_quota_counts_the_borrowers_in_its_scope(hard, spec, room):
     quota = {"metadata": {"name": "q"}, "spec": spec, "status": {"hard": hard}}
     found = [each.partition("about ")[2] for each in overruns(quota, [(pod, 4)])]
     assert found == ([] if room is None else [f"{room} of 4 borrowers"])
+
+
+@pytest.mark.parametrize(
+    ("hard", "room"), [({"cpu": "13"}, 2), ({"limits.cpu": "9"}, 1), ({"hugepages-2Mi": "6Mi"}, 3)]
+)
+def test_a_quota_counts_init_containers_sidecars_and_overhead(hard, room):
+    def asks(cpu, **more):
+        return {"resources": {kind: {"cpu": cpu, **more} for kind in ("requests", "limits")}}
+
+    pod = {
+        "initContainers": [asks("1") | {"restartPolicy": "Always"}, asks("4")],
+        "containers": [asks("2", **{"hugepages-2Mi": "2Mi"})],
+        "overhead": {"cpu": "1"},
+    }
+    quota = {"metadata": {"name": "q"}, "status": {"hard": hard}}
+    (found,) = overruns(quota, [(pod, 4)])
+    assert found.endswith(f"about {room} of 4 borrowers")

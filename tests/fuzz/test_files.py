@@ -7,12 +7,15 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import attrs
 import structlog
 import yaml
 from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.records import Requirement
 from gpupoold.api.resources.crds import POOL, PROFILE, WORKLOAD
 from gpupoold.api.schema.convert import Invalid, read_settings, structure, unstructure
 from gpupoold.api.start import Size, Start
@@ -21,6 +24,7 @@ from gpupoold.cli.validate import command as validate
 from gpupoold.gateway.settings import Settings
 from gpupoold.hub.config import read_config
 from gpupoold.kube.wire import Meta
+from gpupoold.objects.pods import read_admitted
 from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
 from gpupoold.policy.lending.schedule import opening
 from gpupoold.policy.lending.sizing import Sizer
@@ -32,6 +36,7 @@ from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
 from tests.api.schema import test_convert as good
 from tests.support.fuzz import damaged, edited, edited_text
+from tests.support.templates import OF_POOL, OF_WORKLOAD
 from tests.support.workloads import node_record
 
 NOW = datetime(2027, 3, 5, 20, tzinfo=UTC)
@@ -183,6 +188,29 @@ def test_a_resource_has_a_problem_or_can_be_carried_out(written, statuses):
             pod = json.loads(json.dumps(borrower_manifest(start, NOW.timestamp()), allow_nan=False))
             for amounts in pod["spec"]["containers"][0]["resources"].values():
                 assert max(map(units.parse_quantity, amounts.values())) < units.MAX_QUANTITY
+
+
+@settings(max_examples=60)
+@given(damaged([{"pool": OF_POOL, "workload": OF_WORKLOAD}], keep_types=True))
+def test_templates_are_refused_or_give_the_planned_pod_with_gpus_for_the_engine_only(written):
+    pool = read_pool(CustomObject(Meta("a", "ours"), {"podTemplate": written.get("pool")}))
+    spec = {"model": "a", "podTemplate": written.get("workload")}
+    workload = read_workload(CustomObject(Meta("a"), spec))
+    assert all(each.problem.isprintable() for each in (pool, workload))
+    with suppress(Invalid):
+        resolved = resolve("a", workload.spec, {})
+        if not isinstance(size := Sizer().size(resolved, pool, NODE), Size):
+            assert str(size.cause).isprintable()
+            return
+        pod = borrower_manifest(Start("a", resolved, pool, NODE.name, size, None), NOW.timestamp())
+        shape = read_admitted(pod, "ours").shape
+        assert attrs.evolve(shape, node_affinity=size.shape.node_affinity) == size.shape
+        assert all(
+            Requirement("metadata.name", "In", (NODE.name,)) in t for t in shape.node_affinity
+        )
+        assert "ephemeral-storage" not in shape.requests and shape.requests[NVIDIA_GPU] == 1
+        for each in pod["spec"].get("initContainers", ()):
+            assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in each["env"]
 
 
 @given(edited_text(["1.5Gi", "+12e-3", "500m", "1h2m3.5s", "10us", "[::1]:80", "a:65535"]))

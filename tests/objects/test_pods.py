@@ -137,6 +137,60 @@ def test_a_borrower_says_what_is_wrong_with_its_engine(container, failed, error)
     assert (found.failed, found.error) == (failed, error)
 
 
+LOOPING = {
+    "lastState": CRASH,
+    "restartCount": 5,
+    "state": {"waiting": {"reason": "CrashLoopBackOff"}},
+}
+RUNNING = {"name": "engine", "ready": True, "state": {"running": {}}}
+
+
+@pytest.mark.parametrize(
+    ("reason", "ready"),
+    [("ContainersNotReady", True), ("ReadinessGatesNotReady", False), ("", False)],
+)
+def test_a_sidecar_has_no_say_in_a_borrowers_health_or_address(reason, ready):
+    proxy = {"name": "proxy", "ports": [{"name": "http", "containerPort": 15000}]}
+    status = {
+        "podIP": "10.0.0.1",
+        "conditions": [o.condition("Ready", "False", reason)],
+        "containerStatuses": [{"name": "proxy", **LOOPING}, RUNNING],
+        "initContainerStatuses": [{"name": "logs", **LOOPING}],
+    }
+    engine = {"name": "engine", "ports": [{"name": "http", "containerPort": 8000}]}
+    made = o.pod("chat-1", 2, nodeName="n", verdict="", labels=LABELS)
+    made["spec"]["containers"] = [proxy, engine]
+    made["metadata"] |= {
+        "namespace": "lilac-system",
+        "ownerReferences": [OWNER | {"controller": True}],
+    }
+    found = read(made | {"status": status})
+    assert (found.address, found.failed, found.error) == ("10.0.0.1:8000", False, "")
+    assert found.ready is ready
+
+
+@pytest.mark.parametrize(
+    ("fetch", "initialized", "error"),
+    [
+        (LOOPING, "False", "init container fetch: exit code 1: CUDA out of memory"),
+        (LOOPING, "True", ""),
+        (LOOPING | {"state": {"terminated": {"exitCode": 0}}}, "False", ""),
+    ],
+)
+def test_an_init_container_counts_while_it_keeps_the_engine_from_starting(
+    fetch, initialized, error
+):
+    status = {
+        "conditions": [o.condition("Initialized", initialized, "")],
+        "containerStatuses": [
+            {"name": "engine", "state": {"waiting": {"reason": "PodInitializing"}}}
+        ],
+        "initContainerStatuses": [{"name": "fetch", **fetch}],
+    }
+    found = borrower(status=status)
+    assert (found.failed, found.error) == (bool(error), error)
+
+
 @pytest.mark.parametrize(
     ("node", "meta", "phase", "holds_or_waits"),
     [

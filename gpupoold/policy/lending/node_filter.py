@@ -22,7 +22,7 @@ _Sized = tuple[PoolInventory, list[PoolNode], Size]
 
 
 class Needs(NamedTuple):
-    """What a template asks of a node. Workloads that take it all from their pool have equal ones."""
+    """What a template asks of a node. Many workloads have the same, from their pool."""
 
     shape: Shape  # only its devices, its node selector and affinity, and its volumes
     claims: str  # their names

@@ -1,6 +1,6 @@
 """Refuses templates that are valid one by one, and together make a pod that must not be sent."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -25,7 +25,8 @@ class _Engine(NamedTuple):
     """What the workload's other fields say of its container."""
 
     port: int
-    reserved_env: tuple[tuple[str, str], ...]
+    reserved_env: tuple[tuple[str, str], ...]  # with the reasons
+    is_harmless: Callable[[str, str], bool]  # whether one of those may have that value
     cpu: int | None
     memory: int | None
 
@@ -47,7 +48,8 @@ def template_conflicts(spec: WorkloadSpec, pool: PoolSpec) -> tuple[Problem, ...
 
 def _engine_of(spec: WorkloadSpec) -> _Engine:
     engine = engine_of(spec)
-    return _Engine(engine.port, tuple(engine.flags.reserved_env.items()), spec.cpu, spec.memory)
+    reserved = tuple(engine.flags.reserved_env.items())
+    return _Engine(engine.port, reserved, engine.flags.is_harmless, spec.cpu, spec.memory)
 
 
 @lru_cache(maxsize=4096)  # every plan asks again
@@ -117,6 +119,12 @@ def _piggybacking(pool: Json, workload: Json) -> _Faults:
             yield field, f"mounts volume {volume}, which only the pool may mount"
         elif any(container == where and _is_within(path, outer) for where, outer in guarded):
             yield field, "lies within a mount that only the pool may change"
+    # A variable can choose the part of a volume that the engine gets.
+    (ours,), (theirs,) = (each.get("containers", [{}]) for each in (pool, workload))
+    parts = [m.get("subPathExpr", "") for m in ours.get("volumeMounts", ()) if m["name"] in volumes]
+    for name in (each["name"] for each in theirs.get("env", ())):
+        if any(f"$({name})" in part for part in parts):
+            yield f"{_ENGINE}.env[{name}]", "chooses a mount that only the pool may change"
 
 
 def _against_cache(spec: Json, cache: Cache) -> _Faults:
@@ -135,13 +143,14 @@ def _against_engine(spec: Json, engine: _Engine) -> _Faults:
     (container,) = spec.get("containers", [{}])
     reserved = {"POD_IP": "the probe and the preStop hook need it", **dict(engine.reserved_env)}
     for each in container.get("env", ()):
-        if (why := reserved.get(each["name"])) and not _is_pod_ip(each):
+        harmless = "value" in each and engine.is_harmless(each["name"], each["value"])
+        if (why := reserved.get(each["name"])) and not (harmless or _is_pod_ip(each)):
             yield f"{_ENGINE}.env[{each['name']}]", f"is not allowed: {why}"
     resources = container.get("resources", {})
     for name, asked in (("cpu", engine.cpu), ("memory", engine.memory)):
         limit = resources.get("limits", {}).get(name)
-        stands = asked and name not in resources.get("requests", {})
-        if stands and limit is not None and amount(name, limit) < (asked or 0):
+        replaced = name in resources.get("requests", {})
+        if asked and not replaced and limit is not None and amount(name, limit) < asked:
             yield f"{_ENGINE}.resources.limits.{name}", f"is below the workload's spec.{name}"
     for each in spec.get("initContainers", ()):
         if any(port["containerPort"] == engine.port for port in each.get("ports", ())):

@@ -30,6 +30,57 @@ def blackout(start, end):
     return f"schedule: {{blackouts: [{{start: {start}, end: {end}}}]}}"
 
 
+def pod(text, field=None):
+    return f"podTemplate: {{spec: {{{text}}}}}", field and f"podTemplate.spec.{field}"
+
+
+def engine(text, field=None):
+    return pod(f"containers: [{{name: engine, {text}}}]", field and f"containers[0].{field}")
+
+
+TEMPLATES = [
+    ("podTemplate: {metadata: {creationTimestamp: null}, spec: {}}", None),
+    ("podTemplate: {metadata: {finalizers: [a/b]}}", "podTemplate.metadata.finalizers"),
+    ("podTemplate: {metadata: {labels: {a: b c}}}", "podTemplate.metadata.labels"),
+    engine("resources: {}, env: []"),
+    engine("resources: {limits: {cpu: 0.5, memory: 1e9, rdma/hca: 1}, requests: {cpu: 100m}}"),
+    engine("image: a/b", "image"),
+    engine("command: [sh]", "command"),
+    engine("lifecycle: {preStop: {sleep: {seconds: 9}}}", "lifecycle"),
+    engine("readinessProbe: {httpGet: {port: 1}}", "readinessProbe.httpGet"),
+    engine("startupProbe: {periodSeconds: 0}", "startupProbe.periodSeconds"),
+    engine("env: [{name: NVIDIA_VISIBLE_DEVICES, value: all}]", "env[0].name"),
+    engine("env: [{name: A, value: 1}]", "env[0].value"),
+    engine("envFrom: [{prefix: A}]", "envFrom[0]"),
+    engine("volumeMounts: [{name: a, mountPath: a}]", "volumeMounts[0].mountPath"),
+    pod("containers: [{name: logs}]", "containers[0].name"),
+    pod("initContainers: [{name: own-cache}]", "initContainers[0].name"),
+    pod("initContainers: [{name: a}, {name: a}]", "initContainers"),
+    pod(
+        "initContainers: [{name: a, ports: [{containerPort: 1, hostPort: 1}]}]",
+        "initContainers[0].ports[0].hostPort",
+    ),
+    pod("volumes: [{name: a, configMap: {name: a, defaultMode: 0644}}]"),
+    pod("volumes: [{name: a, emptyDir: {}, configMap: {name: a}}]", "volumes[0]"),
+    pod("hostNetwork: true", "hostNetwork"),
+    pod("nodeName: a", "nodeName"),
+    pod("priorityClassName: high", "priorityClassName"),
+    pod("terminationGracePeriodSeconds: 600", "terminationGracePeriodSeconds"),
+    pod("tolerations: [{operator: Exists}]", "tolerations"),
+    pod("affinity: {podAntiAffinity: {}}", "affinity.podAntiAffinity"),
+]
+FOR_POOLS = [
+    pod("serviceAccountName: a", "serviceAccountName"),
+    pod("automountServiceAccountToken: true", "automountServiceAccountToken"),
+    pod("securityContext: {runAsUser: 0}", "securityContext"),
+    pod("volumes: [{name: a, hostPath: {path: /a}}]", "volumes[0].hostPath"),
+    pod(
+        "volumes: [{name: a, projected: {sources: [{serviceAccountToken: {path: a}}]}}]",
+        "volumes[0].projected.sources[0].serviceAccountToken",
+    ),
+    pod("initContainers: [{name: a, securityContext: {}}]", "initContainers[0].securityContext"),
+    engine("securityContext: {privileged: true}", "securityContext"),
+]
 # The spec as it is typed, and the field at fault if there is one.
 POOLS = [
     ("", None),
@@ -127,6 +178,8 @@ POOLS = [
     ("workloads: {inference: yes}", None),
     ("workloads: {inference: 'true'}", "workloads.inference"),
     ("workloads: {inference: 1}", "workloads.inference"),
+    *TEMPLATES,
+    *((spec, None) for spec, _ in FOR_POOLS),
 ]
 WORKLOADS = [
     ("replicas: 0, pool: a.b, qos: critical, gpus: 8, startupTimeout: 1h", None),
@@ -170,11 +223,14 @@ WORKLOADS = [
     ("replicas: 0, autoscaling: {minReplicas: 2}, rollout: {enabledReplicas: 0}", None),
     ("replicas: 1, autoscaling: {minReplicas: 2}", "replicas"),
     ("autoscaling: {mode: off}", "autoscaling.mode"),
+    *TEMPLATES,
+    *FOR_POOLS,
 ]
 PROFILES = [
     ("qos: high, replicas: 3, allocations: [{gpus: 1, minVRAM: 43400Mi}]", None),
     ("pool: night", "pool"),
     ("profile: another", "profile"),
+    *FOR_POOLS,
 ]
 # What follows apiVersion and kind in a pool.
 ENVELOPES = [
@@ -275,6 +331,11 @@ def test_the_checked_in_crds_are_what_the_command_prints():
     assert read_documents(CRDS) == cluster_manifests()
     as_json = CliRunner().invoke(main, ["manifests", "-o", "json"]).stdout
     assert json.loads(as_json)["items"] == cluster_manifests()
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+def test_a_crd_fits_in_the_annotation_that_kubectl_apply_keeps_it_in(kind):
+    assert len(json.dumps(definition(kind))) < (256 << 10) / 2
 
 
 def test_the_priority_classes_are_below_any_tenant_and_never_preempt():

@@ -49,6 +49,8 @@ def _fault(name: str, quantity: Any) -> str | None:
 def _request_fault(name: str, request: Any, limit: Any) -> str | None:
     if name == DISK and amount(name, request):
         return "must be 0, so that the kubelet evicts a borrower before any tenant; set a limit"
+    if name == "memory" and not amount(name, request):  # it would stand in for the limit
+        return "must be above 0"
     if is_device(name) and (limit is None or amount(name, request) != amount(name, limit)):
         return "needs a limit of the same amount"
     above = limit is not None and amount(name, request) > amount(name, limit)
@@ -68,6 +70,11 @@ class Requirements(Strict):
     def __attrs_post_init__(self) -> None:
         limits = self.limits or {}
         faults = [("limits", name, _fault(name, each)) for name, each in limits.items()]
+        for name in _ELASTIC:
+            if name in limits and not amount(
+                name, limits[name]
+            ):  # which the kubelet takes for no limit
+                faults.append(("limits", name, "must be above 0"))
         for name, each in (self.requests or {}).items():
             if not (name in limits and _fault(name, limits[name])):
                 fault = _fault(name, each) or _request_fault(name, each, limits.get(name))
