@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 import pytest
+from click.testing import CliRunner
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.resources.pool import PoolSpec
@@ -54,6 +55,12 @@ def test_the_overlay_example_holds_the_defaults():
 
 def test_the_example_pool_is_valid():
     assert [each.record.name for each in declarations(example(POOLS), "")] == ["after-hours"]
+
+
+def test_the_example_templates_are_valid_together():
+    examples = re.findall("```yaml\n(.*?)```", (DOCS / "pod-template.md").read_text(), re.S)
+    result = CliRunner().invoke(main, ["validate", "-"], "---\n".join(examples))
+    assert (result.stdout.count("is valid"), result.stderr) == (2, "")
 
 
 @pytest.mark.parametrize(
