@@ -23,7 +23,7 @@ class SourceRefused(ApiError):
 
 async def check_env_sources(client: Client, pod: Json, workload: Workload) -> None:
     """Raises `SourceRefused`, or `ApiError` if a source cannot be read."""
-    engine = next((c for c in pod["spec"]["containers"] if c["name"] == ENGINE_CONTAINER), {})
+    engine: Json = next((c for c in pod["spec"]["containers"] if c["name"] == ENGINE_CONTAINER), {})
     reserved = {*GPU_VARIABLES, *engine_of(workload.spec).flags.reserved_env}
     reserved -= {each["name"] for each in engine.get("env", ())}
     for source in engine.get("envFrom", ()):

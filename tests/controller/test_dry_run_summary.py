@@ -19,6 +19,7 @@ from gpupoold.sandbox.daemon import ANY_PORT
 from tests.controller.test_odd_objects import webhook
 from tests.support import NAMESPACE, eventually, namespace, node, pool, tenant, workload
 from tests.support.chart import OPERATOR
+from tests.support.templates import template
 
 NIGHTS = {
     "mode": "scheduled",
@@ -194,6 +195,15 @@ async def test_a_quota_is_checked_for_one_borrower_and_for_all(cluster, summary)
     assert "Refused pool big" in text and "exceeded quota: gpus" in text
     assert "limits requests.nvidia.com/gpu to 3, which leaves room for about 2 of 4" in text
     assert (await cluster.get(quota))["status"] == status
+
+
+async def test_a_template_is_asked_about_and_its_env_from_is_checked(cluster, summary):
+    await cluster.create(node("a", 8))
+    source = template({"envFrom": [{"secretRef": {"name": "store"}}]})
+    unknown = template(runtimeClassName="boxed")
+    chat, boxed = workload(podTemplate=source), workload("boxed", podTemplate=unknown)
+    text = await summary(objects=[pool(), chat, boxed])
+    assert "there is no Secret 'store'" in text and 'RuntimeClass "boxed" not found' in text
 
 
 async def test_a_webhook_that_is_down_is_named(cluster, summary):

@@ -11,7 +11,6 @@ from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Size, Workload
 from gpupoold.policy.lending.node_filter import NodeFilter
-from gpupoold.policy.lending.sizing import Miss
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.advice import advise
@@ -120,16 +119,9 @@ def explain_workload(snapshot: Snapshot, name: str) -> Json:
 def _hardware(snapshot: Snapshot, workload: Workload) -> list[Json]:
     """A row for each kind of node in each pool."""
     rows: dict[Hashable, Json] = {}
-    allowed = NodeFilter(snapshot.ledger)
     for pool in snapshot.pools.values():
-        sizes: dict[Hashable, Size | Miss] = {}
         for name, node in sorted(pool.nodes.items()):
-            if node.hardware not in sizes:
-                sizes[node.hardware] = snapshot.sizer.size(workload, pool.record, node.record)
-            size = sizes[node.hardware]
-            if isinstance(size, Size) and (why := allowed.objection(workload, pool, node, size)):
-                size = Miss(why, 0)
-            fit = _fit(workload, pool, size)
+            fit = _fit(snapshot, workload, pool, node.record)  # a template may rule out only some
             if (kind := (pool, node.hardware, fit)) not in rows:
                 rows[kind] = {"pool": pool.name, "like": name, "nodes": 0, "free": 0, "fit": fit}
             rows[kind]["nodes"] += 1
@@ -137,10 +129,14 @@ def _hardware(snapshot: Snapshot, workload: Workload) -> list[Json]:
     return list(rows.values())
 
 
-def _fit(workload: Workload, pool: PoolInventory, size: Size | Miss) -> str:
+def _fit(snapshot: Snapshot, workload: Workload, pool: PoolInventory, node: Node) -> str:
     if workload.pool not in (None, pool.name):
         return f"spec.pool ties it to pool {workload.pool}"
-    if isinstance(size, Size):
+    if isinstance(size := snapshot.sizer.size(workload, pool.record, node), Size):
+        if why := NodeFilter(snapshot.ledger).objection(
+            workload, pool, pool.nodes[node.name], size
+        ):
+            return str(why)
         return f"fits on {size.gpus} x {size.device.product or pool.spec.resource_name}"
     return str(size.cause)
 

@@ -108,7 +108,7 @@ def test_nothing_rides_along_with_what_the_settings_allow(fields):
 
 def test_every_field_of_a_spec_has_been_weighed_for_what_a_plane_could_do_with_it():
     guarded = {"model", "image", "args", "env", "profile"}
-    guarded |= {"served_names", "engine", "custom_engine"}
+    guarded |= {"served_names", "engine", "custom_engine", "pod_template"}
     # These only choose among what the pools and the tenants leave.
     harmless = {"replicas", "pool", "qos", "gpus", "allocations", "resources", "gpu_model"}
     harmless |= {"vendor", "cpu", "memory", "startup_timeout", "rollout", "autoscaling"}

@@ -9,6 +9,7 @@ from gpupoold.policy.lending.allowlist import Allowlist
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.lending.templates import template_conflicts
 from gpupoold.policy.lending.workloads import resolve
+from gpupoold.policy.report.explain import explain_node
 from gpupoold.policy.report.sync_report import sync_report
 from tests.support.templates import (
     OF_POOL,
@@ -161,6 +162,10 @@ def test_a_template_narrows_the_choice_of_node_for_new_borrowers(written):
     world.workload("chat", 2, podTemplate=written).settle()
     assert (world.lent("a"), world.lent("b")) == (0, 1)
     assert "needs a node that meets the nodeSelector" in world.statuses["chat"].unplaced
+    fits = [
+        explain_node(world.view(), each)["workloads"][0]["fit"] for each in world.nodes.values()
+    ]
+    assert [each.split()[0] for each in fits] == ["needs", "fits"]
 
     world.change("b", labels={}).settle()
     assert (world.lent("b"), world.drains) == (1, [])
