@@ -49,6 +49,8 @@ def template_conflicts(spec: WorkloadSpec, pool: PoolSpec) -> tuple[Problem, ...
 def _engine_of(spec: WorkloadSpec) -> _Engine:
     engine = engine_of(spec)
     reserved = tuple(engine.flags.reserved_env.items())
+    if spec.engine == "custom":
+        reserved += (("PORT", "it follows spec.customEngine.port"),)
     return _Engine(engine.port, reserved, engine.flags.is_harmless, spec.cpu, spec.memory)
 
 

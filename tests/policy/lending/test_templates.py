@@ -105,6 +105,12 @@ def test_a_template_that_contradicts_its_own_workload_makes_it_invalid(written, 
         resolved(podTemplate=written, cpu=4)
 
 
+def test_a_template_cannot_move_a_custom_engine_to_another_port():
+    custom = {"engine": "custom", "image": "a/b", "customEngine": {"command": ["serve", "$(PORT)"]}}
+    with pytest.raises(Invalid, match=r"env\[PORT\]: is not allowed"):
+        resolved(podTemplate=template({"env": [{"name": "PORT", "value": "1"}]}), **custom)
+
+
 def test_a_profile_and_a_workload_together_are_held_to_the_size_of_one_template():
     first, second = (template(annotations={key: "x" * 20_000}) for key in "ab")
     with pytest.raises(
