@@ -71,6 +71,14 @@ components:
           exclusiveMinimum: 0
           maximum: 3600
           default: 30
+        fields:
+          type: array
+          description: >-
+            The fields of a workload that this operator knows. It ignores any other, so leave the
+            model out of an entry that has one: the operator then refuses that entry, and keeps
+            its borrowers. Default: all but servedNames, engine, customEngine and podTemplate.
+          maxItems: 256
+          items: {type: string, maxLength: 253}
     PoolReport:
       type: object
       required: [name, capacity]
@@ -151,10 +159,19 @@ components:
       description: >-
         A name and an InferenceWorkload's spec, whose CRD has the rules for each field. An entry
         that breaks them is refused alone, but one without a name fails the sync.
-      required: [name, model]
+      required: [name]
       properties:
         name: {type: string, pattern: "^[a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?$"}
-        model: {type: string, description: A repository name that matches --allow-model.}
+        model: {type: string, description: Refused if it is absent or does not match --allow-model.}
+        servedNames:
+          type: array
+          description: Refused unless allowFields names it and each matches --allow-model.
+          items: {type: string}
+        engine:
+          type: string
+          description: Refused unless allowFields names it.
+          enum: [vllm, sglang, custom]
+        customEngine: {type: object, description: Refused unless allowFields names it.}
         replicas:
           type: integer
           description: In this cluster. With 0, the cluster only reports how many would fit.

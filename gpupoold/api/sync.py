@@ -23,6 +23,13 @@ NAME = re.compile(r"[a-z0-9]([-.a-z0-9]{0,61}[a-z0-9])?")
 NAME_RULE = "must be 1 to 63 lower-case letters, digits, '-' or '.'"
 TOKEN = re.compile(r"[!-~]{1,4096}")
 
+# What an operator knows that does not say.
+_FIRST_FIELDS = (
+    *("model", "replicas", "pool", "profile", "qos", "gpus", "allocations", "resources"),
+    *("gpuModel", "vendor", "image", "args", "env", "cpu", "memory", "startupTimeout"),
+    *("rollout", "autoscaling"),
+)
+
 Count = Annotated[int, msgspec.Meta(ge=0, le=MAX_COUNT)]
 Name = Annotated[str, msgspec.Meta(max_length=253)]
 Text = Annotated[str, msgspec.Meta(max_length=MAX_REASON)]
@@ -80,6 +87,8 @@ class Report(_Message, frozen=True):
     pools: tuple[PoolReport, ...]
     workloads: tuple[WorkloadReport, ...] = ()
     interval: Annotated[float, msgspec.Meta(gt=0, le=MAX_INTERVAL)] = 30  # seconds
+    # The fields of a workload that the operator knows. It would ignore any other.
+    fields: Annotated[tuple[Name, ...], msgspec.Meta(max_length=256)] = _FIRST_FIELDS
 
 
 Entry = Mapping[str, Any]  # a workload's spec and name, not yet judged

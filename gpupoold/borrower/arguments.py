@@ -36,6 +36,6 @@ def _spelt(flag: str, value: object) -> Iterator[str]:
         case True:
             yield flag
         case (first, second, *rest):
-            yield from (flag, first, second, *rest)
+            yield from map(str, (flag, first, second, *rest))
         case (only,) | only:
             yield f"{flag}={only}"

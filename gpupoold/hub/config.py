@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, NoReturn
 
@@ -44,8 +44,15 @@ class HubWorkload:
     def runs_in(self, cluster: str) -> bool:
         return any(fnmatchcase(cluster, glob) for glob in self.clusters)
 
-    def entry(self, replicas: int) -> Entry:
+    def unknown_to(self, known: Set[str]) -> Set[str]:
+        return self.spec.keys() - known - {"name"}
+
+    def entry(self, replicas: int, *, understood: bool = True) -> Entry:
         entry = {**self.spec, "replicas": replicas}
+        if not understood:
+            # An operator ignores the fields that it does not know, and would run something else.
+            # Without a model it refuses the workload, and keeps the borrowers that it has.
+            del entry["model"]
         if 0 < replicas < (autoscaling := self.spec.get("autoscaling", {})).get("minReplicas", 0):
             entry["autoscaling"] = {**autoscaling, "minReplicas": replicas}
         if "rollout" in entry or "profile" in entry:

@@ -4,9 +4,11 @@ import math
 from collections import deque
 from statistics import median_low
 
+from msgspec.structs import replace
+
 from gpupoold.api.sync import Entry, Report
 from gpupoold.hub.balance import fill, settled, trim
-from gpupoold.hub.config import Config
+from gpupoold.hub.config import Config, HubWorkload
 from gpupoold.hub.member import LATE, MemberCluster, Share
 
 # Each sync balances the next few workloads in turn, visiting about this many shares. So a small
@@ -58,9 +60,8 @@ class Fleet:
         if self.awaited(now):
             self._awaited_until = min(self._awaited_until, self._awaited_since + self._patience())
         self._balance_some(now)
-        for share in cluster.shares.values():
-            share.sent = share.assigned
-        return [wanted[name].entry(share.sent) for name, share in cluster.shares.items()]
+        known = frozenset(report.fields)
+        return [_send(share, wanted[name], known) for name, share in cluster.shares.items()]
 
     def _notice_outage(self, report: Report, now: float) -> None:
         """If no cluster has synced for longer than an interval, it is the hub that was away."""
@@ -130,3 +131,11 @@ class Fleet:
                 elif share.assigned:
                     share.assign(0)
         return shares
+
+
+def _send(share: Share, wanted: HubWorkload, known: frozenset[str]) -> Entry:
+    share.sent = share.assigned
+    if unknown := wanted.unknown_to(known):
+        why = f"the operator does not know {', '.join(sorted(unknown))}; upgrade it"
+        share.report = replace(share.report, reason=why, refused=True)
+    return wanted.entry(share.sent, understood=not unknown)

@@ -46,7 +46,7 @@ class Overview:
     async def _serve_fleet(self, _: web.Request) -> web.Response:
         fleet = self._fleet
         workloads = {
-            name: {"model": wanted.spec["model"], **_replicas(wanted, shares), **_reasons(shares)}
+            name: {**_names(wanted), **_replicas(wanted, shares), **_reasons(shares)}
             for name, wanted, shares in self._shares()
         }
         state = {
@@ -108,6 +108,10 @@ class Overview:
 
 def _by_state(counts: Callable[[], dict[str, int]]) -> Samples:
     return lambda: [(n, {"state": state}) for state, n in counts().items()]
+
+
+def _names(wanted: HubWorkload) -> Json:
+    return {key: wanted.spec[key] for key in ("model", "servedNames") if key in wanted.spec}
 
 
 def _replicas(wanted: HubWorkload, shares: list[Share]) -> dict[str, int]:

@@ -154,7 +154,7 @@ class Hub(Enum):
     """Whether a hub may set a field."""
 
     ALLOWED = auto()
-    RESTRICTED = auto()  # refused, unless policy/lending/allowlist.py has a check that passes it
+    RESTRICTED = auto()  # refused, unless the cluster's settings allow it: see allowFields
 
 
 @attrs.frozen
@@ -305,6 +305,7 @@ class WorkloadSpec:
     )
 
 
+KNOWN_FIELDS = tuple(each.name for each in fields.members(WorkloadSpec))
 REVISED_FIELDS = fields.marked(WorkloadSpec, OnChange.REPLACE)
 RESTRICTED_FIELDS = fields.marked(WorkloadSpec, Hub.RESTRICTED)
 

@@ -14,6 +14,7 @@ import structlog
 
 from gpupoold.api.names import Connection
 from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.workload import KNOWN_FIELDS
 from gpupoold.api.sync import Malformed, Report, decode_reply
 from gpupoold.controller.informers import Act
 from gpupoold.controller.remote.client import SyncClient, SyncFailed
@@ -113,7 +114,7 @@ class Syncer:
         self._news.clear()
         options, drains, began = self._options, list(self._unreported), time.thread_time()
         pools, workloads = sync_report(self._core.view(time.monotonic(), time.time()), drains)
-        report = Report(options.cluster, pools, workloads, options.interval)
+        report = Report(options.cluster, pools, workloads, options.interval, KNOWN_FIELDS)
         self._cost = time.thread_time() - began
         try:
             with tracer.start_as_current_span("sync"):

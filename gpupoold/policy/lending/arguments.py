@@ -5,9 +5,10 @@ name. No message quotes a value, which may be a token.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.schema.checks import shown
 from gpupoold.engines.flags import ONE_NODE, Flags
 from gpupoold.engines.names import adapter_names, base_names, is_in_object_store
 from gpupoold.engines.parser import Parsed
@@ -42,12 +43,23 @@ def argument_doubts(spec: WorkloadSpec, engine: Flags) -> Iterator[str]:
     parsed = engine.parser.parse(spec.args)
     for flag, why in engine.harmful(parsed, engine.doubtful_flags):
         yield f"{flag}: {why}"
+    if not spec.image:  # another version may have other flags
+        yield from _misspellings(spec.args or (), parsed)
     if engine.other_parallel_sizes(parsed):
         sizes, most = _parallel_sizes(engine, parsed), max(_card_counts(spec))
         if math.prod(sizes.values()) < most:
             yield f"{_product(sizes)}, so some of a replica's {most} stay idle"
     if engine.adapters and None in adapter_names(spec, engine):
         yield f"{engine.adapters.flag}: an adapter has no usable name, so it is not served"
+
+
+def _misspellings(args: Sequence[str], parsed: Parsed) -> Iterator[str]:
+    for index in parsed.unknown:
+        flag = shown(args[index].partition("=")[0])
+        yield f"{flag} is no flag of the default image, or abbreviates several"
+    for index in parsed.strays:  # of any other, `validate` tells without knowing the engine
+        if index and not args[index].startswith("-") and "=" not in args[index - 1]:
+            yield f"item {index} is a value that the flag before it does not take"
 
 
 def _parallel_faults(spec: WorkloadSpec, engine: Flags, parsed: Parsed) -> Iterator[str]:

@@ -7,9 +7,9 @@ import attrs
 
 from gpupoold.api.names import Connection
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload, WorkloadSpec
-from gpupoold.api.schema.convert import Invalid, structure
+from gpupoold.api.schema.convert import Invalid, Problem, structure
 from gpupoold.api.start import Workload
-from gpupoold.policy.lending.allowlist import Assignment
+from gpupoold.policy.lending.allowlist import Assignment, forbidden_name
 from gpupoold.policy.lending.autoscale import Autoscaler
 from gpupoold.policy.lending.workloads import resolve, resolve_share
 from gpupoold.policy.observed import Observed
@@ -89,7 +89,11 @@ class Desired:
             with observed.set_aside.guard("workload", name, f"workload {name}"):
                 try:
                     read = resolve_share if sync else resolve
-                    self._resolved[name] = read(name, spec, profiles)
+                    workload = read(name, spec, profiles)
+                    if sync and (forbidden := forbidden_name(workload, sync.allow_models)):
+                        why = f"the served name {forbidden!r} is not allowed by --allow-model"
+                        raise Invalid([Problem("", why)])
+                    self._resolved[name] = workload
                     del self.broken[name]
                 except Invalid as error:
                     self.broken[name] = str(error)

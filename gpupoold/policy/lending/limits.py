@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from fnmatch import fnmatchcase
 from itertools import product
 
 from gpupoold.api.names import QoS
 from gpupoold.api.records import RESIZABLE, Borrower
+from gpupoold.policy.lending.allowlist import forbidden_name
 from gpupoold.policy.lending.availability import lead_time
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause, Why
@@ -181,13 +181,13 @@ def _over_pool(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
 
 def _not_allowed(snapshot: Snapshot, leaving: Collection[str]) -> Iterator[Borrower]:
     """A remote workload that is refused, broken or not yet known keeps its borrowers, unless the
-    control plane asks for fewer or their model is no longer allowed."""
+    control plane asks for fewer or a name of theirs is no longer allowed."""
     if not (sync := snapshot.sync):
         return
     kept = defaultdict[str, list[Borrower]](list)
     for each in snapshot.ledger.live.values():
         if each.name not in leaving and each.workload not in snapshot.desired.wanted:
-            if any(fnmatchcase(each.model, glob) for glob in sync.allow_models):
+            if forbidden_name(each, sync.allow_models) is None:
                 kept[each.workload].append(each)
             else:
                 yield each

@@ -10,7 +10,9 @@ from collections.abc import Iterator, Sequence
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import Problem
+from gpupoold.engines.choice import engine_of
 from gpupoold.engines.custom import VARIABLES
+from gpupoold.policy.lending.arguments import argument_doubts
 from gpupoold.policy.report.engine_advice import advise_engine
 from gpupoold.policy.report.template_advice import advise_template
 
@@ -50,6 +52,7 @@ def advise_workload(
 def advise_merged(spec: WorkloadSpec, pool: GPUPool | None) -> Iterator[Problem]:
     """Why no replica could ever start. `pool` is the one that the spec names, if that is known."""
     yield from advise_engine(spec, pool)
+    yield from (Problem("spec.args", why) for why in argument_doubts(spec, engine_of(spec).flags))
     fewest = min((each.gpus for each in spec.allocations or ()), default=spec.gpus or 1)
     if pool and (most := pool.spec.capacity.max_gpus) is not None and most < fewest:
         yield Problem("spec.pool", f"lends at most {most} GPUs, and a replica needs {fewest}")

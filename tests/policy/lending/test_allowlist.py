@@ -18,6 +18,7 @@ from gpupoold.policy.report.sync_report import sync_report
 from tests.support.world import World
 
 CHAT = {"name": "chat", "model": "acme/chat"}
+NOT_BY_NAME = "is not allowed by operator.remote.allowFields"
 STRICT = Allowlist(("acme/*",))
 LENIENT = Allowlist(
     ("*",),
@@ -56,7 +57,7 @@ def test_by_default_a_plane_may_name_only_an_allowed_model_and_its_size(fields, 
 def test_a_restricted_field_that_has_no_check_is_refused(monkeypatch):
     restricted = (*RESTRICTED_FIELDS, "gpu_model")
     monkeypatch.setattr("gpupoold.policy.lending.allowlist.RESTRICTED_FIELDS", restricted)
-    assert refusal(LENIENT, gpuModel="H100") == "gpuModel: may not be set by a control plane"
+    assert refusal(LENIENT, gpuModel="H100") == f"gpuModel: {NOT_BY_NAME}"
     assert refusal(LENIENT) == ""
 
 
