@@ -124,6 +124,6 @@ def _revision(spec: WorkloadSpec) -> str:
     fields = attrs.asdict(spec, filter=lambda _, v: v not in (None, ()), value_serializer=plain)
     fields["pod_template"] = spec.pod_template and spec.pod_template.data
     # Spelling out a default changes nothing. Nor does `cpu: 0`, or an upgrade would replace pods.
-    defaults = {"gpus": 1, "qos": QoS.MEDIUM, "engine": "vllm", "served_names": [spec.model]}
+    defaults = {"gpus": 1, "qos": QoS.MEDIUM, "engine": "vllm", "served_names": (spec.model,)}
     kept = {k: v for k in REVISED_FIELDS if (v := fields.get(k)) and v != defaults.get(k)}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:10]
