@@ -83,6 +83,15 @@ class OperatorMetrics:
             lambda: [(int(each.down), labels) for each, labels in self._labelled()],
         )
         gauge(
+            "gpupoold_workload_other_names",
+            "1 for each served name after its first, and for each LoRA adapter",
+            lambda: [
+                (1, {**labels, "model": name})
+                for each, labels in self._labelled()
+                for name in each.other_names
+            ],
+        )
+        gauge(
             "gpupoold_workload_rollout_halted",
             "1 while its present spec fails, and is not rolled out",
             lambda: [(int(each.halted), labels) for each, labels in self._labelled()],

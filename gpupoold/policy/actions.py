@@ -48,6 +48,7 @@ class Progress(NamedTuple):
     halted: bool = False  # it is not complete, and the present spec fails
     stalled: ReplicaError | None = None  # of a pod that should be on its node by now
     failure: ReplicaError | None = None  # that, or any other that still matters
+    other_names: tuple[str, ...] = ()  # that it is served by, besides `model`
 
 
 class SetStatus(NamedTuple):

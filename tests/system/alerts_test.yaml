@@ -181,8 +181,11 @@ tests:
       - {series: 'gpupoold_workload_down{job="operator", model="broken"}', values: 1x20}
       - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="closed", code="no_replica"}', values: 0+60x20}
       - {series: 'gpupoold_gateway_requests_total{job="gateway", model="closed", outcome="refused"}', values: 0+60x20}
-      - {series: 'gpupoold_workload_replicas{job="operator", model="closed", state="ready"}', values: 0x20}
-      - {series: 'gpupoold_workload_down{job="operator", model="closed"}', values: 0x20}
+      - {series: 'gpupoold_workload_replicas{job="operator", workload="closed", model="closed", state="ready"}', values: 0x20}
+      - {series: 'gpupoold_workload_down{job="operator", workload="closed", model="closed"}', values: 0x20}
+      - {series: 'gpupoold_workload_other_names{job="operator", workload="closed", model="adapter"}', values: 1x20}
+      - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="adapter", code="no_replica"}', values: 0+60x20}
+      - {series: 'gpupoold_gateway_requests_total{job="gateway", model="adapter", outcome="refused"}', values: 0+60x20}
       - {series: 'gpupoold_gateway_unavailable_total{job="gateway", model="loading", code="no_replica"}', values: 0+60x12 720x8}
       - {series: 'gpupoold_gateway_requests_total{job="gateway", model="loading", outcome="refused"}', values: 0+60x12 720x8}
       - {series: 'gpupoold_workload_replicas{job="operator", model="loading", state="ready"}', values: 0x12 1x8}

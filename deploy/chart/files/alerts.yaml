@@ -86,6 +86,11 @@ groups:
               unless on (model) min_over_time((
                 max by (model) (gpupoold_workload_replicas{state="ready"}) + max by (model) (gpupoold_workload_down)
               )[20m:1m]) == 0
+              unless on (model) min_over_time((
+                max by (model) (gpupoold_workload_other_names * on (workload) group_left () (
+                  max by (workload) (gpupoold_workload_replicas{state="ready"}) + max by (workload) (gpupoold_workload_down)
+                ))
+              )[20m:1m]) == 0
           )
             / ignoring (code) group_left sum without (instance, pod, outcome) (rate(gpupoold_gateway_requests_total[5m]))
             > 0.05

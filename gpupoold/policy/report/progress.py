@@ -69,6 +69,7 @@ def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progr
     complete = replicas.updated == replicas.count and bool(worked or not wanted.replicas)
     return Progress(
         model=_first(workload.served_names),
+        other_names=tuple(workload.served_names)[1:],
         desired=wanted.replicas,
         pods=replicas.count,
         bound=len(borrowers) - len(unbound),
