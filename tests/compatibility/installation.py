@@ -114,6 +114,9 @@ class Installation:
         port = cluster.plane.processes.reserve_port("127.0.0.1")  # nothing listens there
         self._overlay = overlay(f"http://127.0.0.1:{port}/v1", self._token_file)
 
+    def hub_wants(self, **workloads):
+        self._overlay["hub"]["workloads"] = workloads
+
     async def operator(self, version, hub=None):
         flags = ["--lease-duration", "30s"]
         if hub:

@@ -160,3 +160,21 @@ async def test_the_hub_and_an_operator_sync_when_only_one_is_upgraded(
 
     await eventually(ready_at_the_hub, HUB_REPLICAS)
     assert await hub.metric("gpupoold_hub_syncs_total", outcome="malformed") == 0
+
+
+async def test_a_released_operator_is_not_given_a_field_that_it_would_ignore(
+    cluster, installation, released, present
+):
+    await cluster.create(*INFRASTRUCTURE)
+    plain = {"model": "sandbox/a"}
+    installation.hub_wants(plain=plain, named={**plain, "servedNames": ["sandbox/b"]})
+    hub = await installation.hub(present)
+    await installation.operator(released, hub)
+
+    async def at_the_hub():
+        _, body = await hub.get("/v1/fleet")
+        found = json.loads(body)["workloads"]
+        return found["plain"]["ready"], found["named"]["assigned"], found["named"]["reasons"]
+
+    await eventually(at_the_hub, (1, 0, {"the operator does not know servedNames; upgrade it": 1}))
+    assert not await cluster.borrowers(workload="named")

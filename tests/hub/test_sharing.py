@@ -5,7 +5,7 @@ import msgspec
 import pytest
 
 from gpupoold.api.names import Connection
-from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
+from gpupoold.api.resources.workload import KNOWN_FIELDS, InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import structure
 from gpupoold.api.sync import Report, decode_reply, decode_report
 from gpupoold.hub.config import read_config
@@ -136,3 +136,19 @@ def test_a_node_that_claims_billions_of_gpus_does_not_spoil_the_report():
     world = World(a=4, odd=2**31 - 1).pool()
     report = report_of(tell(world, [{"name": "chat", "model": "chat", "replicas": 2}]))
     assert (len(report.pools[0].running), report.workloads[0].capacity) == (2, 4)
+
+
+def test_an_operator_that_does_not_know_a_field_keeps_what_runs_and_is_assigned_no_more(tmp_path):
+    hub = Hub(tmp_path, a=4).want("chat", 2)
+    world, config = hub.worlds["a"], hub.fleet.config
+    chat = config.workloads["chat"]
+    changed = attrs.evolve(chat, spec={**chat.spec, "engine": "sglang"})
+    hub.fleet.configure(attrs.evolve(config, workloads={"chat": changed}))
+    before = set(world.ledger.live)
+    for _ in range(3):
+        tell(world, hub.fleet.sync(report_of(world), hub.now))
+    assert set(world.ledger.live) == before and len(before) == 2
+    assert "does not know engine" in hub.fleet.clusters["a"].shares["chat"].report.reason
+
+    upgraded = msgspec.structs.replace(report_of(world), fields=KNOWN_FIELDS)
+    assert hub.fleet.sync(upgraded, hub.now) == [{**changed.spec, "replicas": 2}]
