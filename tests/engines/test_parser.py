@@ -39,4 +39,4 @@ def test_each_rule_names_a_flag_by_the_spelling_that_the_parser_gives(flags):
         *(*flags.other_parallel_flags, *flags.other_parallel_flags.values()),
     } - {""}
     assert named <= {each.flag for each in flags.parser.spellings.values()}
-    assert flags.harmless.keys() <= {*flags.reserved_flags, *flags.reserved_env}
+    assert flags.harmless.keys() <= {*named, *flags.reserved_env}

@@ -13,14 +13,17 @@ from gpupoold.api.sync import MAX_REASON, Malformed, decode_reply
 from gpupoold.borrower.cache import cache_directory
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.borrower.scripts.keep_cache import LOCK
+from gpupoold.engines.choice import engine_of
 from gpupoold.engines.vllm import VLLM
+from gpupoold.objects.served_names import read_served_names
 from gpupoold.policy.cards import CARDS, identify, product_of
 from gpupoold.policy.lending.allowlist import Allowlist, RemoteSettings
+from gpupoold.policy.lending.arguments import argument_doubts
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.workloads import resolve_share
 from gpupoold.policy.selectors import IS_MODEL, matches
 from tests.support.fuzz import damaged, edited, edited_text, encoded
-from tests.support.workloads import node_record, pool_record
+from tests.support.workloads import node_record, pool_record, resolved
 
 NODE, POOL = node_record(), pool_record()
 ALLOWED = Allowlist(("org/*",), RemoteSettings(("ok/*",), ("--seed", "-tp", "--mode=a*"), ("A_*",)))
@@ -70,6 +73,28 @@ def test_a_hubs_reply_starts_only_what_the_cluster_allows(body):
         if isinstance(size := Sizer().size(workload, POOL, NODE), Size):
             pod = borrower_manifest(Start("a", workload, POOL, NODE.name, size, None), 0)
             assert spec.model in json.dumps(pod["spec"], allow_nan=False)
+
+
+LINE = ["--lora-modules", "a=/a", '{"name": "b", "lora_name": "b"}', "--lora-paths", "-tp", "2"]
+LINE += ["--pp-size=2", "-dp=2", "--host=::", "--lora-modules.name", "--api-k", "-n2", "-O3", "--"]
+
+
+@given(
+    st.sampled_from(["vllm", "sglang"]),
+    st.lists(st.sampled_from(LINE) | edited_text(LINE), max_size=6),
+)
+def test_any_args_are_refused_or_give_a_pod_whose_names_read_back(engine, args):
+    try:
+        workload = resolved(engine=engine, gpus=2, args=args)
+    except Invalid as error:
+        assert all("args" in problem.field for problem in error.problems)
+        return
+    flags = engine_of(workload.spec).flags
+    assert all(len(doubt) < 300 for doubt in argument_doubts(workload.spec, flags))
+    assert "--api-key" not in flags.flags_in(args)
+    size = Sizer().size(workload, POOL, NODE)
+    pod = borrower_manifest(Start("a", workload, POOL, NODE.name, size, None), 0)
+    assert read_served_names(pod["metadata"]["annotations"]) == workload.served_names
 
 
 @given(edited([b"Qwen/Qwen3-8B", b"../a.lock"]).map(lambda name: name.decode(errors="replace")))

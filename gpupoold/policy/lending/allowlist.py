@@ -117,9 +117,8 @@ class Allowlist:
                 structure(entry.get(member.name), member.type, where=member.name)
             except Invalid as error:
                 yield str(error)
-        yield from self._template_objections(
-            unstructure(spec).get("podTemplate", {}).get("spec", {})
-        )
+        template = unstructure(spec).get("podTemplate", {})
+        yield from self._template_objections(template.get("spec", {}))
 
     def _env_objections(self, field: str, name: str, value: str) -> Iterator[str]:
         if not _matches(name, self.settings.allow_env):

@@ -49,7 +49,7 @@ class Desired:
         self._source: object = None
 
     def refresh(self, sync: SyncState | None, now: float) -> None:
-        source = self._observed.resources.version, sync and sync.assignment
+        source = self._observed.resources.version, sync and (sync.assignment, sync.allow_models)
         if source != self._source:
             self._source = source
             self._resolve(sync)
