@@ -205,3 +205,8 @@ components:
         startupTimeout: {type: string}
         rollout: {type: object}
         autoscaling: {type: object}
+        podTemplate:
+          type: object
+          description: >-
+            Refused unless allowFields names it, and the operator's settings allow its images and
+            the engine's variables.
