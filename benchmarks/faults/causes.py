@@ -107,14 +107,18 @@ def _usable(world: World) -> set[str]:
 
 
 def outranked(world: World, borrower: Pod, unseen: Sequence[Pod]) -> bool:
-    """Whether a workload that lacks replicas has a higher QoS, or the same and fewer GPUs."""
+    """Whether a workload that lacks replicas has a higher QoS, or the same and fewer GPUs.
+
+    Any such workload outranks a replica that still starts above its own workload's `replicas`.
+    """
     if not (own := world.workloads.get(borrower.workload)):
         return False
     others = (pod for pod in (*world.staying(), *unseen) if pod.name != borrower.name)
-    left = total(pod for pod in others if pod.workload == borrower.workload)
+    siblings = [pod for pod in others if pod.workload == borrower.workload]
+    surge = len(siblings) >= own.replicas and not world.pods.get(borrower.name, borrower).ready
     for name, rival in world.workloads.items():
         has = world.staying(workload=name)
-        fairer = rival.priority == own.priority and total(has) + rival.gpus <= left
-        if len(has) < rival.replicas and (rival.priority > own.priority or fairer):
+        fairer = rival.priority == own.priority and total(has) + rival.gpus <= total(siblings)
+        if len(has) < rival.replicas and (rival.priority > own.priority or fairer or surge):
             return True
     return False

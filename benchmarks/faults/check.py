@@ -41,7 +41,9 @@ def unmet(world: World) -> Iterator[tuple[int, str]]:
         if (lent := total(world.borrowers(pool=name))) > pool.cap:
             yield 4, f"{name} still lends {lent} GPUs, and its cap is {pool.cap}"
     for name, workload in world.workloads.items():
-        if (count := len(world.staying(workload=name))) > workload.replicas:
+        pods = world.staying(workload=name)
+        surge = workload.replicas > 0 and not all(pod.ready for pod in pods)
+        if (count := len(pods)) > workload.replicas + surge:
             yield 4, f"{name} still has {count} replicas, and wants {workload.replicas}"
 
 

@@ -25,6 +25,7 @@ NODE = "gpupoold.dev/node"
 RESOURCE = "gpupoold.dev/resource"
 REVISION = "gpupoold.dev/revision"
 GRACE = "gpupoold.dev/grace-seconds"  # as asked for; admission may give the pod another
+MOVABLE = "gpupoold.dev/movable"  # to a second node; without it, an upgrade would replace pods
 CLOSES_AT = "gpupoold.dev/closes-at"  # RFC 3339; the close that activeDeadlineSeconds was set for
 # Each is left out where the engine is like vLLM.
 CONTINUES = "gpupoold.dev/continues"

@@ -25,6 +25,7 @@ def borrower_annotations(start: Start, planned: Borrower) -> dict[str, str]:
         names.RESOURCE: planned.resource,
         names.GRACE: planned.grace,
         names.CLOSES_AT: planned.closes_at and format_time(planned.closes_at),
+        names.MOVABLE: "true",
         "gpupoold.dev/profile": workload.profile,
         "gpupoold.dev/qos": workload.qos,
         "gpupoold.dev/allocation": json.dumps(allocation),

@@ -58,4 +58,5 @@ def as_borrower(start: Start, wall: float) -> Borrower:
         grace=math.ceil(pool.spec.preemption.grace_period),
         closes_at=start.closes_at,
         traits=engine_of(workload.spec).traits,
+        movable=True,
     )

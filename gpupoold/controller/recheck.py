@@ -1,15 +1,17 @@
-"""Asks with dry-run creates whether admission still gates or rewrites a workload's pods."""
+"""Asks with dry-run creates whether admission still gates, rewrites or refuses our pods."""
 
 import time
 from contextlib import suppress
 
+from gpupoold.api import Json
+from gpupoold.api.start import Start
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.controller.informers import Act
 from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.objects.pods import read_admitted
 from gpupoold.policy.core import Core
-from gpupoold.policy.lending.recheck import Recheck, rechecks
+from gpupoold.policy.lending.recheck import Recheck, quota_rechecks, rechecks
 
 _INTERVAL = 15.0
 
@@ -30,6 +32,8 @@ async def recheck_admission(client: Client, core: Core, act: Act) -> None:
                 elif workload not in passed:
                     passed.add(workload)
                     act(core.admission_mended(workload, time.monotonic(), time.time()))
+        if core.observed.health.is_over_quota():
+            await _recheck_quotas(client, core, act)
         queue.add_after("all", _INTERVAL)
 
     queue = WorkQueue("rechecks")
@@ -38,8 +42,20 @@ async def recheck_admission(client: Client, core: Core, act: Act) -> None:
 
 
 async def _passes(client: Client, recheck: Recheck) -> bool:
-    namespace = recheck.start.pool.namespace
-    manifest = borrower_manifest(recheck.start, recheck.wall)
-    path = path_of("v1", "pods", namespace)
-    pod = await client.call("POST", path, manifest, query={"dryRun": "All"})
-    return recheck.is_passed_by(read_admitted(pod, namespace))
+    pod = await _dry_run(client, recheck.start, recheck.wall)
+    return recheck.is_passed_by(read_admitted(pod, recheck.start.pool.namespace))
+
+
+async def _recheck_quotas(client: Client, core: Core, act: Act) -> None:
+    for start in list(quota_rechecks(core.view(time.monotonic(), time.time()))):
+        try:
+            await _dry_run(client, start, time.time())
+            core.quota_answered(start, None)
+        except ApiError as error:
+            core.quota_answered(start, str(error))
+        act([])
+
+
+async def _dry_run(client: Client, start: Start, wall: float) -> Json:
+    path, manifest = path_of("v1", "pods", start.pool.namespace), borrower_manifest(start, wall)
+    return await client.call("POST", path, manifest, query={"dryRun": "All"})

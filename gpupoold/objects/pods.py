@@ -124,6 +124,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         grace=max(grace, meta.deletion_grace_period_seconds),
         asked_grace=int(asked) if asked.isdecimal() and len(asked) < 19 else grace,
         closes_at=_unix_time(meta.annotations.get(names.CLOSES_AT, "")),
+        movable=names.MOVABLE in meta.annotations,
         bound=bool(pod.spec.node_name),
         address=str(Address(status.pod_ip, ports[0])) if status.pod_ip and ports else "",
         ready=serves and not failed,

@@ -148,6 +148,12 @@ class Core:
         self._replan()
         return self._drain(replace_gated(self.view(now, wall), workload), now)
 
+    def quota_answered(self, start: Start, error: str | None) -> None:
+        """How admission answered a dry run of a pod that a ResourceQuota had refused."""
+        cause = _refusal(start, error) if error else None
+        self.observed.health.quota_answered(start.workload, cause)
+        self._replan()
+
     def engines_to_measure(self) -> list[Borrower]:
         wanted = self.leadership.desired.wanted
         scaled = {name for name, each in wanted.items() if each.workload.spec.autoscaling}
@@ -326,11 +332,7 @@ class Core:
         return [Event(pod, Why.LENT(pod.gpus, pod.resource, pod.model))]
 
     def create_refused(self, start: Start, error: str, now: float, wall: float) -> list[Action]:
-        # Without the pod's name, one refusal reads the same at every try and for every workload.
-        error = error.replace(f'pods "{start.name}" is ', "").replace(
-            start.name, start.workload.name
-        )
-        pod, cause = as_borrower(start, wall), Why.CREATE_REFUSED(error)
+        pod, cause = as_borrower(start, wall), _refusal(start, error)
         self.observed.health.record_failure(pod, cause, now)
         return [Event(pod, cause), *self.not_created(start.name)]
 
@@ -370,3 +372,9 @@ class Core:
 
     def timer_fired(self, name: str, now: float) -> list[Action]:
         return self.leadership.drains.timer_fired(name, now)
+
+
+def _refusal(start: Start, error: str) -> Cause:
+    """Without the pod's name, it reads the same at every try and for every workload."""
+    error = error.replace(f'pods "{start.name}" is ', "")
+    return Why.CREATE_REFUSED(error.replace(start.name, start.workload.name))

@@ -71,13 +71,15 @@ class Why(Enum):
     OVER_NODE_CAPACITY = "the node has only {} GPUs", Reason.OVER_CAPACITY
     OVER_POOL_LIMIT = "the pool may lend {} GPUs", Reason.OVER_CAPACITY
     OVER_REPLICAS = "{} replicas are wanted", Reason.SCALE_DOWN
+    SPREAD = "{} replicas are wanted, and a newer one runs on a second node", Reason.SCALE_DOWN
     WORKLOAD_DELETED = "its workload is gone", Reason.SCALE_DOWN
     NOT_ALLOWED = "the control plane may not keep it running", Reason.SCALE_DOWN
     DISPLACED = "for workload {}", Reason.DISPLACED
     SPEC_CHANGED = "its workload's spec changed", Reason.SPEC_CHANGED
     ROLLOUT_LOWERED = "spec.rollout.enabledReplicas was lowered", Reason.SPEC_CHANGED
     MOVED_TO_POOL = "its workload moved to pool {}", Reason.SPEC_CHANGED
-    POOL_CHANGED = "its pool's grace period or next close changed", Reason.SPEC_CHANGED
+    GRACE_SHORTENED = "its pool's grace period was shortened", Reason.SPEC_CHANGED
+    CLOSE_CHANGED = "its deadline is not its pool's next close", Reason.SPEC_CHANGED
     CLOSE_MOVED = "its deadline was set for a close that has moved", Reason.SPEC_CHANGED
     NO_LONGER_GATED = "its pod is gated, and a new one would not be", Reason.SPEC_CHANGED
     FAILED = "{}", Reason.UNHEALTHY
@@ -158,6 +160,7 @@ class Why(Enum):
     # Why a workload gets no more replicas.
     AWAITING_DRAIN = "waiting for a drain to end, or for a tenant to be placed"
     BACKING_OFF = "backing off after a failure: {}"
+    QUOTA_KEPT = "a ResourceQuota is used up, and the room being freed is another workload's"
     NO_POOL = "there is no pool"
     NO_SUCH_POOL = "there is no pool {}"
     POOL_BLOCKED = "pool {}: {}"

@@ -95,6 +95,12 @@ class World:
         for name in [each.name for each in self.ledger.live.values() if not each.ready]:
             self.update(name, bound=True, ready=True)
 
+    def as_released(self):
+        """Makes every borrower one of an earlier release, which is not moved to a second node."""
+        for name in list(self.ledger.live):
+            self.update(name, movable=False)
+        return self
+
     def end_drains(self, *names):
         for name in names or list(self.ledger.drains):
             self.observe(self.ledger.borrower(name), None)

@@ -221,6 +221,7 @@ class Borrower:
     closes_at: float | None = None  # Unix time
     # Each name that clients ask for, and the engine's for it.
     served_names: Mapping[str, str] = attrs.field(eq=_items)
+    movable: bool = False  # it may be replaced so that its workload spans two nodes
     bound: bool = False
     address: str = ""  # HOST:PORT of the engine, once the pod has an IP
     traits: EngineTraits = EngineTraits()

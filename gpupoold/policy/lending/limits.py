@@ -1,7 +1,7 @@
 """The borrowers that must leave because of their pool, node, workload or health, or a limit."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from itertools import product
 
@@ -9,7 +9,9 @@ from gpupoold.api.names import QoS
 from gpupoold.api.records import RESIZABLE, Borrower
 from gpupoold.policy.lending.allowlist import forbidden_name
 from gpupoold.policy.lending.availability import lead_time
+from gpupoold.policy.lending.outdated import find_surge, scale_down_order
 from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.lending.spread import sparing_two_nodes
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.victims import Shortage, in_victim_order, select_victims
 from gpupoold.policy.state.ledger import Drain
@@ -149,15 +151,20 @@ def _unbound_first(borrowers: Collection[Borrower]) -> list[Borrower]:
 
 
 def _over_replicas(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
+    """One more may stay while it starts, and then the one that it replaces leaves."""
     replicas = defaultdict[str, list[Borrower]](list)
     for borrower in staying.values():
         replicas[borrower.workload].append(borrower)
     for name, wanted in snapshot.desired.wanted.items():
-        if (excess := len(replicas[name]) - wanted.replicas) > 0:
-            revision = wanted.workload.revision
-            order = in_victim_order(replicas[name])
-            order.sort(key=lambda each: (each.ready, bool(each.uid), each.revision == revision))
-            yield from (Drain(each, Why.OVER_REPLICAS(wanted.replicas)) for each in order[:excess])
+        if (excess := len(replicas[name]) - wanted.replicas) <= 0:
+            continue
+        order = scale_down_order(wanted, replicas[name])
+        if surge := find_surge(snapshot, wanted, replicas[name]):
+            new, (old, cause, *_) = surge
+            order, excess = [each for each in order if each is not new], excess - 1
+            if new.ready or not old.ready:
+                yield Drain(old, cause)
+        yield from (Drain(each, Why.OVER_REPLICAS(wanted.replicas)) for each in order[:excess])
 
 
 def _over_pool(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
@@ -165,8 +172,11 @@ def _over_pool(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
         limit = pool.limit if snapshot.watches.relisted is None else pool.cap
         if pool.gpus.lent > limit:
             here = [borrower for borrower in staying.values() if borrower.pool == name]
-            # A start that the watch has not shown goes first: its create may have failed.
-            order = sorted(in_victim_order(here), key=lambda each: bool(each.uid))
+            counts, wanted = Counter(b.workload for b in staying.values()), snapshot.desired.wanted
+            surging = {name for name, each in wanted.items() if counts[name] > each.replicas}
+            order = sparing_two_nodes(in_victim_order(here))
+            # 1. a start that the watch has not shown: its create may have failed  2. a surge
+            order.sort(key=lambda b: (bool(b.uid), b.ready or b.workload not in surging))
             most = limit
             if limit < pool.cap:
                 # A GPU that is freed on a resting node adds nothing to the reserve. It would

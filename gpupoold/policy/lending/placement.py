@@ -52,20 +52,41 @@ class Placer:
             if (pool := snapshot.pools.get(borrower.pool)) and borrower.node not in pool.nodes:
                 self._strays[pool.name] += borrower.gpus
 
-    def find(self, workload: Workload, *, after_drains: bool = False) -> Candidate | None:
-        """The best place that is free now, or will be once drains end and tenants are placed."""
+    def find(
+        self, workload: Workload, *, after_drains: bool = False, apart_from: str = ""
+    ) -> Candidate | None:
+        """The best place that is free now, or will be once drains end and tenants are placed.
+
+        With `apart_from`, it is on another node than that one.
+        """
 
         def has_room(candidate: Candidate) -> bool:
             return self.shortage(candidate, after_drains=after_drains).is_met()
 
-        key = (workload.name, workload.revision, after_drains)
-        best, rest = self._searches.get(key) or (None, self._best_first(workload, after_drains))
+        def is_apart(candidate: Candidate) -> bool:
+            # A second node is not worth a replica that is likely to fail there.
+            failures = self._snapshot.health.failures(workload, candidate.node.name)
+            suspect = failures and self._snapshot.now < failures.displace_at
+            return candidate.node.name != apart_from and not suspect
+
+        key = (workload.name, workload.revision, after_drains, apart_from)
+        if key not in self._searches:
+            ranked = self._best_first(workload, after_drains)
+            self._searches[key] = None, filter(is_apart, ranked) if apart_from else ranked
+        best, rest = self._searches[key]
         # Room only shrinks within a plan, so a place that was passed over need not be seen again.
         if not best or not has_room(best):
             usable = (c for c in rest if has_room(c) and self._is_usable(workload, c, after_drains))
             best = next(usable, None)
         self._searches[key] = best, rest
         return best
+
+    def find_beside(
+        self, workload: Workload, crowded: str, *, after_drains: bool = False
+    ) -> Candidate | None:
+        """The same, and if possible not on the node that has all the other replicas."""
+        apart = self.find(workload, after_drains=after_drains, apart_from=crowded)
+        return apart or self.find(workload, after_drains=after_drains)
 
     def in_place_of(self, workload: Workload, borrower: Borrower) -> Candidate | None:
         """The borrower's node, if the workload may run there at all."""

@@ -5,20 +5,17 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import chain
 
-from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start, Workload
 from gpupoold.policy.fit.protected import Protected
+from gpupoold.policy.lending.outdated import find_surge
 from gpupoold.policy.lending.placement import Candidate, Placer
-from gpupoold.policy.lending.rollout import (
-    Replicas,
-    has_recovered,
-    is_rolled_out,
-    next_revision,
-    plan_replacement,
-)
+from gpupoold.policy.lending.replacer import Replacer
+from gpupoold.policy.lending.rollout import Replicas, has_recovered, is_rolled_out, next_revision
 from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.lending.spread import only_node, sparing_two_nodes
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.victims import in_victim_order, select_victims
 from gpupoold.policy.state.ledger import Drain
@@ -63,8 +60,16 @@ class Plan:
             if (wanted := self._wanted.get(name))
             and has_recovered(wanted, self._replicas[name], error.borrower.revision)
         ]
+        self._surges = {  # by name, those that still start above their workload's `replicas`
+            surge.new.name: surge.new
+            for name, wanted in self._wanted.items()
+            if (surge := find_surge(snapshot, wanted, borrowers[name])) and not surge.new.ready
+        }
+        for each in self._surges.values():  # it is only on loan, so it is no part of a fair share
+            self._replicas[each.workload].gpus -= each.gpus
+        snapshot.health.quotas.review(snapshot.ledger.drains, snapshot.now)
         if self._add_replicas(_IN_FLIGHT - unseen):
-            self._replace_outdated()
+            self._replace_outdated(_IN_FLIGHT - unseen)
         self.wake = min(self.wake, self._placer.wake)
 
     def _add_replicas(self, most: int) -> bool:
@@ -79,19 +84,22 @@ class Plan:
                     heapq.heappush(turns, self._turn(name))
         return not turns
 
-    def _replace_outdated(self) -> None:
-        snapshot = self._snapshot
-        for drain in snapshot.ledger.drains.values():
-            if drain.reason is DrainReason.SPEC_CHANGED:
-                self._changing.add(drain.borrower.workload)
+    def _replace_outdated(self, most: int) -> None:
+        snapshot, surges = self._snapshot, self._surges.values()
+        replacer = Replacer(snapshot, self._placer, self._replicas, surges, self.starts)
         snapshot.set_aside.keep_only("rollout", self._wanted)
         for name, wanted in self._wanted.items():
-            if name not in self._changing:
+            if name not in self._changing and len(self.starts) + len(self.drains) < most:
                 with snapshot.set_aside.guard("rollout", name, f"workload {name}"):
-                    if old := plan_replacement(
-                        snapshot, wanted, self._replicas[name], self._placer
-                    ):
-                        self.drains[old.borrower.name] = old
+                    match replacer.next_step(wanted):
+                        case Drain() as drain:
+                            self.drains[drain.borrower.name] = drain
+                        case (successor, place):
+                            self._start(successor, place)
+        self.wake = min(self.wake, replacer.wake)
+
+    def _start(self, workload: Workload, place: Candidate) -> None:
+        self.starts.append(place.start(self._snapshot, workload, next(self._suffixes)))
 
     def _is_short(self, name: str) -> bool:
         return self._replicas[name].count < self._wanted[name].replicas
@@ -110,9 +118,13 @@ class Plan:
         if isinstance(workload, Cause):
             self.unplaced[name] = workload
             return False
-        if place := placer.find(workload):
-            self.starts.append(place.start(snapshot, workload, next(self._suffixes)))
-        elif place := placer.find(workload, after_drains=True) or self._displace(workload):
+        crowded = only_node(replicas.nodes)
+        if place := placer.find_beside(workload, crowded):
+            self._start(workload, place)
+        elif place := (
+            placer.find_beside(workload, crowded, after_drains=True)
+            or self._displace(workload, crowded)
+        ):
             self.unplaced[name] = Why.AWAITING_DRAIN()
         else:
             self.unplaced[name] = placer.why_not(workload)
@@ -120,36 +132,43 @@ class Plan:
         placer.take(place)
         self._changing.add(name)
         replicas.count += 1
+        replicas.nodes[place.node.name] += 1
         replicas.gpus += place.size.gpus
         replicas.updated += workload is wanted.workload
         return True
 
-    def _displace(self, workload: Workload) -> Candidate | None:
-        """Takes room from a lower QoS, or from an equal that would still have as many GPUs."""
+    def _displace(self, workload: Workload, crowded: str) -> Candidate | None:
+        """Takes room from a surge, a lower QoS, or an equal that would still have as many GPUs."""
         mine, priority = self._replicas[workload.name], workload.qos.priority
         failures = self._snapshot.health.failures(workload)
         if failures and self._snapshot.now < failures.displace_at:
             return None
-        if mine.count and not mine.ready:
-            return None  # one replica must show that it works before more borrowers pay for it
+        # One replica must show that it works before more borrowers pay for it.
+        proven = mine.ready or not mine.count
         yielding = {
             name: theirs
             for name, theirs in self._replicas.items()
-            if (level := self._priority(name)) <= priority
+            if proven
+            and (level := self._priority(name)) <= priority
             and theirs is not mine
             and theirs.gpus > (mine.gpus + 1 if level == priority else 0)
         }
         by_node = defaultdict[str, list[Borrower]](list)
-        for borrower in self._victim_order if yielding else ():
-            if borrower.workload not in yielding or borrower.name in self.drains:
+        order = self._victim_order if yielding else []
+        if crowded:
+            order = sorted(order, key=lambda each: (each.priority, each.node == crowded))
+        yielders = (each for each in order if each.workload in yielding)
+        for borrower in chain(self._surges.values(), yielders):
+            if borrower.name in self.drains:
                 continue
             if not (place := self._placer.in_place_of(workload, borrower)):
                 continue
             here = by_node[borrower.node]
-            loss = sum(b.gpus for b in (borrower, *here) if b.workload == borrower.workload)
-            poorer = yielding[borrower.workload].gpus - loss < mine.gpus + place.size.gpus
-            if poorer and self._priority(borrower.workload) == priority:
-                continue
+            if borrower.name not in self._surges and self._priority(borrower.workload) == priority:
+                theirs = (each for each in (borrower, *here) if each.workload == borrower.workload)
+                loss = sum(map(self._share, theirs))
+                if yielding[borrower.workload].gpus - loss < mine.gpus + place.size.gpus:
+                    continue
             here.append(borrower)
             shortage = self._placer.shortage(place, after_drains=True)
             victims = select_victims(shortage, here)
@@ -158,13 +177,18 @@ class Plan:
                     self.drains[victim.name] = Drain(victim, Why.DISPLACED(workload.name))
                     self._placer.free(victim)
                     self._changing.add(victim.workload)
-                    self._replicas[victim.workload].gpus -= victim.gpus
+                    self._replicas[victim.workload].gpus -= self._share(victim)
                 return place
         return None
+
+    def _share(self, borrower: Borrower) -> int:
+        return 0 if borrower.name in self._surges else borrower.gpus
 
     def _priority(self, name: str) -> int:
         return self._wanted[name].workload.qos.priority
 
     @cached_property
     def _victim_order(self) -> list[Borrower]:
-        return in_victim_order(self._snapshot.ledger.live.values())
+        live = self._snapshot.ledger.live
+        others = [each for name, each in live.items() if name not in self._surges]
+        return sparing_two_nodes(in_victim_order(others))

@@ -1,6 +1,7 @@
-"""Workloads whose pods admission has gated or rewritten, and what follows when it stops.
+"""Workloads whose pods admission has gated, rewritten or refused, and what follows when it stops.
 
-No event says that a webhook was mended, and a real pod is too dear a way to find out.
+No event says that a webhook was mended or a quota raised, and a real pod is too dear a way to
+find out.
 """
 
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.admission import altered
 from gpupoold.policy.state.ledger import Drain
+
+_TRY_TAKES = 1.0  # seconds from the end of a back-off to the answer
 
 
 class Recheck(NamedTuple):
@@ -46,6 +49,23 @@ def rechecks(snapshot: Snapshot) -> Iterator[Recheck]:
         counted = {} if snapshot.ledger.borrower(pod.name) else size.shape.requests
         spare = {each: n - counted.get(each, 0) for each, n in node.info.spare.items()}
         yield Recheck(start, spare, snapshot.wall)
+
+
+def quota_rechecks(snapshot: Snapshot) -> Iterator[Start]:
+    """Revisions that a ResourceQuota has refused, and that have no place for another real try."""
+    asked = set[tuple[str, str]]()
+    for pod in snapshot.ledger.live.values():
+        wanted, pool = snapshot.desired.wanted.get(pod.workload), snapshot.pools.get(pod.pool)
+        if not (wanted and pool and (node := pool.nodes.get(pod.node))):
+            continue
+        for workload in filter(None, (wanted.workload, wanted.stable)):
+            key, failures = (workload.name, workload.revision), snapshot.health.failures(workload)
+            if key in asked or not (failures and failures.overrun):
+                continue
+            size = snapshot.sizer.size(workload, pool.record, node.record)
+            if snapshot.now > failures.retry_at + _TRY_TAKES and isinstance(size, Size):
+                asked.add(key)
+                yield Candidate(pool, node, size).start(snapshot, workload, "dry-run")
 
 
 def replace_gated(snapshot: Snapshot, workload: str) -> list[Drain]:

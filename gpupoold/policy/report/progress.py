@@ -7,10 +7,12 @@ from gpupoold.api.records import Borrower
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.engines.names import base_names
 from gpupoold.policy.actions import Progress
+from gpupoold.policy.lending.outdated import enabled
 from gpupoold.policy.lending.rollout import Replicas
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.errors import ReplicaError, unbound_because
+from gpupoold.policy.state.quotas import read_overrun
 
 # A pool that is blocked for one of these is as its owner wants it, or will be in moments.
 EXPECTED = (
@@ -67,6 +69,14 @@ def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progr
     waits = replicas.ready == len(borrowers) and _lacks_gpus(snapshot, name)
     worked = replicas.updated_ready or (stable and stable.revision == workload.revision)
     complete = replicas.updated == replicas.count and bool(worked or not wanted.replicas)
+    # A quota that lets the rollout go on, a drain at a time, is no failure of it.
+    awaited = health.quotas.is_kept_for(name)
+    error, failures = health.errors.get(name), health.failures(workload)
+    if error and read_overrun(error.cause) and replicas.count + awaited >= wanted.replicas:
+        error = None
+    if failures and failures.overrun:
+        going = awaited or replicas.updated > replicas.updated_ready
+        failures = None if going or replicas.updated >= enabled(wanted) else failures
     return Progress(
         model=_first(workload.served_names),
         other_names=tuple(workload.served_names)[1:],
@@ -77,9 +87,9 @@ def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progr
         down=bool(wanted.replicas and not replicas.ready and not waits),
         updated=replicas.updated,
         complete=complete,
-        halted=not complete and bool(health.failures(workload)),
+        halted=not complete and bool(failures),
         stalled=stalled,
-        failure=stalled or (None if waits else health.errors.get(name) or next(stuck, None)),
+        failure=stalled or (None if waits else error or next(stuck, None)),
     )
 
 
@@ -104,4 +114,4 @@ def _lacks_gpus(snapshot: Snapshot, name: str) -> bool:
             return False
     if cause.why is Why.ROOM_WITHHELD:  # also said of a node where a replica has just failed
         return name not in snapshot.health.errors
-    return cause.why not in (Why.BACKING_OFF, Why.NO_POOL, Why.NO_SUCH_POOL)
+    return cause.why not in (Why.BACKING_OFF, Why.QUOTA_KEPT, Why.NO_POOL, Why.NO_SUCH_POOL)

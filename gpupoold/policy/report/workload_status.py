@@ -86,13 +86,16 @@ def _ready(progress: Progress, unplaced: Cause | None) -> Condition:
 def _updated(snapshot: Snapshot, workload: Workload, progress: Progress) -> Condition:
     if progress.complete:
         return condition("Updated", True, "Complete", "every replica runs the present spec")
-    if failures := snapshot.health.failures(workload):
-        return condition("Updated", False, "Halted", f"the present spec failed: {failures.cause}")
+    if progress.halted and (failures := snapshot.health.failures(workload)):
+        what = "has no room in a ResourceQuota" if failures.overrun else "failed"
+        return condition("Updated", False, "Halted", f"the present spec {what}: {failures.cause}")
     if progress.updated == progress.pods:
         message = "no replica of the present spec has been ready yet"
         return condition("Updated", False, "Progressing", message)
     reason, then = "Replacing", "the next goes once the new spec has room"
-    if workload.enabled_replicas is not None and progress.updated >= workload.enabled_replicas:
+    if progress.pods > progress.desired:
+        then = "the next goes once its replacement is ready"
+    elif workload.enabled_replicas is not None and progress.updated >= workload.enabled_replicas:
         reason, then = "Staged", "raise spec.rollout.enabledReplicas"
     share = f"{progress.updated} of {progress.pods} replicas run the present spec"
     return condition("Updated", False, reason, f"{share}; {then}")

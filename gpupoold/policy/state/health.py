@@ -8,6 +8,7 @@ from gpupoold.api.records import Borrower
 from gpupoold.api.start import Workload
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.errors import ReplicaError, unbound_because
+from gpupoold.policy.state.quotas import Overrun, Quotas, read_overrun
 from gpupoold.settings.units import format_duration
 
 _UNREADY_SECONDS = 30.0  # for a borrower that has been ready: long enough to ride out a stall
@@ -32,6 +33,11 @@ class Failures(NamedTuple):
         return self.cause.why is Why.CREATE_REFUSED
 
     @property
+    def overrun(self) -> Overrun | None:
+        """What a ResourceQuota lacked, if that was all. The spec is then not to blame."""
+        return read_overrun(self.cause)
+
+    @property
     def retry_at(self) -> float:
         longest = _LONGEST_AFTER_REFUSAL if self.refused else _LONGEST_BACKOFF
         return self.last + min(math.ldexp(_FIRST_BACKOFF, self.times - 1), longest)
@@ -53,6 +59,8 @@ class Health:
     def __init__(self) -> None:
         self.errors: dict[str, ReplicaError] = {}  # the last of each workload, until it is past
         self.warm: dict[str, set[str]] = {}  # nodes where each model has run, so may be cached
+        self.quotas = Quotas()
+        self.moved: dict[str, float] = {}  # when each workload last began a move to a second node
         self._unready: dict[str, tuple[float, bool]] = {}  # since when, and was it ready before
         self._failures: dict[_Key, Failures] = {}  # until a replica becomes ready
         self._refusals: dict[_Key, Failures] = {}  # until a pod is admitted
@@ -69,6 +77,7 @@ class Health:
             self._became_ready(new)
 
     def _admitted(self, pod: Borrower) -> None:
+        self.quotas.admitted(pod)
         error = self.errors.get(pod.workload)
         mended = self._refusals.get(_Key(pod.workload, pod.revision, ""))
         if mended:  # for whoever else was refused in the same words too
@@ -114,8 +123,13 @@ class Health:
         """An error that calls for a back-off."""
         self.record_error(borrower, cause)
         known = self._refusals if cause.why is Why.CREATE_REFUSED else self._failures
-        # The scheduler's refusal says something about the node, and nothing about the workload.
-        for node in (borrower.node,) if borrower.unschedulable else (borrower.node, ""):
+        nodes = [borrower.node, ""]
+        if borrower.unschedulable:  # that says something about the node, and nothing else
+            nodes = [borrower.node]
+        elif overrun := read_overrun(cause):  # and this says nothing about it
+            nodes = [""]
+            self.quotas.refused(borrower, overrun)
+        for node in nodes:
             key = _Key(borrower.workload, borrower.revision, node)
             last = known.get(key, Failures(0, now, -math.inf, cause, ""))
             # Replicas that fail together count as one failure.
@@ -127,6 +141,20 @@ class Health:
         key = _Key(workload.name, workload.revision, node)
         failed, refused = self._failures.get(key), self._refusals.get(key)
         return refused if refused and not (failed and failed.last >= refused.last) else failed
+
+    def is_over_quota(self) -> bool:
+        return any(each.overrun for each in self._refusals.values())
+
+    def quota_answered(self, workload: Workload, cause: Cause | None) -> None:
+        """A dry run has shown what the quota says by now: that refusal, or none."""
+        key = _Key(workload.name, workload.revision, "")
+        if (known := self._refusals.get(key)) and known.overrun:
+            if cause:
+                self._refusals[key] = known._replace(cause=cause) if read_overrun(cause) else known
+                return
+            del self._refusals[key]
+            if (error := self.errors.get(workload.name)) and read_overrun(error.cause):
+                del self.errors[workload.name]
 
     def review(self, recovered: Collection[str], wall: float) -> None:
         """Drops the errors of those workloads, and gives new errors their time."""
@@ -154,6 +182,8 @@ class Health:
         """Forgets all other workloads, and the models and revisions that are not in use."""
         models, revisions = {each.model for each in in_use}, {each.revision for each in in_use}
         self.errors = {name: each for name, each in self.errors.items() if name in workloads}
+        self.moved = {name: each for name, each in self.moved.items() if name in workloads}
+        self.quotas.keep_only(workloads, revisions)
         self.warm = {model: each for model, each in self.warm.items() if model in models}
         self._forget(
             lambda key, each: key.workload not in workloads or key.revision not in revisions

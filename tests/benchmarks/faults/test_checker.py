@@ -310,6 +310,25 @@ def test_only_a_higher_or_a_poorer_workload_displaces(story, rival, broken):
     assert story.broken() == broken
 
 
+@pytest.mark.parametrize(("ready", "broken"), [(False, []), (True, [3])])
+def test_but_any_that_is_short_displaces_a_replica_that_starts_above_replicas(story, ready, broken):
+    story.edit("new", ready=ready)
+    story.calm()
+    story.change(workloads={"chat": Workload(1), "rival": Workload(1, priority=-1)})
+    story.drain("new", "Displaced")
+    assert story.broken() == broken
+
+
+@pytest.mark.parametrize(
+    ("wants", "ready", "broken"), [(1, False, []), (1, True, [4]), (0, False, [4])]
+)
+def test_one_replica_too_many_may_last_while_it_starts(story, wants, ready, broken):
+    story.edit("new", ready=ready)
+    story.change(workloads={"chat": Workload(wants)})
+    story.calm()
+    assert story.broken() == broken
+
+
 @pytest.mark.parametrize(("seconds", "broken"), [(0, []), (9, [3])])
 def test_a_displacement_may_overtake_the_drain_that_leaves_its_rival_short(story, seconds, broken):
     story.change(nodes=nodes(a=2, z=1))

@@ -21,10 +21,10 @@ def test_a_gang_gets_its_min_resources_although_its_pods_ask_less():
 )
 def test_room_is_kept_for_a_scheduler_that_looks_again_only_after_five_minutes(objects):
     world = ScheduledWorld(a=2, b=2).put(*objects)
-    [cleared] = world.drained()
+    cleared = world.drained()
     for _ in range(33):
         world.settle(after=10)
-    assert (world.lent(cleared), len(world.drains)) == (0, 2)
+    assert (cleared.total(), world.lent(), len(world.drains)) == (2, 2, 2)
     world.settle(after=20)
     assert len(world.drains) == 4, "then other room is tried"
 

@@ -114,8 +114,8 @@ def test_a_borrower_leaves_before_a_deadline_that_no_longer_applies():
 
 
 def test_borrowers_on_a_node_that_left_the_pool_count_against_its_cap_until_they_are_gone():
-    world = World(a=2, b=4).pool(capacity={"maxGPUs": 2}).workload("chat", 2).settle()
-    world.remove("a")
+    world = World(a=2).pool(capacity={"maxGPUs": 2}).workload("chat", 2).settle()
+    world.node("b", 4).remove("a")
     assert world.think() == [DrainReason.NODE_UNAVAILABLE] * 2
     assert world.lent() == 0
     assert world.settle().lent("b") == 2

@@ -34,10 +34,10 @@ def play(world, rounds, broken=""):
             )
 
 
-@pytest.mark.parametrize("gpus", [4, 8])
-def test_a_changed_spec_replaces_one_replica_at_a_time(gpus):
+@pytest.mark.parametrize(("gpus", "ready"), [(4, 3), (5, 4), (8, 4)])
+def test_a_changed_spec_replaces_one_replica_at_a_time(gpus, ready):
     world = deploy(running(gpus=gpus), "v2")
-    assert min(play(world, 12)) == 3
+    assert min(play(world, 12)) == ready
     assert versions(world) == {"v2": 4}
     assert [drain.reason for drain in world.drains] == [DrainReason.SPEC_CHANGED] * 4
 
@@ -112,7 +112,7 @@ def test_a_new_pool_or_grace_period_replaces_one_at_a_time_too():
     world = running()
     world.node("b", 4, labels={"pool": "night"})
     world.pool("night", nodeSelector={"pool": "night"})
-    assert min(play(deploy(world, "v1", pool="night"), 12)) == 3
+    assert min(play(deploy(world, "v1", pool="night"), 12)) == 4
     assert world.lent("b") == 4
     world.pool("night", nodeSelector={"pool": "night"}, preemption={"gracePeriod": "5s"})
     assert min(play(world, 12)) == 3

@@ -183,7 +183,7 @@ def test_an_outage_is_not_held_against_a_tenant():
 def test_room_reserved_for_a_small_tenant_is_moved_to_spare_a_drain():
     world = World(a=2, b=2, c=1)
     world.tenant("on-c", 1, node="c")
-    world.pool().workload("chat", 2).settle()
+    world.pool().workload("chat", 1).workload("code", 1).settle()
     world.tenant("small", 1)
     world.think()
     world.remove("on-c")
@@ -284,7 +284,8 @@ def test_no_room_is_reserved_beside_a_waiting_tenant_that_shuns_the_newcomer():
     world = World()
     for name in "ab":
         world.node(name, 2, labels={"host": name})
-    world.pool().workload("chat", 2).settle().tenant("shy", 1).tenant("other", 1)
+    world.pool().workload("chat", 1).workload("code", 1).settle()
+    world.tenant("shy", 1).tenant("other", 1)
     shun = PodTerm((Requirement("app", "Exists"),), "host", None)
     shape = world.tenants["shy"].shape
     world.change("shy", priority=1, shape=attrs.evolve(shape, anti_affinity=(shun,)))

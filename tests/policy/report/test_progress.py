@@ -85,7 +85,7 @@ def test_a_lone_replica_of_a_changed_spec_is_not_complete_before_it_is_ready():
     world.think()
     world.end_drains()
     world.think()
-    world.update(*world.ledger.live, bound=True)
+    world.update(world.starts[-1].name, bound=True)
     world.think()
     assert said(world, "chat", "Updated").status == "False"
 

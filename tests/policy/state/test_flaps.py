@@ -38,8 +38,8 @@ CAPACITIES = [{}, {"maxUtilizationPct": 50}, {"reserveGPUs": 4}]
 
 def cluster(replicas=4, **pool):
     """Two nodes of four GPUs, of which `a` is lent first."""
-    world = mend(mend(World(), "a"), "b")
-    return world.pool(**{**SELECTED, **pool}).workload("chat", replicas).settle()
+    world = mend(World(), "a").pool().workload("chat", replicas).settle().as_released()
+    return mend(world, "b").pool(**{**SELECTED, **pool}).settle()
 
 
 def harm(world, node, fault):
@@ -175,7 +175,7 @@ def test_a_hub_is_offered_as_much_as_runs(fault):
         SyncState(("*",), Allowlist(("*",)).judge([entry]), Connection.CONNECTED)
     )
     before = sync_report(world.settle().view(), ())
-    assert before[0][0].capacity == world.lent("a") == 4
+    assert before[0][0].capacity == world.lent() == 4
     assert sync_report(harm(world, "a", fault).settle().view(), ()) == before
 
 

@@ -1,0 +1,118 @@
+"""What ResourceQuotas have said of our pods, and the room in them that a rollout has freed.
+
+The operator may not list quotas, so all that it knows is in the API server's refusals.
+"""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+import attrs
+
+from gpupoold.api.records import Borrower, Resources
+from gpupoold.api.start import Workload
+from gpupoold.policy.reasons import Cause, Why
+from gpupoold.settings.units import parse_quantity
+
+_EXCEEDED = re.compile(r"exceeded quota: (\S+), requested: (\S+), used: (\S+), limited: (\S+)")
+_PREFIX = re.compile(r"^(requests|limits)\.")
+# After a drain: the quota's controller must count the pod as gone, and the next try must come.
+_KEPT_FOR = 60.0
+
+
+class _Excess(NamedTuple):
+    resource: str  # as a pod's requests name it
+    requested: int
+    over: int
+
+
+class Overrun(NamedTuple):
+    """How far one pod would have taken one ResourceQuota past its limits."""
+
+    limits: str  # with the quota's name
+    excesses: tuple[_Excess, ...]
+
+    def is_ended_by(self, old: Resources, new: Resources) -> bool:
+        """Whether a pod that requests `new` would be admitted in place of one with `old`."""
+        # A quota also counts limits, and what admission adds. Those grow with the requests.
+        return all(
+            requested * old.get(name, 0) >= over * new[name] if new.get(name) else requested >= over
+            for name, requested, over in self.excesses
+        )
+
+
+def read_overrun(cause: Cause) -> Overrun | None:
+    return _overrun(str(cause.facts[0])) if cause.why is Why.CREATE_REFUSED else None
+
+
+@lru_cache(maxsize=256)
+def _overrun(refusal: str) -> Overrun | None:
+    if match := _EXCEEDED.search(refusal):
+        with suppress(ValueError, KeyError):  # a webhook can say anything
+            requested, used, limited = map(_amounts, match.groups()[1:])
+            excesses = (
+                _Excess(_PREFIX.sub("", name), n, used[name] + n - limited[name])
+                for name, n in requested.items()
+            )
+            return Overrun(f"{match[1]}: {match[4]}", tuple(excesses))
+    return None
+
+
+def _amounts(listed: str) -> dict[str, int]:
+    pairs = (each.split("=") for each in listed.split(","))
+    return {name: parse_quantity(amount, 1000) for name, amount in pairs}
+
+
+@attrs.define
+class _Kept:
+    drain: str  # the borrower's name
+    until: float
+    contested: bool  # a quota has refused its successor
+
+
+class Quotas:
+    """A replacement that drains first must get the room that it frees, and free it only once."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, _Kept] = {}  # by workload
+        self._tried: dict[tuple[str, str], set[str]] = {}  # limits, by workload and revision
+
+    def keep(self, old: Borrower, successor: Workload, overrun: Overrun | None, now: float) -> None:
+        self._kept[old.workload] = _Kept(old.name, now + _KEPT_FOR, bool(overrun))
+        if overrun:
+            self._tried.setdefault((successor.name, successor.revision), set()).add(overrun.limits)
+
+    def refused(self, pod: Borrower, overrun: Overrun) -> None:
+        if kept := self._kept.get(pod.workload):
+            kept.contested = True
+            self._tried.setdefault((pod.workload, pod.revision), set()).add(overrun.limits)
+
+    def admitted(self, pod: Borrower) -> None:
+        self._kept.pop(pod.workload, None)
+        self._tried.pop((pod.workload, pod.revision), None)
+
+    def review(self, draining: Collection[str], now: float) -> None:
+        for name, kept in list(self._kept.items()):
+            if kept.drain in draining:
+                kept.until = now + _KEPT_FOR
+            elif now >= kept.until:
+                del self._kept[name]
+
+    def is_kept_for(self, workload: str) -> bool:
+        return workload in self._kept
+
+    def is_kept_from(self, workload: str) -> bool:
+        return workload not in self._kept and any(each.contested for each in self._kept.values())
+
+    def was_tried(self, workload: Workload, overrun: Overrun) -> bool:
+        """Whether a drain has been in vain under these limits, as in a quota with scopes."""
+        return overrun.limits in self._tried.get((workload.name, workload.revision), ())
+
+    def keep_only(self, workloads: Collection[str], revisions: Collection[str]) -> None:
+        self._tried = {
+            (name, revision): limits
+            for (name, revision), limits in self._tried.items()
+            if name in workloads and revision in revisions
+        }
