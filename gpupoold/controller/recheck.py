@@ -32,7 +32,7 @@ async def recheck_admission(client: Client, core: Core, act: Act) -> None:
                 elif workload not in passed:
                     passed.add(workload)
                     act(core.admission_mended(workload, time.monotonic(), time.time()))
-        if core.observed.health.is_over_quota():
+        if core.observed.health.quota_questions(time.monotonic()):
             await _recheck_quotas(client, core, act)
         queue.add_after("all", _INTERVAL)
 
@@ -50,9 +50,9 @@ async def _recheck_quotas(client: Client, core: Core, act: Act) -> None:
     for start in list(quota_rechecks(core.view(time.monotonic(), time.time()))):
         try:
             await _dry_run(client, start, time.time())
-            core.quota_answered(start, None)
+            core.quota_answered(start, None, time.monotonic())
         except ApiError as error:
-            core.quota_answered(start, str(error))
+            core.quota_answered(start, str(error), time.monotonic())
         act([])
 
 

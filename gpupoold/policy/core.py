@@ -148,10 +148,10 @@ class Core:
         self._replan()
         return self._drain(replace_gated(self.view(now, wall), workload), now)
 
-    def quota_answered(self, start: Start, error: str | None) -> None:
-        """How admission answered a dry run of a pod that a ResourceQuota had refused."""
+    def quota_answered(self, start: Start, error: str | None, now: float) -> None:
+        """How admission answered a dry run that was to show whether a ResourceQuota has room."""
         cause = _refusal(start, error) if error else None
-        self.observed.health.quota_answered(start.workload, cause)
+        self.observed.health.quota_answered(start, cause, now)
         self._replan()
 
     def engines_to_measure(self) -> list[Borrower]:

@@ -95,9 +95,9 @@ class ServingWorld(World):
             if self.now >= self._began.setdefault(("start", pod.name), self.now) + self.start_takes:
                 events += 1
                 self.update(pod.name, **{"failed" if self.broken(pod) else "ready": True})
-        if self.now % 15 == 0 and not events and self.core.observed.health.is_over_quota():
+        if self.now % 15 == 0 and not events:
             for start in list(quota_rechecks(self.view())):
-                self.core.quota_answered(start, self._refusal(start))
+                self.core.quota_answered(start, self._refusal(start), self.now)
         return events
 
     def _refusal(self, start):

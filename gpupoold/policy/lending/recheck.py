@@ -16,8 +16,6 @@ from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.admission import altered
 from gpupoold.policy.state.ledger import Drain
 
-_TRY_TAKES = 1.0  # seconds from the end of a back-off to the answer
-
 
 class Recheck(NamedTuple):
     start: Start  # like the one that came to harm, and never to be stored
@@ -52,20 +50,18 @@ def rechecks(snapshot: Snapshot) -> Iterator[Recheck]:
 
 
 def quota_rechecks(snapshot: Snapshot) -> Iterator[Start]:
-    """Revisions that a ResourceQuota has refused, and that have no place for another real try."""
-    asked = set[tuple[str, str]]()
+    """For each revision that is in question, a pod that could take a running one's place."""
+    questions = snapshot.health.quota_questions(snapshot.now)
     for pod in snapshot.ledger.live.values():
         wanted, pool = snapshot.desired.wanted.get(pod.workload), snapshot.pools.get(pod.pool)
         if not (wanted and pool and (node := pool.nodes.get(pod.node))):
             continue
         for workload in filter(None, (wanted.workload, wanted.stable)):
-            key, failures = (workload.name, workload.revision), snapshot.health.failures(workload)
-            if key in asked or not (failures and failures.overrun):
-                continue
-            size = snapshot.sizer.size(workload, pool.record, node.record)
-            if snapshot.now > failures.retry_at + _TRY_TAKES and isinstance(size, Size):
-                asked.add(key)
-                yield Candidate(pool, node, size).start(snapshot, workload, "dry-run")
+            if (key := (workload.name, workload.revision)) in questions:
+                size = snapshot.sizer.size(workload, pool.record, node.record)
+                if isinstance(size, Size):
+                    questions.remove(key)
+                    yield Candidate(pool, node, size).start(snapshot, workload, "dry-run")
 
 
 def replace_gated(snapshot: Snapshot, workload: str) -> list[Drain]:

@@ -17,7 +17,6 @@ from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.lending.spread import only_node
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.ledger import Drain
-from gpupoold.policy.state.quotas import Overrun
 
 # Between two moves of a workload to a second node, or a tenant who comes and goes there would
 # find a new borrower in the way each time.
@@ -132,9 +131,7 @@ class Replacer:
             (shortage := self._placer.shortage(place, after_drains=True)).take(old)
         if not (place and shortage.is_met()):
             place = self._placer.find(successor)
-        if place and failures and failures.overrun:
-            return self._frees_quota(replacement, failures.overrun, place, last)
-        return bool(place)
+        return bool(place and self._quota_allows(replacement, place, last))
 
     def _waits_its_turn(self, replacement: Replacement) -> bool:
         """A workload's last replica waits for the GPU that another's surge will give back.
@@ -146,18 +143,20 @@ class Replacer:
         busy = old.pool in self._surging or (of_pool and old.pool in self._down)
         return busy and slack > _HURRY
 
-    def _frees_quota(
-        self, replacement: Replacement, overrun: Overrun, place: Candidate, last: bool
-    ) -> bool:
+    def _quota_allows(self, replacement: Replacement, place: Candidate, last: bool) -> bool:
+        """Whether the successor will be admitted once the old one is gone, for all we can tell."""
         old, _, successor, _ = replacement
-        quotas = self._health.quotas
+        quotas, failures = self._health.quotas, self._health.failures(successor)
         had, needs = old.shape.requests, place.size.shape.requests
-        if quotas.is_kept_for(successor.name) or quotas.was_tried(successor, overrun):
-            return False
-        # A refusal names only the first quota, and another may count what this one does not.
         stable = self._snapshot.desired.wanted[successor.name].stable or successor
         alike = stable.qos is successor.qos and all(n <= had.get(r, 0) for r, n in needs.items())
-        return overrun.is_ended_by(had, needs) and (alike or not last)
+        risky = last and not alike and old.revision != successor.revision
+        if not (overrun := failures and failures.overrun):
+            return not risky or self._has_come(quotas.ask(successor, self._snapshot.now))
+        # A refusal names only the first quota, and another may count what this one does not.
+        if risky or quotas.is_kept_for(successor.name) or quotas.was_tried(successor, overrun):
+            return False
+        return overrun.is_ended_by(had, needs)
 
     def _drain(self, replacement: Replacement) -> Drain:
         old, cause, successor, _ = replacement

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from gpupoold.api.records import Borrower
-from gpupoold.api.start import Workload
+from gpupoold.api.start import Start, Workload
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.errors import ReplicaError, unbound_because
 from gpupoold.policy.state.quotas import Overrun, Quotas, read_overrun
@@ -17,6 +17,7 @@ _AFTER_A_GAP = 15.0  # an outage that broke our watch may have silenced the kube
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 600.0
 # No event says that a webhook is back or a quota raised, and asking again costs one request.
 _LONGEST_AFTER_REFUSAL = 15.0
+_TRY_TAKES = 1.0  # from the end of a back-off to the answer, if there is a place for a real try
 # A workload that keeps failing must not keep pushing others out, so this doubles without a limit.
 _DISPLACE_AFTER = 600.0
 
@@ -142,16 +143,24 @@ class Health:
         failed, refused = self._failures.get(key), self._refusals.get(key)
         return refused if refused and not (failed and failed.last >= refused.last) else failed
 
-    def is_over_quota(self) -> bool:
-        return any(each.overrun for each in self._refusals.values())
+    def quota_questions(self, now: float) -> set[tuple[str, str]]:
+        """The workloads and revisions of which only a dry run can tell whether a quota has room."""
+        untried = {
+            (key.workload, key.revision)
+            for key, each in self._refusals.items()
+            if each.overrun and now > each.retry_at + _TRY_TAKES
+        }
+        return untried | self.quotas.questions(now)
 
-    def quota_answered(self, workload: Workload, cause: Cause | None) -> None:
-        """A dry run has shown what the quota says by now: that refusal, or none."""
-        key = _Key(workload.name, workload.revision, "")
-        if (known := self._refusals.get(key)) and known.overrun:
-            if cause:
-                self._refusals[key] = known._replace(cause=cause) if read_overrun(cause) else known
-                return
+    def quota_answered(self, start: Start, refusal: Cause | None, now: float) -> None:
+        workload = start.workload
+        self.quotas.answered(workload)
+        known = self._refusals.get(key := _Key(workload.name, workload.revision, ""))
+        if refusal and read_overrun(refusal):
+            # A dry run does not make the back-off longer.
+            known = known or Failures(1, now, now, refusal, start.pool.name)
+            self._refusals[key] = known._replace(cause=refusal)
+        elif not refusal and known and known.overrun:
             del self._refusals[key]
             if (error := self.errors.get(workload.name)) and read_overrun(error.cause):
                 del self.errors[workload.name]

@@ -3,6 +3,7 @@
 The operator may not list quotas, so all that it knows is in the API server's refusals.
 """
 
+import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -20,6 +21,7 @@ _EXCEEDED = re.compile(r"exceeded quota: (\S+), requested: (\S+), used: (\S+), l
 _PREFIX = re.compile(r"^(requests|limits)\.")
 # After a drain: the quota's controller must count the pod as gone, and the next try must come.
 _KEPT_FOR = 60.0
+_ANSWER_TAKES = 20.0  # dry runs are sent every 15 s
 
 
 class _Excess(NamedTuple):
@@ -78,6 +80,18 @@ class Quotas:
     def __init__(self) -> None:
         self._kept: dict[str, _Kept] = {}  # by workload
         self._tried: dict[tuple[str, str], set[str]] = {}  # limits, by workload and revision
+        self._asked: dict[tuple[str, str], float] = {}  # until when an answer is waited for
+
+    def ask(self, workload: Workload, now: float) -> float:
+        """Calls for a dry run of that revision, once. Returns when to stop waiting for it."""
+        return self._asked.setdefault((workload.name, workload.revision), now + _ANSWER_TAKES)
+
+    def questions(self, now: float) -> set[tuple[str, str]]:
+        """The workloads and revisions for which one is waited for."""
+        return {key for key, until in self._asked.items() if now < until}
+
+    def answered(self, workload: Workload) -> None:
+        self._asked[workload.name, workload.revision] = -math.inf
 
     def keep(self, old: Borrower, successor: Workload, overrun: Overrun | None, now: float) -> None:
         self._kept[old.workload] = _Kept(old.name, now + _KEPT_FOR, bool(overrun))
@@ -111,8 +125,7 @@ class Quotas:
         return overrun.limits in self._tried.get((workload.name, workload.revision), ())
 
     def keep_only(self, workloads: Collection[str], revisions: Collection[str]) -> None:
-        self._tried = {
-            (name, revision): limits
-            for (name, revision), limits in self._tried.items()
-            if name in workloads and revision in revisions
-        }
+        for known in (self._tried, self._asked):
+            for name, revision in list(known):
+                if name not in workloads or revision not in revisions:
+                    del known[name, revision]

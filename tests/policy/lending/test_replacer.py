@@ -174,6 +174,19 @@ def test_in_a_full_pool_the_stable_spec_comes_back_and_a_raised_quota_resumes_th
     assert world.run(600).models() == {"v2": 2}
 
 
+def test_a_lone_replica_in_a_full_pool_stays_until_a_dry_run_has_shown_room_for_a_larger_one():
+    world = under_quota(1, 1, gpus=1)
+    assert deploy(world, "v2", 1, memory="20Gi").run(600).drains == []
+    assert world.said("Updated").reason == "Halted"
+    world.quota = 2
+    assert world.run(120).models() == {"v2": 1}
+
+
+def test_but_not_for_long_if_no_answer_comes():
+    world = deploy(running(1, gpus=1), "v2", 1, memory="20Gi")
+    assert (world.think(), world.think(after=20)) == ([], [DrainReason.SPEC_CHANGED])
+
+
 def test_a_drain_that_frees_nothing_in_the_quota_is_not_repeated():
     world = under_quota(2, 4).workload("other", 0)
     world.counted = lambda pod: pod.model != "v1"
