@@ -11,19 +11,34 @@ from gpupoold.borrower.parts import confined, mount
 from gpupoold.engines import Engine
 
 _CACHE = "/cache"
+_COMPILED = "compiled"  # the supervisor knows this directory by its name
 # The share of the cache's disk that is kept free. A kubelet starts to evict at 15% or 10%.
 _NODE_FLOOR, _CLAIM_FLOOR = 0.2, 0.02
 
 
 def cache_directory(model: str) -> str:
     """The hash tells apart models whose names differ only in punctuation."""
-    readable = re.sub(r"[^A-Za-z0-9.]+", "-", model).strip(".-")[-80:] or "model"
-    return f"{readable}-{hashlib.sha256(model.encode()).hexdigest()[:16]}"
+    return f"{_file_name(model) or 'model'}-{hashlib.sha256(model.encode()).hexdigest()[:16]}"
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9.]+", "-", text).strip(".-")[-80:]
 
 
 def cache_variables(start: Start) -> dict[str, str]:
     directory = f"{_CACHE}/{cache_directory(start.workload.model)}"
     return {"HF_HOME": directory} if start.pool.spec.cache.enabled else {}
+
+
+def compile_cache_variables(start: Start, engine: Engine) -> dict[str, str]:
+    """Defaults, which the workload's own variables replace."""
+    theirs = {each.name for each in start.workload.spec.env or ()}
+    if not start.pool.spec.cache.enabled or theirs & {"HOME", "XDG_CACHE_HOME"}:  # these move them
+        return {}
+    # A shared claim serves every kind of card, and not every compiler keys its output by card.
+    card = _file_name(start.size.device.product) or "any"
+    root = f"{_CACHE}/{cache_directory(start.workload.model)}/{_COMPILED}/{card}"
+    return {name: f"{root}/{folder}" for name, folder in engine.compile_caches.items()}
 
 
 def add_cache(spec: Json, cache: Cache, model: str, engine: Engine) -> None:

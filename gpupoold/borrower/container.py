@@ -7,8 +7,8 @@ from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start
 from gpupoold.borrower import scripts
 from gpupoold.borrower.arguments import engine_arguments
-from gpupoold.borrower.cache import cache_variables
 from gpupoold.borrower.custom import custom_command, custom_lifecycle, custom_variables
+from gpupoold.borrower.cache import cache_variables, compile_cache_variables
 from gpupoold.borrower.parts import confined, literal, quantity
 from gpupoold.engines import Engine
 
@@ -73,6 +73,7 @@ def _environment(start: Start, planned: Borrower, engine: Engine) -> list[Json]:
         "HOME": {"value": "/tmp"},
         "HF_HOME": {"value": "/tmp/huggingface"},
         **{name: {"value": value} for name, value in engine.env.items()},
+        **{name: {"value": path} for name, path in compile_cache_variables(start, engine).items()},
     }
     if start.workload.spec.engine == "custom":
         variables |= custom_variables(start, planned, engine)

@@ -19,8 +19,10 @@ VLLM = Engine(
     needs={"nvidia": CUDA_13},
     forward_compatibility="VLLM_ENABLE_CUDA_COMPATIBILITY",
     compile_caches={
-        "VLLM_CACHE_ROOT": "vllm",
+        "VLLM_CACHE_ROOT": "vllm",  # torch.compile's, and DeepGEMM's
         "TRITON_CACHE_DIR": "triton",
+        "TORCHINDUCTOR_CACHE_DIR": "inductor",
         "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+        "CUDA_CACHE_PATH": "cuda",
     },
 )

@@ -5,6 +5,9 @@ Arguments: DIRECTORY CAPACITY FLOOR COMMAND... (bytes, 0 for no limit; share of 
 Beside each model's directory is a lock file. Every engine that uses the model holds it shared,
 which the kernel undoes however the engine ends, and its time says when the model was last used.
 Lock files are never removed, so two processes cannot hold different files of one name.
+
+A model's compile caches count towards no capacity and are no download, so they never cost an engine
+its life or a model its place. They are the first to go when the disk is short.
 """
 
 import fcntl
@@ -16,18 +19,23 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 LOCK = re.compile(r"[\w.-]+-[0-9a-f]{16}\.lock")
 TICK = 0.5  # seconds: a fast download gains a few GB on us, far less than the floor
 GROWTH = 1 << 20  # less than this is an engine's bookkeeping, not a download
+COMPILED = "compiled"  # in a model's directory
+MOST_COMPILED = 10 << 30  # every new image and every change of flags adds to it
 
 
 def usage(directory: Path) -> dict[int, int]:
     """Bytes on disk by inode, so that hard links count once. No link is followed."""
     found = {}
-    for parent, _, names in () if directory.is_symlink() else os.walk(directory):
+    for parent, folders, names in () if directory.is_symlink() else os.walk(directory):
+        if Path(parent) == directory and COMPILED in folders:
+            folders.remove(COMPILED)
         for name in names:
             with suppress(FileNotFoundError):  # a download renames its files
                 file = Path(parent, name).lstat()
@@ -35,21 +43,39 @@ def usage(directory: Path) -> dict[int, int]:
     return found
 
 
-def remove_unless_used(model: Path) -> bool:
+def remove(directory: Path) -> None:
+    if directory.is_symlink():
+        directory.unlink()
+    shutil.rmtree(directory, ignore_errors=True)
+
+
+def remove_compiled(model: Path) -> None:
+    if not model.is_symlink():
+        remove(model / COMPILED)
+
+
+def tidy(model: Path) -> None:
+    if sum(usage(model / COMPILED).values()) > MOST_COMPILED:
+        remove_compiled(model)
+    # Only the process that began a download with such a name would have finished it.
+    for part in () if model.is_symlink() else model.glob("hub/*/blobs/*.????????.incomplete"):
+        part.unlink()
+
+
+def unless_used(model: Path, change: Callable[[Path], None]) -> bool:
     with Path(f"{model}.lock").open("a+") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             return False
-        if model.is_symlink():
-            model.unlink()
-        shutil.rmtree(model, ignore_errors=True)
+        change(model)
         return True
 
 
 class Cache:
     def __init__(self, own: Path, capacity: int, floor: float) -> None:
         self.own, self.capacity, self.floor = own, capacity, floor
+        unless_used(own, tidy)
         self.lock = Path(f"{own}.lock").open("a+")  # noqa: SIM115
         fcntl.flock(self.lock, fcntl.LOCK_SH)
         own.mkdir(exist_ok=True)
@@ -68,10 +94,13 @@ class Cache:
             locks = [each for each in root.iterdir() if LOCK.fullmatch(each.name)]
             locks.sort(key=lambda each: each.lstat().st_mtime)
             models = {each.with_suffix(""): usage(each.with_suffix("")) for each in locks}
+            for model in models:
+                if (model / COMPILED).exists() and self.disk_is_short():
+                    unless_used(model, remove_compiled)
             for model in list(models):
                 if not self.exceeded(models):
                     break
-                if model != self.own and os.path.lexists(model) and remove_unless_used(model):
+                if model != self.own and os.path.lexists(model) and unless_used(model, remove):
                     print(f"gpupoold: pruned {model.name} from the model cache", flush=True)
                     models[model] = usage(model)
             return self.exceeded(models)
@@ -98,11 +127,16 @@ def main(own: Path, capacity: int, floor: float, command: list[str]) -> int | st
     cache = Cache(own, capacity, floor)
     os.utime(cache.lock.fileno())
     cache.prune()
-    early: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: early.append(number))
+    stopped: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stopped.append(number))
     engine = subprocess.Popen(command)
-    signal.signal(signal.SIGTERM, lambda *_: engine.terminate())
-    if early:
+
+    def stop(number: int, _: object) -> None:
+        stopped.append(number)
+        engine.terminate()
+
+    signal.signal(signal.SIGTERM, stop)
+    if stopped:
         engine.terminate()
     trouble = []
 
@@ -118,10 +152,13 @@ def main(own: Path, capacity: int, floor: float, command: list[str]) -> int | st
     # A thread, so that a long prune never delays our exit, and with it a tenant.
     threading.Thread(target=guard, daemon=True).start()
     code = engine.wait()
+    fcntl.flock(cache.lock, fcntl.LOCK_UN)
     if not trouble:
+        if code and not stopped:  # or a file that a killed engine left half written fails them all
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+            unless_used(own, remove_compiled)
         return code if code >= 0 else 128 - code
-    cache.lock.close()
-    remove_unless_used(own)
+    unless_used(own, remove)
     return f"the model cache has no room for this model: {trouble[0]}"
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from gpupoold.borrower import scripts
 from gpupoold.borrower.cache import cache_directory
+from gpupoold.borrower.scripts import keep_cache
 
 MIB = 1 << 20
 FULL = 1  # a floor that no disk meets
@@ -162,6 +163,76 @@ def test_a_download_with_no_room_is_stopped_and_removed(shelf, limits, cause):
     last_line = child.communicate()[0].splitlines()[-1]
     assert last_line.startswith("the model cache has no room") and cause in last_line
     assert shelf.models() == []
+
+
+def compile_(mib):
+    folder = '"$HF_HOME/compiled"'
+    return f"mkdir -p {folder}; head -c {mib * MIB} /dev/urandom > {folder}/kernel.so"
+
+
+def test_a_compile_cache_that_grows_past_every_limit_stops_no_engine(shelf):
+    home = shelf.put("own", 1, 1)
+    # The lock's time is set at each check, so a second change means that one check saw it all.
+    checked = 'touch -d @1 "$HF_HOME.lock"; while [ "$HF_HOME/blob" -nt "$HF_HOME.lock" ]; do'
+    wait = f"{checked} sleep 0.05; done"
+    child = shelf.start("own", f"{compile_(3)}; {wait}; {wait}", mib=2, floor=FULL)
+    assert child.wait() == 0, child.stdout.read()
+    assert (home / "blob").exists() and (home / "compiled" / "kernel.so").exists()
+
+
+def test_compile_caches_cost_no_model_its_place_and_are_pruned_with_their_own(shelf):
+    for used_at, model in enumerate(["old", "recent"]):
+        shelf.put(model, 1, used_at)
+        assert shelf.start(model, compile_(3)).wait() == 0
+    shelf.run("own", mib=2.5)
+    assert shelf.models() == ["old", "own", "recent"]
+    shelf.run("own", mib=1.5)
+    assert shelf.models() == ["own", "recent"]
+
+
+def test_a_short_disk_loses_compile_caches_before_any_model(shelf, monkeypatch):
+    home = shelf.put("other", 1, 1)
+    (home / "compiled").mkdir()
+    monkeypatch.setattr(keep_cache.Cache, "disk_is_short", lambda _: (home / "compiled").exists())
+    cache = keep_cache.Cache(shelf.path("own"), 0, FULL)
+    with cache.lock:
+        assert cache.prune() == ""
+    assert (home / "blob").exists()
+
+
+@pytest.mark.parametrize(("size", "kept"), [(1, True), (3, False)])
+def test_a_start_drops_a_compile_cache_that_has_grown_too_large(shelf, monkeypatch, size, kept):
+    assert shelf.start("own", compile_(size)).wait() == 0
+    monkeypatch.setattr(keep_cache, "MOST_COMPILED", 2 * MIB)
+    keep_cache.Cache(shelf.path("own"), 0, 0).lock.close()
+    assert (shelf.path("own") / "compiled").exists() == kept
+
+
+def test_a_crash_drops_the_compile_cache_unless_another_engine_uses_it(shelf):
+    home = shelf.put("own", 1, 1)
+    other = shelf.start("own", f"{compile_(1)}; {STAY}")
+    until(other, "started")
+    assert shelf.start("own", "exit 3").wait() == 3
+    other.terminate()  # a drain is no crash, whatever the exit code
+    assert other.wait() == 143
+    assert (home / "compiled").exists()
+    assert shelf.start("own", "exit 3").wait() == 3
+    assert sorted(each.name for each in home.iterdir()) == ["blob", "snapshots"]
+
+
+def test_what_a_stopped_download_left_goes_once_nobody_can_be_writing_it(shelf):
+    blobs = shelf.put("own", 1, 1) / "hub" / "models--org--own" / "blobs"
+    blobs.mkdir(parents=True)
+    writer = shelf.start("own", STAY)
+    until(writer, "started")
+    names = ["abc", "abc.0123abcd.incomplete", "abc.incomplete"]  # the last can be resumed
+    for name in names:
+        (blobs / name).touch()
+    shelf.run("own")
+    assert sorted(each.name for each in blobs.iterdir()) == names
+    writer.communicate("done\n")
+    shelf.run("own")
+    assert sorted(each.name for each in blobs.iterdir()) == ["abc", "abc.incomplete"]
 
 
 def test_the_engine_gets_sigterm_and_its_exit_code_is_kept(shelf):
