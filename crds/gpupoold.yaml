@@ -359,6 +359,29 @@ spec:
                 - rule: '!has(self.hostPath) || !has(self.claimName)'
                   message: cannot be set together with claimName
                   fieldPath: .hostPath
+              prefetch:
+                description: What is downloaded before the pool opens.
+                type: object
+                properties:
+                  enabled:
+                    description: 'Before the pool opens, pull images onto likely nodes, and with a cache,
+                      weights. Default: false.'
+                    type: boolean
+                  leadTime:
+                    description: 'How long before the pool opens that begins. Default: 30m.'
+                    type: string
+                    maxLength: 32
+                    pattern: "^(0|(([0-9]+\\.?[0-9]*|\\.[0-9]+)(ns|us|\xB5s|ms|s|m|h))+)$"
+                    x-kubernetes-validations:
+                    - rule: duration('2m') <= duration(self)
+                      message: must be at least 2m
+                    - rule: duration(self) <= duration('24h')
+                      message: must be at most 24h
+                  parallelism:
+                    description: 'The most nodes that download at once. Default: 4.'
+                    type: integer
+                    minimum: 1
+                    maximum: 64
               hfTokenSecretRef:
                 description: The Hugging Face token that borrowers download models with.
                 type: object
@@ -2739,6 +2762,25 @@ spec:
                       type: string
                     message:
                       description: What was done for it.
+                      type: string
+              warm:
+                description: What its nodes have, for an operator that restarts.
+                type: array
+                items:
+                  type: object
+                  required:
+                  - key
+                  - date
+                  - nodes
+                  properties:
+                    key:
+                      description: Which one, as in a borrower's annotation gpupoold.dev/warms.
+                      type: string
+                    date:
+                      description: When they were last known to have it.
+                      type: string
+                    nodes:
+                      description: The CRC-32 of each node's name.
                       type: string
               setAside:
                 description: The cluster's first 20 objects that are set aside.

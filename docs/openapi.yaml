@@ -181,8 +181,8 @@ components:
         totalReplicas:
           type: integer
           description: >-
-            Over all clusters. A staged rollout is complete once enabledReplicas reaches it.
-            Default: replicas.
+            Over all clusters. A staged rollout is complete once enabledReplicas reaches it,
+            and a cluster whose pools are closed prefetches for that many. Default: replicas.
         pool: {type: string}
         profile: {type: string, description: An InferenceProfile of the cluster's own.}
         qos: {type: string, enum: [low, medium, high, critical]}

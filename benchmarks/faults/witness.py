@@ -156,6 +156,8 @@ def _pod(pod: dict) -> Pod | None:
     owners = (o for o in meta.get("ownerReferences", ()) if o["kind"] == "GPUPool")
     owner = next((each for each in owners if each.get("controller")), None)
     labelled = labels.get(names.MANAGED_BY) == names.MANAGER
+    if owner and names.PREFETCH in meta.get("annotations", {}) and not record.gpus:
+        return None  # the checks count only GPUs
     if owner and labelled and meta["namespace"] == names.DEFAULT_NAMESPACE:
         pin, workload = meta["annotations"][names.NODE], labels[names.WORKLOAD_LABEL]
         return attrs.evolve(

@@ -1,6 +1,7 @@
 """A workload with every default applied, and the decision to start one replica of it."""
 
 from collections.abc import Mapping
+from enum import Enum, auto
 
 import attrs
 
@@ -55,6 +56,13 @@ class Size:
     memory_fraction: float | None = None  # of each device, for the engine
 
 
+class Fetch(Enum):
+    """What a pod that holds no GPU brings to its node ahead of a replica."""
+
+    IMAGE = auto()
+    WEIGHTS = auto()  # and the image
+
+
 @attrs.frozen
 class Start:
     name: str
@@ -63,5 +71,6 @@ class Start:
     node: str
     size: Size
     closes_at: float | None  # Unix time
+    fetch: Fetch | None = attrs.field(default=None, kw_only=True)  # if it is no replica
     priority_class: PriorityClass = attrs.Factory(lambda s: BY_QOS[s.workload.qos], takes_self=True)
     settings: BorrowerSettings = attrs.field(factory=BorrowerSettings, kw_only=True)

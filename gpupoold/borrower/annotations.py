@@ -23,6 +23,7 @@ def borrower_annotations(start: Start, planned: Borrower) -> dict[str, str]:
         names.REVISION: planned.revision,
         names.NODE: planned.node,
         names.RESOURCE: planned.resource,
+        names.WARMS: " ".join(planned.warms),
         names.GRACE: planned.grace,
         names.CLOSES_AT: planned.closes_at and format_time(planned.closes_at),
         names.MOVABLE: "true",

@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+from collections.abc import Sequence
 
 from gpupoold.api import Json
 from gpupoold.api.resources.pool import DEFAULT_CACHE_PATH, Cache
 from gpupoold.api.start import Start
 from gpupoold.borrower import scripts
 from gpupoold.borrower.parts import confined, mount
+from gpupoold.borrower.template import template_of
 from gpupoold.engines import Engine
 
 _CACHE = "/cache"
@@ -32,7 +34,9 @@ def cache_variables(start: Start) -> dict[str, str]:
 
 def compile_cache_variables(start: Start, engine: Engine) -> dict[str, str]:
     """Defaults, which the workload's own variables replace."""
-    theirs = {each.name for each in start.workload.spec.env or ()}
+    (template,) = template_of(start.workload, start.pool).get("spec", {}).get("containers", [{}])
+    theirs = {each["name"] for each in template.get("env", ())}
+    theirs |= {each.name for each in start.workload.spec.env or ()}
     if not start.pool.spec.cache.enabled or theirs & {"HOME", "XDG_CACHE_HOME"}:  # these move them
         return {}
     # A shared claim serves every kind of card, and not every compiler keys its output by card.
@@ -41,11 +45,15 @@ def compile_cache_variables(start: Start, engine: Engine) -> dict[str, str]:
     return {name: f"{root}/{folder}" for name, folder in engine.compile_caches.items()}
 
 
-def add_cache(spec: Json, cache: Cache, model: str, engine: Engine) -> None:
-    container = spec["containers"][0]
+def supervised(cache: Cache, model: str, command: Sequence[str]) -> list[str]:
     floor = _CLAIM_FLOOR if cache.claim_name else _NODE_FLOOR
     limits = (f"{_CACHE}/{cache_directory(model)}", str(cache.capacity or 0), str(floor))
-    container["command"] = scripts.command("keep_cache", *limits, *engine.command)
+    return scripts.command("keep_cache", *limits, *command)
+
+
+def add_cache(spec: Json, cache: Cache, model: str, engine: Engine) -> None:
+    container = spec["containers"][0]
+    container["command"] = supervised(cache, model, engine.command)
     if cache.claim_name:
         mount(spec, "cache", _CACHE, {"persistentVolumeClaim": {"claimName": cache.claim_name}})
         spec["securityContext"] |= {"fsGroup": 0, "fsGroupChangePolicy": "OnRootMismatch"}

@@ -7,8 +7,8 @@ from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start
 from gpupoold.borrower import scripts
 from gpupoold.borrower.arguments import engine_arguments
-from gpupoold.borrower.custom import custom_command, custom_lifecycle, custom_variables
 from gpupoold.borrower.cache import cache_variables, compile_cache_variables
+from gpupoold.borrower.custom import custom_command, custom_lifecycle, custom_variables
 from gpupoold.borrower.parts import confined, literal, quantity
 from gpupoold.engines import Engine
 

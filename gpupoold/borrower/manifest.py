@@ -5,13 +5,14 @@ import math
 import attrs
 
 from gpupoold.api import Json, names
-from gpupoold.api.start import Start
+from gpupoold.api.start import Fetch, Start
 from gpupoold.borrower.annotations import borrower_annotations
 from gpupoold.borrower.cache import add_cache
 from gpupoold.borrower.container import engine_container
 from gpupoold.borrower.custom import without_cache
 from gpupoold.borrower.network import add_network_settings
 from gpupoold.borrower.parts import mount
+from gpupoold.borrower.prefetch import make_prefetch, only_pull
 from gpupoold.borrower.record import as_borrower, own_shape
 from gpupoold.borrower.template import apply_template
 from gpupoold.engines.choice import engine_of
@@ -54,7 +55,7 @@ def borrower_manifest(start: Start, now: float) -> Json:
     if planned.gpus > 1:
         mount(spec, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
     if cache.enabled:
-        add_cache(spec, cache, planned.model, engine)
+        add_cache(spec, cache, start.workload.model, engine)
     owner = {"apiVersion": names.POOL_API, "kind": "GPUPool", "name": planned.pool}
     pod: Json = {
         "apiVersion": "v1",
@@ -68,6 +69,10 @@ def borrower_manifest(start: Start, now: float) -> Json:
         },
         "spec": spec,
     }
+    if start.fetch:
+        make_prefetch(pod, start)
     pod = apply_template(pod, start.workload, start.pool)
     add_network_settings(pod["spec"], start.settings)  # it keeps whatever a template has set
+    if start.fetch is Fetch.IMAGE:
+        only_pull(pod)
     return pod

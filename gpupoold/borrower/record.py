@@ -7,7 +7,9 @@ from gpupoold.api import names
 from gpupoold.api.records import Borrower, RuntimeClass, Shape
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Start, Workload
+from gpupoold.borrower.prefetch import as_prefetch
 from gpupoold.borrower.template import shape_with_template
+from gpupoold.borrower.warmth import cache_key, image_key
 from gpupoold.engines.choice import engine_of
 
 # For each card. The clouds' smallest GPU machines have this much to spare.
@@ -41,7 +43,7 @@ def own_shape(workload: Workload, pool: GPUPool, gpus: int) -> Shape:
 def as_borrower(start: Start, wall: float) -> Borrower:
     """The ledger holds this until the watch shows the pod."""
     workload, pool = start.workload, start.pool
-    return Borrower(
+    replica = Borrower(
         name=start.name,
         uid="",
         pool=pool.name,
@@ -50,6 +52,7 @@ def as_borrower(start: Start, wall: float) -> Borrower:
         model=workload.model,
         served_names=workload.served_names,
         revision=workload.revision,
+        warms=tuple(filter(None, (image_key(workload, start.size), cache_key(workload, pool)))),
         priority=start.priority_class.value,
         node=start.node,
         resource=pool.spec.resource_name,
@@ -60,3 +63,4 @@ def as_borrower(start: Start, wall: float) -> Borrower:
         traits=engine_of(workload.spec).traits,
         movable=True,
     )
+    return as_prefetch(replica, start.fetch) if start.fetch else replica

@@ -94,7 +94,7 @@ def _subjects(observer: Observer, settings: OperatorSettings) -> _Subjects:
     for name, info in view.ledger.nodes.items():
         if info.node:
             subjects["node", name] = partial(explain_node, view, info.node)
-    running = {borrower.workload for borrower in view.ledger.borrowers()}
+    running = {borrower.workload for borrower in view.ledger.borrowers() if borrower.workload}
     for name in running.union(view.resources.served(InferenceWorkload)):
         subjects["workload", name] = partial(explain_workload, view, name)
     core, informers = observer.core, observer.informers

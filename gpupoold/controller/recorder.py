@@ -21,13 +21,18 @@ log = structlog.get_logger(__name__)
 
 _BACKLOG = 5000  # Events past this are only logged
 _BURST, _INTERVAL = 20, 60.0  # of Events that could go on for ever: so many, then one so often
-# What the log calls each Event but a drain. All but the first are warnings.
+# What the log calls each Event but a drain. All but the routine ones are warnings.
 _LOGGED_AS = {
     "Lent": "lend",
+    "Prefetching": "prefetch",
+    "Prefetched": "prefetched",
+    "PrefetchStopped": "prefetch stopped",
     "FailedCreate": "lend refused",
     "ForceDeleted": "force-delete",
     "DrainStuck": "drain stuck",
+    "PrefetchFailed": "prefetch failed",
 }
+_ROUTINE = "drain", "lend", "prefetch", "prefetched", "prefetch stopped"
 
 
 class RateLimit:
@@ -60,13 +65,13 @@ class Recorder:
             return
         reason = cause.why.drain or cause.why.reason
         verb = _LOGGED_AS.get(reason, "drain")
-        warning = verb not in ("lend", "drain") or reason is DrainReason.UNHEALTHY
+        warning = verb not in _ROUTINE or reason is DrainReason.UNHEALTHY
         (log.warning if warning else log.info)(
             f"would {verb}" if self._writer.dry_run else verb,
             reason=reason,
             borrower=borrower.name,
             pool=borrower.pool,
-            workload=borrower.workload,
+            workload=borrower.workload or borrower.prefetches,
             node=borrower.node,
             gpus=borrower.gpus,
             detail=str(cause),

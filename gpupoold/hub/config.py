@@ -55,7 +55,8 @@ class HubWorkload:
             del entry["model"]
         if 0 < replicas < (autoscaling := self.spec.get("autoscaling", {})).get("minReplicas", 0):
             entry["autoscaling"] = {**autoscaling, "minReplicas": replicas}
-        if "rollout" in entry or "profile" in entry:
+        # A staged rollout needs it, and so does a cluster that prefetches while it has no share.
+        if "rollout" in entry or "profile" in entry or not replicas:
             entry["totalReplicas"] = self.replicas
         return entry
 

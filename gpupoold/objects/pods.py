@@ -107,12 +107,13 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
     container = _engine(pod.spec.containers)
     ports = [p.container_port for p in container.ports if p.name == "http"] if container else []
     grace, asked = pod.spec.termination_grace_period_seconds, meta.annotations.get(names.GRACE, "")
+    workload = meta.labels[names.WORKLOAD_LABEL] if _is_labelled(meta) else ""
     return Borrower(
         name=meta.name,
         uid=meta.uid,
         pool=pool.name,
         pool_uid=pool.uid,
-        workload=meta.labels[names.WORKLOAD_LABEL] if _is_labelled(meta) else "",
+        workload=workload,
         model=read_model(meta.annotations),
         served_names=read_served_names(meta.annotations),
         revision=meta.annotations.get(names.REVISION, ""),
@@ -125,6 +126,8 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         asked_grace=int(asked) if asked.isdecimal() and len(asked) < 19 else grace,
         closes_at=_unix_time(meta.annotations.get(names.CLOSES_AT, "")),
         movable=names.MOVABLE in meta.annotations,
+        warms=tuple(meta.annotations.get(names.WARMS, "")[:64].split()),
+        prefetches="" if workload else meta.annotations.get(names.PREFETCH, "")[:253],
         bound=bool(pod.spec.node_name),
         address=str(Address(status.pod_ip, ports[0])) if status.pod_ip and ports else "",
         ready=serves and not failed,
@@ -132,6 +135,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         if ready.status == "True"
         else None,
         failed=failed,
+        succeeded=status.phase == "Succeeded",
         error=(scheduled.message if unschedulable else error)[:_MAX_ERROR],
         unschedulable=unschedulable,
         traits=read_traits(meta.annotations),

@@ -22,11 +22,13 @@ from gpupoold.api.start import Start
 from gpupoold.borrower.record import as_borrower
 from gpupoold.policy.actions import Action, Create, Delete, Event, SetStatus, TenantBound
 from gpupoold.policy.drains import DrainRequest, Drains
+from gpupoold.policy.fit.protected import Protected
 from gpupoold.policy.lending.autoscale import Load
 from gpupoold.policy.lending.availability import (
     Availability,
     Secrets,
     availability_of_pools,
+    doubt_about,
     lead_time,
 )
 from gpupoold.policy.lending.desired import Desired, SyncState
@@ -37,6 +39,7 @@ from gpupoold.policy.lending.resume import resume_cooldowns, resume_flaps, resum
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.observed import Observed, Record
+from gpupoold.policy.prefetch.prefetcher import Prefetcher
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.reclaimer import Reclaimer
 from gpupoold.policy.report.overlap import Losses
@@ -65,6 +68,7 @@ class Leadership:
     reclaimer: Reclaimer
     drains: Drains
     desired: Desired
+    prefetcher: Prefetcher
     sync: SyncState | None = None
     secrets: Secrets = attrs.Factory(dict)
     availability: Mapping[str, Availability] = attrs.Factory(dict)
@@ -76,6 +80,8 @@ class Leadership:
 
 
 class Core:
+    prefetches = True
+
     def __init__(self, namespace: str, settings: OperatorSettings) -> None:
         self.observed = Observed(namespace, settings.nodes)
         self.ledger = self.observed.ledger
@@ -97,7 +103,8 @@ class Core:
     def _new_leadership(self) -> Leadership:
         observed = self.observed
         reclaimer = Reclaimer(observed, self._settings.reclaim)
-        return Leadership(reclaimer, Drains(observed), Desired(observed))
+        prefetcher = Prefetcher(observed.runtime_classes)
+        return Leadership(reclaimer, Drains(observed), Desired(observed), prefetcher)
 
     # Observations.
 
@@ -270,15 +277,19 @@ class Core:
             self.catch_up(now)
             resume_cooldowns(self.observed, now)
             resume_startups(self.observed, now)
+            pools = self.observed.resources.served(GPUPool).values()
+            self.observed.health.warm.resume(pools, self.ledger.nodes, wall)
         snapshot = self.view(now, wall)
+        yield self._end_prefetches(snapshot)
         over_limits, deadline = enforce_limits(snapshot)
         yield self._drain(over_limits, now)
         self.catch_up(now)
-        plan = Plan(snapshot, lead.reclaimer.protected(), suffixes)
+        plan = Plan(snapshot, protected := lead.reclaimer.protected(), suffixes)
         for start in plan.starts:
             self.ledger.put_borrower(as_borrower(start, wall))
             yield [Create(start)]
         yield self._drain([*plan.drains.values()], now)
+        yield self._start_prefetches(snapshot, protected, suffixes)
         self.catch_up(now)
         lead.desired.stable |= plan.rolled_out
         self.observed.health.review(plan.recovered, wall)
@@ -290,17 +301,41 @@ class Core:
         if lead.sync and not lead.sync.tried:  # a restart is no failed sync, so status stands
             yield [SetStatus({})]
         else:
-            snapshot = attrs.evolve(snapshot, unplaced=plan.unplaced)
-            progress = progress_of_workloads(snapshot)
-            pools, workloads = (
-                pool_statuses(snapshot, progress),
-                workload_statuses(snapshot, progress),
+            snapshot = attrs.evolve(
+                snapshot, unplaced=plan.unplaced, prefetch=lead.prefetcher.states
             )
-            yield [SetStatus({**pools, **workloads}, progress)]
+            progress = progress_of_workloads(snapshot)
+            statuses = pool_statuses(snapshot, progress) | workload_statuses(snapshot, progress)
+            yield [SetStatus(statuses, progress)]
+
+    def _end_prefetches(self, snapshot: Snapshot) -> list[Action]:
+        lead, actions = self.leadership, list[Action]()
+        with snapshot.set_aside.guard("prefetch", "end", "the pods that prefetch"):
+            doubts = {
+                name: doubt_about(pool.record, self.observed, lead.sync, lead.secrets)
+                for name, pool in snapshot.pools.items()
+            }
+            for pod, cause in lead.prefetcher.review(snapshot, doubts) if self.prefetches else ():
+                actions += [*self._drain([Drain(pod, None)], snapshot.now), Event(pod, cause)]
+        return actions
+
+    def _start_prefetches(
+        self, snapshot: Snapshot, protected: Protected, suffixes: Iterator[str]
+    ) -> list[Action]:
+        actions = list[Action]()
+        with snapshot.set_aside.guard("prefetch", "start", "the next prefetch"):
+            for start in self.leadership.prefetcher.starts(snapshot, protected, suffixes):
+                self.ledger.put_borrower(as_borrower(start, snapshot.wall))
+                actions.append(Create(start))
+        return actions
 
     def _drain(self, drains: list[Drain], now: float) -> list[Action]:
         for drain in drains:
-            if drain.cause and drain.reason is DrainReason.UNHEALTHY:
+            if not (drain.cause and drain.reason is DrainReason.UNHEALTHY):
+                continue
+            if drain.borrower.prefetches:
+                self.leadership.prefetcher.failed(drain.borrower, drain.cause)
+            else:
                 self.observed.health.record_failure(drain.borrower, drain.cause, now)
         return self.leadership.drains.begin(drains, now)
 
@@ -317,11 +352,12 @@ class Core:
         """Whether nothing since the plan has taken the start's room or put it past a limit."""
         pool = self.observed.resources.pool(start.pool.uid)
         availability = self.leadership.availability.get(start.pool.name)
-        lead = lead_time(start.pool.spec.preemption.grace_period, 0)
+        lead = 0 if start.fetch else lead_time(start.pool.spec.preemption.grace_period, 0)
+        is_open = bool(availability and not availability.blocked)
         return (
-            start.name in self.ledger.live
+            self.ledger.is_staying(start.name)
             and bool(pool and same_but_for_status(pool, start.pool))
-            and bool(availability and not availability.blocked)
+            and (self.leadership.prefetcher.may_create(start) if start.fetch else is_open)
             and (start.closes_at is None or wall < start.closes_at - lead)
             and not self.observed.watches.stale
             and all(self.ledger.nodes[start.node].spare[r] >= 0 for r in start.size.shape.requests)
@@ -329,18 +365,28 @@ class Core:
 
     def created(self, start: Start, wall: float) -> list[Action]:
         pod = as_borrower(start, wall)
+        if pod.prefetches:
+            return [Event(pod, Why.PREFETCH_BEGUN(pod.prefetches))]
         return [Event(pod, Why.LENT(pod.gpus, pod.resource, pod.model))]
 
     def create_refused(self, start: Start, error: str, now: float, wall: float) -> list[Action]:
         pod, cause = as_borrower(start, wall), _refusal(start, error)
-        self.observed.health.record_failure(pod, cause, now)
+        if pod.prefetches:
+            cause = self.leadership.prefetcher.failed(pod, cause)
+        else:
+            self.observed.health.record_failure(pod, cause, now)
         return [Event(pod, cause), *self.not_created(start.name)]
 
     def create_failed(self, start: Start, error: str, wall: float) -> None:
         """The server gave no verdict. The start still counts, since its pod may exist."""
-        if self.ledger.is_unseen(start.name):
-            self.observed.health.record_error(as_borrower(start, wall), Why.CREATE_FAILED(error))
-            self._replan()
+        if not self.ledger.is_unseen(start.name):
+            return
+        pod, cause = as_borrower(start, wall), Why.CREATE_FAILED(error)
+        if pod.prefetches:
+            self.leadership.prefetcher.failed(pod, cause)
+        else:
+            self.observed.health.record_error(pod, cause)
+        self._replan()
 
     def not_created(self, name: str) -> list[Action]:
         """Call this only when sure: until then, a start counts towards the limits."""

@@ -62,7 +62,8 @@ class Drains:
             return [_delete(drain)] if progress.accepted is None else []
         actions = _accepted(drain, progress, now)
         if gone:
-            actions += [*_forced(drain, progress), DrainEnded(now - progress.began)]
+            actions += _forced(drain, progress)
+            actions += [] if drain.borrower.prefetches else [DrainEnded(now - progress.began)]
             actions += self.forget(name)
         return actions
 
@@ -113,7 +114,8 @@ class Drains:
             why = Why.STUCK_AFTER_FORCE if progress.forced else Why.STUCK_UNFORCED
             return [Event(borrower, why())]
         # Lending is blocked first, since the watch may show the GPUs free before the reply comes.
-        self._ledger.rest(borrower.node, now + REST)
+        if not borrower.prefetches:
+            self._ledger.rest(borrower.node, now + REST)
         progress.request, progress.forcing = DrainRequest.FORCE_DELETE, True
         return []
 

@@ -32,6 +32,7 @@ from gpupoold.policy.state.resources import CustomResources
 from gpupoold.policy.state.sampling import Sampling
 from gpupoold.policy.state.set_aside import Note, SetAside
 from gpupoold.policy.state.startups import Startups
+from gpupoold.policy.state.warm import has_fetched
 from gpupoold.policy.state.watches import Watches
 from gpupoold.policy.state.yielded import Yielded
 
@@ -50,7 +51,7 @@ Record = (
 )
 _Pod = Tenant | Borrower | None
 _STORAGE_OUTAGE = 10.0  # seconds after which a claim that was unbound may be bound by now
-_PLACE = "workload", "node", "pool_uid"
+_PLACE = "workload", "node", "pool_uid", "prefetches"
 
 
 class Observed:
@@ -141,6 +142,8 @@ class Observed:
         self.ledger.node_changed(old, new)
         if new:
             self.flaps.node_changed(old, new, now)
+            if new.pressure == "DiskPressure":
+                self.health.warm.forget_images(new.name)
         elif old:
             self.health.forget_node(old.name)
             self.yielded.forget(old.name)
@@ -173,12 +176,17 @@ class Observed:
             self.startups.forget_borrower(old.name)
             info, drain = self.ledger.nodes[known.node], self.ledger.drop_borrower(old.name)
             # A standby is not told what a drain is for.
-            if drain and info.node and drain.reason in (DrainReason.TENANT_RECLAIM, None):
+            reclaimed = drain and drain.reason in (DrainReason.TENANT_RECLAIM, None)
+            if reclaimed and info.node and not known.prefetches:
                 self.yielded.borrower_left(info, known)
             return drain
         return None
 
     def _borrower_seen(self, old: Borrower | None, new: Borrower, now: float) -> None:
+        if new.prefetches:  # it says nothing about its workload's health, or its node's GPUs
+            if has_fetched(new) and not new.deleting:
+                self.health.warm.add(new)
+            return
         if not old:
             self.yielded.borrower_came(new.node)
         if new.failed and (info := self.ledger.nodes.get(new.node)) and info.node:
@@ -241,7 +249,7 @@ class Observed:
         if not known or known.uid not in ("", seen.uid):
             return seen
         parts = altered(known, seen, self.ledger.nodes[known.node].spare)
-        if parts and seen.name in self.ledger.live:
+        if parts and self.ledger.is_staying(seen.name):
             cause = Why.ALTERED(" and ".join(parts), known.shape.namespace)
             self.altered.append(Drain(known, cause))
         # Until it is gone, it counts for the workload and on the node that it was meant for.

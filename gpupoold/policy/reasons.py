@@ -114,6 +114,19 @@ class Why(Enum):
     STUCK_AFTER_FORCE = "still there after a forced delete", None, "DrainStuck"
     STUCK_UNFORCED = "still there after its grace period; forceDelete is false", None, "DrainStuck"
 
+    # What became of a pod that prefetches, and how its pool is doing.
+    PREFETCH_BEGUN = "for workload {}", None, "Prefetching"
+    PREFETCHED = "{} of workload {}", None, "Prefetched"
+    PREFETCH_STOPPED = "{}", None, "PrefetchStopped"
+    PREFETCH_FAILED = "cannot get {} of workload {} onto {}: {}", None, "PrefetchFailed"
+    PREFETCH_DISABLED = "spec.prefetch.enabled is not true"
+    PREFETCH_NOT_DUE = "a prefetch begins {} before the pool opens"
+    PREFETCH_OVER = "the pool is about to open"
+    PREFETCH_UNDER_WAY = "{} of {} likely nodes are warm so far"
+    PREFETCH_DONE = "{} of {} likely nodes are warm"
+    REPLICA_REFUSED = "a replica of workload {} was refused, and may need the quota"
+    NODE_UNWELL = "it has had a fault ({})"
+
     # Why a node is skipped.
     OPTED_OUT = "{} {}={}"
     SCALING_DOWN = "{} is removing it"

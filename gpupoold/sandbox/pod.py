@@ -159,6 +159,11 @@ class SimulatedPod:
             process = tasks.create_task(container.run())
             if self.behaviour is Behaviour.CRASHES:
                 container.exit(1, _OUT_OF_MEMORY)
+            elif (
+                self.behaviour is Behaviour.NORMAL
+                and names.PREFETCH in self._pod.metadata.annotations
+            ):
+                container.exit(0)  # there is nothing to download
             if self.alive:
                 await self.set_ready(self.behaviour is not Behaviour.NEVER_READY)
             await asyncio.wait([process])  # unlike awaiting it, leaves it running if we end

@@ -222,12 +222,15 @@ class Borrower:
     # Each name that clients ask for, and the engine's for it.
     served_names: Mapping[str, str] = attrs.field(eq=_items)
     movable: bool = False  # it may be replaced so that its workload spans two nodes
+    warms: tuple[str, ...] = ()  # keys for what it leaves on its node, its image's first
+    prefetches: str = ""  # the workload that it prepares its node for, if it is no replica
     bound: bool = False
     address: str = ""  # HOST:PORT of the engine, once the pod has an IP
     traits: EngineTraits = EngineTraits()
     ready: bool = False
     ready_since: float | None = None  # Unix time
     failed: bool = False  # it has ended, or keeps crashing
+    succeeded: bool = False  # it has ended, and with no error
     error: str = ""  # the kubelet's or the engine's last error
     unschedulable: bool = False
     scheduler: str = "default-scheduler"

@@ -165,6 +165,23 @@ class Cache:
 
 
 @attrs.frozen
+class Prefetch:
+    enabled: Annotated[
+        bool,
+        "Before the pool opens, pull images onto likely nodes, and with a cache, weights. "
+        "Default: false.",
+    ] = False
+    lead_time: Annotated[
+        Duration,
+        "How long before the pool opens that begins. Default: 30m.",
+        Field(minimum="2m", maximum="24h"),
+    ] = 1800
+    parallelism: Annotated[
+        int, "The most nodes that download at once. Default: 4.", Field(minimum=1, maximum=64)
+    ] = 4
+
+
+@attrs.frozen
 class SecretRef:
     name: Annotated[ObjectName, "A Secret in the pool's namespace."]
     key: Annotated[
@@ -220,6 +237,7 @@ class PoolSpec:
     schedule: Annotated[Schedule, "When GPUs may be lent."] = attrs.Factory(Schedule)
     preemption: Annotated[Preemption, "How GPUs are given back."] = Preemption()
     cache: Annotated[Cache, "Where model weights outlive a borrower."] = Cache()
+    prefetch: Annotated[Prefetch, "What is downloaded before the pool opens."] = Prefetch()
     hf_token_secret_ref: Annotated[
         SecretRef | None, "The Hugging Face token that borrowers download models with."
     ] = None

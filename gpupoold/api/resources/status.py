@@ -42,6 +42,15 @@ class ObjectNote:
 
 
 @attrs.frozen
+class WarmNodes:
+    """The nodes that have one image or model."""
+
+    key: Annotated[str, "Which one, as in a borrower's annotation gpupoold.dev/warms."]
+    date: Annotated[str, "When they were last known to have it."]
+    nodes: Annotated[str, "The CRC-32 of each node's name."]
+
+
+@attrs.frozen
 class PoolStatus:
     observed_generation: Annotated[int, "The generation that this describes."]
     phase: Annotated[str, "Active, Draining, Inactive or Invalid."]
@@ -66,6 +75,9 @@ class PoolStatus:
         tuple[NodeNote, ...], "The first 50 nodes with idle GPUs that are not lent."
     ] = ()
     tenants: Annotated[tuple[TenantNote, ...], "The first 20 tenants that wait for its GPUs."] = ()
+    warm: Annotated[
+        tuple[WarmNodes, ...] | None, "What its nodes have, for an operator that restarts."
+    ] = None
     set_aside: Annotated[
         tuple[ObjectNote, ...] | None, "The cluster's first 20 objects that are set aside."
     ] = None

@@ -1,6 +1,7 @@
 """Programs that run inside a borrower, passed to the engine image's `python3 -c`.
 
-They use only the standard library, and nothing newer than Python 3.10.
+They use only the standard library, and nothing newer than Python 3.10. `fetch_weights` alone
+loads a package of the image.
 """
 
 from functools import cache

@@ -38,6 +38,8 @@ _PASSED = 15.0  # seconds after which they are the answer
 class DryRunCore(Core):
     """Does for imaginary borrowers what kube-scheduler would, if it could see them."""
 
+    prefetches = False  # an imaginary pod would warm nothing
+
     def __init__(self, namespace: str, settings: OperatorSettings) -> None:
         super().__init__(namespace, settings)
         self.ahead = 0.0  # seconds by which its wall clock is ahead of the real one

@@ -59,7 +59,7 @@ def availability_of_pools(
     for name, pool in observed.inventory.pools.items():
         grace = max([pool.spec.preemption.grace_period, *graces[name]])
         lead = lead_time(grace, len(graces[name]) + leaving[name])
-        doubt = _doubt(pool.record, observed, sync, secrets)
+        doubt = doubt_about(pool.record, observed, sync, secrets)
         found[name] = _UNJUDGED
         with observed.set_aside.guard("pool", name, f"pool {name}"):
             found[name] = _availability(pool.record, wall, lead, last.get(name), doubt)
@@ -75,7 +75,7 @@ def paused(pool: GPUPool, wall: float) -> Cause | None:
     return Why.PAUSED(pause.source, quoting=pause.problem)
 
 
-def _doubt(
+def doubt_about(
     pool: GPUPool, observed: Observed, sync: SyncState | None, secrets: Secrets
 ) -> Cause | None:
     """What keeps a pool from lending although its spec allows it."""

@@ -192,7 +192,6 @@ class Placer:
 
     def _best_first(self, workload: Workload, after_drains: bool) -> Iterator[Candidate]:
         health = self._snapshot.health
-        warm = health.warm.get(workload.model, set())
         streams = []
         for pool in self._open_pools(workload):
             later = after_drains and (pool.gpus.draining or pool.in_doubt)
@@ -201,7 +200,7 @@ class Placer:
             for nodes in self._by_hardware(pool):
                 if isinstance(size := self._size(workload, pool, nodes[0]), Size):
                     streams.append(_ranked(pool, nodes, size, cold=True))
-                    if warm and pool.spec.cache.enabled and not pool.spec.cache.claim_name:
+                    if warm := health.warm.preferred(workload, pool.record, size):
                         cached = [node for node in nodes if node.name in warm]
                         streams.append(_ranked(pool, cached, size, cold=False))
         candidates = (each for _, each in heapq.merge(*streams, key=lambda ranked: ranked[0]))

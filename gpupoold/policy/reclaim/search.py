@@ -77,7 +77,7 @@ def _find_room(
     if (room := search.run(())) or not drains:
         return room
     local = (each for info in nodes.values() for each in info.live.values())
-    room = search.run(in_victim_order(list(local) if only or avoid else ledger.live.values()))
+    room = search.run(in_victim_order(list(local) if only or avoid else ledger.drainable()))
     if not room or len(room.victims) > _MAX_RETRIES or len(demand.pod_sets) == 1:
         return room
     # One pod set may have taken free room that would have saved another its victim.

@@ -73,7 +73,9 @@ class Tries:
 
     def _is_pointless(self, tenant: WaitingTenant) -> bool:
         demand = tenant.demand
-        if not self._ledger.live or self._tenants.turns.is_blocked(demand):
+        if not (self._ledger.live or self._ledger.prefetching):
+            return True
+        if self._tenants.turns.is_blocked(demand):
             return True
         # A topology spread constraint can make it wait for a sibling whose room is not free yet.
         spread = any(each.shape.spread for each in demand.pod_sets)

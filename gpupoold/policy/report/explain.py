@@ -151,6 +151,8 @@ def _borrowers(borrowers: Iterable[Borrower]) -> list[Json]:
 def _state(borrower: Borrower) -> str:
     if borrower.deleting:
         return "Draining"
+    if borrower.prefetches and not borrower.error:
+        return "Prefetching"
     if borrower.failed:
         return "Failed"
     if not borrower.bound:

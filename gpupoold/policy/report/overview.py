@@ -32,7 +32,7 @@ def pool_facts(pool: PoolInventory) -> Json:
         "lent": held(states),
         "pending": states["pending"],
         "limit": max(0, min(pool.cap, usable)),
-        "workloads": sum(each.pool_uid == record.uid for each in borrowers),
+        "workloads": sum(b.pool_uid == record.uid and not b.prefetches for b in borrowers),
         "connection": record.status.get("connection"),
         "nextScheduleChange": record.status.get("nextScheduleChange"),
         "message": stored_message(record, "Lending") or record.problem or "no status yet",
@@ -58,5 +58,6 @@ def node_facts(pool: PoolInventory, node: PoolNode) -> Json:
             gpus["free"] -= part
             gpus[state] += part
             note = stored["message"]
-    served = sorted({each.workload for each in node.info.live.values() if each.pool == pool.name})
+    replicas = (each for each in node.info.live.values() if not each.prefetches)
+    served = sorted({each.workload for each in replicas if each.pool == pool.name})
     return {"name": node.name, "pool": pool.name, "gpus": gpus, "workloads": served, "note": note}

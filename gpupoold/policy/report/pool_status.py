@@ -17,6 +17,7 @@ from gpupoold.policy.report.overlap import lost_nodes
 from gpupoold.policy.report.preemption_safe import preemption_safe
 from gpupoold.policy.report.progress import EXPECTED, stalled_among
 from gpupoold.policy.report.tenants import PUT_OFF, describe_wait
+from gpupoold.policy.report.warm import prefetch_condition, warm_nodes
 from gpupoold.policy.state.errors import ReplicaError
 from gpupoold.policy.state.pool_inventory import PoolInventory, PoolNode
 from gpupoold.settings.units import format_time
@@ -84,6 +85,7 @@ def _status(
         awaiting_sync_since=_time(sync.waiting_since) if sync else None,
         nodes=tuple(_node_notes(pool)),
         tenants=tuple(TenantNote(each.demand.name, describe_wait(each)) for each in first),
+        warm=warm_nodes(snapshot, pool),
         set_aside=tuple(ObjectNote(each.name, str(each.cause)) for each in set_aside) or None,
         conditions=(
             _ready(snapshot, pool),
@@ -91,6 +93,7 @@ def _status(
             _nodes_owned(pool),
             _tenants_visible(snapshot),
             preemption_safe(snapshot, pool),
+            *prefetch_condition(snapshot, pool),
             *_sync_conditions(snapshot),
             *_pause_condition(pool.record, snapshot.wall),
         ),

@@ -77,7 +77,7 @@ def sync_report(
             running[borrower.pool].append(_borrower(borrower))
     drains = {n: d for n, d in snapshot.ledger.drains.items() if d.borrower.pool in snapshot.pools}
     for drain in (*drains.values(), *(d for d in unreported if d.borrower.name not in drains)):
-        if drain.reason:
+        if drain.reason and not drain.borrower.prefetches:
             draining[drain.borrower.pool].append(_borrower(drain.borrower, drain.reason))
     offers, pools, allowed = [], [], NodeFilter(snapshot.ledger)
     for name, pool in snapshot.pools.items():

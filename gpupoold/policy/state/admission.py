@@ -23,7 +23,7 @@ def altered(known: Borrower, seen: Borrower, spare: Resources) -> list[str]:
             "priority": seen.priority > QoS.CRITICAL.priority
             or seen.priority > known.priority == LOWEST.value,
             # A sidecar is welcome if it fits.
-            "requests": seen.shape.requests.get(known.resource) != known.gpus
+            "requests": seen.shape.requests.get(known.resource, 0) != known.gpus
             or any(more > max(spare.get(name, 0), 0) for name, more in grown),
         }
     return [part for part, changed in differs.items() if changed]

@@ -9,6 +9,7 @@ from gpupoold.api.start import Start, Workload
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.errors import ReplicaError, unbound_because
 from gpupoold.policy.state.quotas import Overrun, Quotas, read_overrun
+from gpupoold.policy.state.warm import Warm
 from gpupoold.settings.units import format_duration
 
 _UNREADY_SECONDS = 30.0  # for a borrower that has been ready: long enough to ride out a stall
@@ -59,9 +60,9 @@ class _Key(NamedTuple):
 class Health:
     def __init__(self) -> None:
         self.errors: dict[str, ReplicaError] = {}  # the last of each workload, until it is past
-        self.warm: dict[str, set[str]] = {}  # nodes where each model has run, so may be cached
         self.quotas = Quotas()
         self.moved: dict[str, float] = {}  # when each workload last began a move to a second node
+        self.warm = Warm()
         self._unready: dict[str, tuple[float, bool]] = {}  # since when, and was it ready before
         self._failures: dict[_Key, Failures] = {}  # until a replica becomes ready
         self._refusals: dict[_Key, Failures] = {}  # until a pod is admitted
@@ -88,7 +89,7 @@ class Health:
             del self.errors[pod.workload]
 
     def _became_ready(self, pod: Borrower) -> None:
-        self.warm.setdefault(pod.model, set()).add(pod.node)
+        self.warm.add(pod)
         for node in ("", pod.node):
             self._failures.pop(_Key(pod.workload, pod.revision, node), None)
         error = self.errors.get(pod.workload)
@@ -183,17 +184,15 @@ class Health:
         self._unready.pop(name, None)
 
     def forget_node(self, node: str) -> None:
-        for nodes in self.warm.values():
-            nodes.discard(node)
+        self.warm.forget_node(node)
         self._forget(lambda key, each: key.node == node)
 
     def keep_only(self, workloads: set[str], in_use: Collection[Workload | Borrower]) -> None:
-        """Forgets all other workloads, and the models and revisions that are not in use."""
-        models, revisions = {each.model for each in in_use}, {each.revision for each in in_use}
+        """Forgets all other workloads, and the revisions that are not in use."""
+        revisions = {each.revision for each in in_use}
         self.errors = {name: each for name, each in self.errors.items() if name in workloads}
         self.moved = {name: each for name, each in self.moved.items() if name in workloads}
         self.quotas.keep_only(workloads, revisions)
-        self.warm = {model: each for model, each in self.warm.items() if model in models}
         self._forget(
             lambda key, each: key.workload not in workloads or key.revision not in revisions
         )

@@ -115,6 +115,7 @@ class Ledger:
     def __init__(self) -> None:
         self.nodes: dict[str, NodeInfo] = {}
         self.live: dict[str, Borrower] = {}  # oldest first; those not yet created included
+        self.prefetching: dict[str, Borrower] = {}  # live too, as their nodes show, but no replicas
         self.drains: dict[str, Drain] = {}
         self.anti_affinity: dict[PodTerm, Counter[str]] = {}  # of tenants, with their nodes
         self.reserved_apart: dict[str, Placement] = {}  # hard reservations with an anti-affinity
@@ -139,15 +140,22 @@ class Ledger:
 
     def borrower(self, name: str) -> Borrower | None:
         drain = self.drains.get(name)
-        return drain.borrower if drain else self.live.get(name)
+        return drain.borrower if drain else self.live.get(name) or self.prefetching.get(name)
 
     def is_unseen(self, name: str) -> bool:
         """Whether this is a start whose pod the watch has not shown."""
         borrower = self.borrower(name)
         return borrower is not None and not borrower.uid
 
+    def is_staying(self, name: str) -> bool:
+        return name in self.live or name in self.prefetching
+
+    def drainable(self) -> list[Borrower]:
+        """All that could make room for a tenant."""
+        return [*self.live.values(), *self.prefetching.values()]
+
     def borrowers(self) -> Iterator[Borrower]:
-        yield from self.live.values()
+        yield from self.drainable()
         yield from (drain.borrower for drain in self.drains.values())
 
     def node_changed(self, old: Node | None, new: Node | None) -> None:
@@ -217,7 +225,11 @@ class Ledger:
             self._count_borrower(old, -1)
         if drain := self.drains.get(borrower.name):
             self.drains[borrower.name] = attrs.evolve(drain, borrower=borrower)
+        elif borrower.prefetches:
+            self.live.pop(borrower.name, None)  # its labels and annotations can be edited
+            self.prefetching[borrower.name] = borrower
         else:
+            self.prefetching.pop(borrower.name, None)
             self.live[borrower.name] = borrower
         self._count_borrower(borrower, 1)
 
@@ -226,11 +238,13 @@ class Ledger:
         if old := self.borrower(name):
             self._count_borrower(old, -1)
             self.live.pop(name, None)
+            self.prefetching.pop(name, None)
         return self.drains.pop(name, None)
 
     def begin_drain(self, drain: Drain) -> bool:
         """False if the borrower is gone or already draining: a drain keeps its first reason."""
-        if not (borrower := self.live.get(drain.borrower.name)):
+        name = drain.borrower.name
+        if name in self.drains or not (borrower := self.borrower(name)):
             return False
         self.drop_borrower(borrower.name)
         self.drains[borrower.name] = attrs.evolve(drain, borrower=borrower)

@@ -8,7 +8,9 @@ from typing import Literal, NamedTuple
 from gpupoold.policy.reasons import Cause, Why
 
 # Where an object was set aside. Each has keys of its own.
-Stage = Literal["read", "node", "pod", "job", "reclaim", "pool", "workload", "replicas", "rollout"]
+Stage = Literal[
+    "read", "node", "pod", "job", "reclaim", "pool", "workload", "replicas", "rollout", "prefetch"
+]
 
 
 class Note(NamedTuple):

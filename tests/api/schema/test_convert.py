@@ -24,6 +24,7 @@ POOL = {
         "windows": [{"days": ["fri"], "start": "19:30", "end": "24:00"}, {"days": ["sat"]}],
         "blackouts": [{"start": "2027-03-01T00:00", "end": "2027-03-04T12:00"}],
     },
+    "prefetch": {"enabled": True, "leadTime": "45m", "parallelism": 2},
     "preemption": {
         "gracePeriod": "1m30s",
         "priority": "tenant",
@@ -82,6 +83,7 @@ def test_an_empty_pool_has_the_documented_defaults_and_a_workload_has_none():
             "minCandidateNodesPercentage": 10,
         },
         "cache": {"enabled": False},
+        "prefetch": {"enabled": False, "leadTime": "30m", "parallelism": 4},
         "workloads": {"inference": False},
     }
     assert structure({"enabled": True}, Cache).host_path == "/var/lib/gpupoold"

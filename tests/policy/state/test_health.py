@@ -49,14 +49,13 @@ def test_a_borrower_is_not_called_late_on_the_word_of_a_broken_watch():
     assert list(world.ledger.drains) == [slow]
 
 
-def test_health_forgets_the_nodes_models_and_revisions_that_are_gone():
+def test_health_forgets_the_nodes_and_revisions_that_are_gone():
     world = World(a=2).pool().workload("chat", 2).settle()
     health, chat = world.core.observed.health, world.view().desired.wanted["chat"].workload
     world.update(next(iter(world.ledger.live)), ready=False, failed=True)
     world.think()
     health.keep_only({"chat"}, [chat])
     assert health.failures(chat, "a")
-    assert health.warm == {"chat": {"a"}}
 
     health.forget_node("a")
     assert not health.failures(chat, "a")
@@ -64,7 +63,6 @@ def test_health_forgets_the_nodes_models_and_revisions_that_are_gone():
 
     health.keep_only({"chat"}, [resolved(model="next")])
     assert not health.failures(chat)
-    assert health.warm == {}
 
 
 def test_a_borrower_that_the_scheduler_refuses_backs_off_even_beside_a_stuck_tenant():
