@@ -15,7 +15,7 @@ from tests.system import images
 NAME = "gpu-1"
 POD_NETWORK = "10.244.0.0/26"
 # There is no kube-proxy, so the API server itself listens at the address of its Service.
-_ADDRESS = "10.96.0.1"
+ADDRESS = "10.96.0.1"
 _RUNTIME = "/run/containerd/containerd.sock"
 
 _CONTAINERD = """
@@ -72,9 +72,9 @@ async def real_cluster(binaries, archive):
     """Yields the control plane. The node registers a little later."""
     assert os.uname().nodename == NAME, "start the system tests with tests/system/run"
     _run("ip", "link", "add", "node", "up", "type", "bridge")
-    _run("ip", "address", "add", f"{_ADDRESS}/32", "dev", "node")
+    _run("ip", "address", "add", f"{ADDRESS}/32", "dev", "node")
     every_admission_plugin = {"disable-admission-plugins": ""}
-    plane = ControlPlane(binaries, host=_ADDRESS, port=443, apiserver_flags=every_admission_plugin)
+    plane = ControlPlane(binaries, host=ADDRESS, port=443, apiserver_flags=every_admission_plugin)
     _start_containerd(plane)
     async with plane:
         _run("ctr", "--namespace=k8s.io", "images", "import", archive)
@@ -92,16 +92,28 @@ async def real_cluster(binaries, archive):
             binaries / "kubelet",
             f"--kubeconfig={plane.kubeconfig_for('kubelet')}",
             f"--config={_write(plane, 'kubelet.json', json.dumps(_KUBELET))}",
-            f"--node-ip={_ADDRESS}",
+            f"--node-ip={ADDRESS}",
         )
         yield plane
 
 
-def main_process(pod):
+def container_status(pod, name=None):
+    """That of the named container, or else of the first that is no init container."""
+    statuses = pod["status"]["containerStatuses"] + pod["status"].get("initContainerStatuses", [])
+    return {each["name"]: each for each in statuses}[name] if name else statuses[0]
+
+
+def main_process(pod, name=None):
     """The process that a pod's running container started with."""
-    container = pod["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
+    container = container_status(pod, name)["containerID"].removeprefix("containerd://")
     task = Path("/run/containerd/io.containerd.runtime.v2.task/k8s.io", container)
     return psutil.Process(int((task / "init.pid").read_text()))
+
+
+def image_digests():
+    """Of the images that the node has, by name."""
+    listed = subprocess.check_output(["ctr", "--namespace=k8s.io", "images", "list"], text=True)
+    return {row[0]: row[2] for row in map(str.split, listed.splitlines())}
 
 
 def logs(pod_uid="*"):

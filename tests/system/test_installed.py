@@ -13,101 +13,49 @@ import pytest_asyncio
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpupoold.api.names import NVIDIA_GPU
-from gpupoold.sandbox.objects import NEVER_PREEMPTS
 from tests.support import NAMESPACE, eventually, namespace, pool, priority_class, tenant, workload
-from tests.support.chart import CHART
-from tests.support.cluster import Testbed, is_draining, is_ready
+from tests.support.cluster import is_ready
 from tests.system import images, node
+from tests.system.installation import (
+    POD_SECURITY,
+    SMALL,
+    ask,
+    behind,
+    config_map,
+    helm,
+    observed,
+    pods_of,
+    print_state,
+    secret,
+    upgrade,
+)
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = pytest.mark.asyncio(loop_scope="session")
 
-KEY = "a-key-for-the-system-tests"
-MODEL = "sandbox/chat"
-SMALL = {"cpu": "10m", "memory": "128Mi"}
-POD_SECURITY = "pod-security.kubernetes.io/enforce"
 LEASE = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "gpupoold"}}
 TRAINER = tenant("train")
 MODELS = Path("/var/lib/models")
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def installed(binaries, image_archive):
-    """The chart with its default values, and a node of two GPUs that a workload would fill."""
-    async with (
-        node.real_cluster(binaries, image_archive) as plane,
-        Testbed.on(plane, label_selector="no-such-label") as cluster,  # no simulated kubelet
-    ):
-        (gpu_node,) = await eventually(lambda: cluster.items("v1", "Node"))
-        gpus = {NVIDIA_GPU: "2"}
-        await cluster.patch(gpu_node, status={"capacity": gpus, "allocatable": gpus})
-        home = await cluster.create(NEVER_PREEMPTS, namespace(NAMESPACE))
-        await cluster.patch(home, metadata={"labels": {POD_SECURITY: "restricted"}})
-        await cluster.create(secret("gpupoold-gateway-keys", {"keys": f"tests:{KEY}"}))
-        await upgrade(cluster, image={"repository": "localhost/gpupoold", "tag": "test"})
-        await cluster.create(pool(), workload(replicas=2, image=images.BORROWER, **SMALL))
-        yield cluster
-        assert not cluster.trespasses()
+@pytest_asyncio.fixture(scope="module", loop_scope="session")
+async def installed(real_node):
+    """The chart with its default values, and a workload that would fill the node."""
+    await upgrade(real_node, image={"repository": "localhost/gpupoold", "tag": "test"})
+    await real_node.create(pool(), workload(replicas=2, image=images.BORROWER, **SMALL))
+    return real_node
 
 
-@pytest_asyncio.fixture(loop_scope="module")
+@pytest_asyncio.fixture(loop_scope="session")
 async def cluster(installed):
     """With both GPUs lent."""
     try:
         await installed.lent(2)
         yield installed
     finally:
-        for file, lines in node.logs().items():
-            print(f"--- {file} ---", *lines, sep="\n")  # shown only after a failure
-        print((await installed.kubectl("get", "pods,events", "--all-namespaces")).stdout)
+        await print_state(installed)
         if await installed.get(TRAINER):
             await installed.delete(TRAINER)
             await installed.gone(TRAINER)
-
-
-def secret(name, data):
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": data}
-
-
-def config_map(name, data):
-    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}, "data": data}
-
-
-async def helm(cluster, *arguments, stdin=b""):
-    child = await asyncio.create_subprocess_exec(
-        cluster.plane.binaries / "helm",
-        f"--kubeconfig={cluster.plane.kubeconfig}",
-        f"--namespace={NAMESPACE}",
-        *arguments,
-        stdin=asyncio.subprocess.PIPE,
-    )
-    await child.communicate(stdin)
-    assert child.returncode == 0
-
-
-async def upgrade(cluster, **values):
-    flags = ("--install", "--reset-then-reuse-values", "--values=-", "--wait", "--timeout=4m")
-    await helm(cluster, "upgrade", "gpupoold", CHART, *flags, stdin=json.dumps(values).encode())
-
-
-async def pods_of(cluster, component):
-    selector = f"app.kubernetes.io/component={component}"
-    pods = await cluster.items("v1", "Pod", NAMESPACE, labelSelector=selector)
-    return [pod for pod in pods if not is_draining(pod)]
-
-
-async def behind(cluster, service):
-    """HOST:PORT of a ready pod of the Service, found as kube-proxy would."""
-
-    async def address():
-        selector = f"kubernetes.io/service-name={service}"
-        slices = await cluster.items(
-            "discovery.k8s.io/v1", "EndpointSlice", NAMESPACE, labelSelector=selector
-        )
-        ready = [each for each in slices[0]["endpoints"] or () if each["conditions"]["ready"]]
-        return f"{ready[0]['addresses'][0]}:{slices[0]['ports'][0]['port']}"
-
-    return await eventually(address)
 
 
 async def metric(url, name, **labels):
@@ -119,25 +67,6 @@ async def metric(url, name, **labels):
 
 def engine_url(borrower):
     return f"http://{borrower['status']['podIP']}:8000"
-
-
-async def ask(url, tokens, key=KEY, **more):
-    """Starts a stream, and returns a task for its whole text and its last finish reason."""
-    client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=90)
-    stream = await client.chat.completions.create(
-        model=MODEL,
-        messages=[{"role": "user", "content": "Tell me about idle GPUs."}],
-        max_tokens=tokens,
-        stream=True,
-        extra_body={"ignore_eos": True, **more},
-    )
-
-    async def read():
-        async with client:
-            choices = [choice async for chunk in stream for choice in chunk.choices]
-        return "".join(choice.delta.content or "" for choice in choices), choices[-1].finish_reason
-
-    return asyncio.create_task(read())
 
 
 async def reclaim(cluster, **how):
@@ -225,13 +154,6 @@ async def test_killing_the_leader_loses_no_borrower_and_doubles_none(cluster, re
     await reclaim(cluster, preempts=False)
 
 
-async def observed(cluster, changed):
-    async def generation():
-        return (await cluster.status(changed))["observedGeneration"]
-
-    await eventually(generation, changed["metadata"]["generation"])
-
-
 async def test_an_upgrade_keeps_the_borrowers_and_an_uninstall_leaves_none(cluster):
     """Changes the installation for good, so it comes last."""
     borrowers, operators = await cluster.borrowers(), await pods_of(cluster, "operator")
@@ -247,12 +169,14 @@ async def test_an_upgrade_keeps_the_borrowers_and_an_uninstall_leaves_none(clust
     assert uids(await cluster.lent(2)) == uids(borrowers)
 
     await check_the_cache_on_the_node(cluster)
+    await cluster.patch(namespace(NAMESPACE), metadata={"labels": {POD_SECURITY: "restricted"}})
 
     await cluster.delete(pool())
     await cluster.lent(0)
     await helm(cluster, "uninstall", "gpupoold", "--wait")
     assert await cluster.get(workload()), "the CRDs and what they hold must stay"
     await cluster.gone(priority_class("gpupoold-medium", 0))
+    await cluster.delete(workload())
 
 
 async def add_hub(cluster):
