@@ -77,6 +77,25 @@ def test_the_workloads_variable_wins_in_both_cases():
     assert "https_proxy" not in env
 
 
+def test_what_a_template_adds_gets_them_and_what_it_sets_wins():
+    sidecar = {"name": "a", "image": "tools:1", "env": [{"name": "no_proxy", "value": "*"}]}
+    template = {
+        "imagePullSecrets": [{"name": "own"}, {"name": "pull"}],
+        "initContainers": [sidecar],
+        "volumes": [{"name": "weights", "image": {"reference": "team/weights:1"}}],
+    }
+    settings = {"imageRegistry": MIRROR, "imagePullSecrets": ["pull"]}
+    workload = resolved(podTemplate={"spec": template})
+    pod = spec(settings | {"proxy": {"httpsProxy": PROXY}}, workload)
+    (added,), (volume,) = pod["initContainers"], pod["volumes"]
+    env = variables(added)
+    assert pod["imagePullSecrets"] == template["imagePullSecrets"]
+    assert added["image"] == f"{MIRROR}/tools:1"
+    assert volume["image"]["reference"] == f"{MIRROR}/team/weights:1"
+    assert (env["HTTPS_PROXY"], env["no_proxy"], env.get("NO_PROXY")) == (PROXY, "*", None)
+    assert MIRROR not in str(spec({}, workload))  # the template itself is as it was
+
+
 def test_no_proxy_alone_adds_nothing():
     assert spec({"proxy": {"noProxy": [".example.com"]}}) == spec({})
 
