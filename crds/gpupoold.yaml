@@ -365,7 +365,7 @@ spec:
                 properties:
                   enabled:
                     description: 'Before the pool opens, pull images onto likely nodes, and with a cache,
-                      weights. Default: false.'
+                      weights. Default: as cache.enabled.'
                     type: boolean
                   leadTime:
                     description: 'How long before the pool opens that begins. Default: 30m.'

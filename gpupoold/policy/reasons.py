@@ -119,7 +119,7 @@ class Why(Enum):
     PREFETCHED = "{} of workload {}", None, "Prefetched"
     PREFETCH_STOPPED = "{}", None, "PrefetchStopped"
     PREFETCH_FAILED = "cannot get {} of workload {} onto {}: {}", None, "PrefetchFailed"
-    PREFETCH_DISABLED = "spec.prefetch.enabled is not true"
+    PREFETCH_DISABLED = "the pool does not prefetch; see spec.prefetch.enabled"
     PREFETCH_NOT_DUE = "a prefetch begins {} before the pool opens"
     PREFETCH_OVER = "the pool is about to open"
     PREFETCH_UNDER_WAY = "{} of {} likely nodes are warm so far"

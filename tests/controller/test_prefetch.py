@@ -14,7 +14,7 @@ SLOW = [{"name": BEHAVIOUR, "value": Behaviour.NEVER_READY.value}]
 def closed_pool():
     start, end = (f"{datetime.now(UTC) + timedelta(minutes=n):%Y-%m-%dT%H:%M}" for n in (-5, 20))
     schedule = {"blackouts": [{"start": start, "end": end}]}
-    return pool(schedule=schedule, cache={"enabled": True}, prefetch={"enabled": True})
+    return pool(schedule=schedule, cache={"enabled": True})
 
 
 async def reason(cluster, manifest):

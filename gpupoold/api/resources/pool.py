@@ -167,10 +167,10 @@ class Cache:
 @attrs.frozen
 class Prefetch:
     enabled: Annotated[
-        bool,
+        bool | None,
         "Before the pool opens, pull images onto likely nodes, and with a cache, weights. "
-        "Default: false.",
-    ] = False
+        "Default: as cache.enabled.",
+    ] = None
     lead_time: Annotated[
         Duration,
         "How long before the pool opens that begins. Default: 30m.",
@@ -245,6 +245,10 @@ class PoolSpec:
         PoolTemplate | None, "Merged into the pod of each new borrower. Running ones stay."
     ] = None
     workloads: Annotated[Workloads, "What the pool lends to."] = Workloads()
+
+    @property
+    def prefetches(self) -> bool:
+        return self.cache.enabled if self.prefetch.enabled is None else self.prefetch.enabled
 
     @property
     def borrower_tolerations(self) -> tuple[records.Toleration, ...]:

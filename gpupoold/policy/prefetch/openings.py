@@ -20,7 +20,7 @@ def next_opening(pool: GPUPool, wall: float) -> float | Cause:
         return Why.POOL_DELETING()
     if pool.problem:
         return Why.POOL_INVALID(pool.problem)
-    if not spec.prefetch.enabled:
+    if not spec.prefetches:
         return Why.PREFETCH_DISABLED()
     if not spec.workloads.inference:
         return Why.DISABLED()

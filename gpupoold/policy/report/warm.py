@@ -16,12 +16,12 @@ _REASONS = {
 
 
 def warm_nodes(snapshot: Snapshot, pool: PoolInventory) -> tuple[WarmNodes, ...] | None:
-    if not (pool.spec.cache.enabled or pool.spec.prefetch.enabled):
+    if not (pool.spec.cache.enabled or pool.spec.prefetches):
         return None
     return snapshot.health.warm.for_status(pool.name, pool.nodes, snapshot.now) or None
 
 
 def prefetch_condition(snapshot: Snapshot, pool: PoolInventory) -> Iterator[Condition]:
-    if pool.spec.prefetch.enabled and (state := snapshot.prefetch.get(pool.name)):
+    if pool.spec.prefetches and (state := snapshot.prefetch.get(pool.name)):
         reason = _REASONS.get(state.why, "Waiting")
         yield condition("Prefetch", reason != "Failed", reason, state)

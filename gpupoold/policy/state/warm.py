@@ -59,7 +59,7 @@ class Warm:
         keys = list[str]()
         if pool.spec.cache.enabled and not pool.spec.cache.claim_name:
             keys += cache_key(workload, pool), model_key(workload.model)
-        if pool.spec.prefetch.enabled:
+        if pool.spec.prefetches:
             keys.append(image_key(workload, size))
         return next((self._nodes[key] for key in keys if key in self._nodes), frozenset())
 

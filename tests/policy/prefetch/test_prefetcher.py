@@ -65,7 +65,7 @@ def restarted(world):
     return new
 
 
-def test_nothing_is_prefetched_unless_the_pool_asks_for_it_and_the_lead_time_has_begun():
+def test_nothing_is_prefetched_until_the_lead_time_has_begun():
     world = before_opening()
     world.think(after=-10)
     assert (pods(world), state(world)[0]) == ([], "Waiting")
@@ -74,7 +74,6 @@ def test_nothing_is_prefetched_unless_the_pool_asks_for_it_and_the_lead_time_has
         ["a"],
         ("Running", "0 of 1 likely nodes are warm so far"),
     )
-    assert pods(running(prefetch={})) == []
 
 
 def test_it_is_no_replica_and_holds_no_gpu_but_takes_its_room():
@@ -189,7 +188,7 @@ def lose_hub(world):
         lambda world: world.change("pool", pause=Pause()),
         lambda world: world.change("pool", pause=Pause(until=MONDAY_NOON + HOUR - 60)),
         lambda world: world.pool(**POOL, workloads={"inference": False}),
-        lambda world: world.pool(**POOL | {"prefetch": {}}),
+        lambda world: world.pool(**POOL | {"prefetch": {"enabled": False}}),
         lambda world: world.pool(**POOL | {"cache": {}}),
         lambda world: world.remove("pool"),
         lambda world: world.remove("chat"),
@@ -242,6 +241,14 @@ def test_it_gives_up_the_quota_that_a_replica_of_an_open_pool_may_need():
     world.pool("open", nodeSelector={"open": "yes"}).workload("code", 1, pool="open").think()
     world.act(world.core.create_refused(world.starts[-1], "exceeded quota", world.now, MONDAY_NOON))
     assert (world.think(), world.events[-1]) == ([None], Why.PREFETCH_STOPPED)
+
+
+@pytest.mark.parametrize(
+    ("cache", "prefetch", "expected"),
+    [(True, None, ["a"]), (True, False, []), (False, None, []), (False, True, ["a"])],
+)
+def test_a_pool_with_a_cache_prefetches_unless_it_says_otherwise(cache, prefetch, expected):
+    assert pods(running(cache={"enabled": cache}, prefetch={"enabled": prefetch})) == expected
 
 
 def test_it_runs_before_a_blackout_ends():

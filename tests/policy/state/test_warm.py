@@ -96,7 +96,8 @@ def test_a_row_that_others_have_spoiled_is_left_out(spoiled):
 )
 def test_a_node_is_warm_for_the_files_that_it_has(pool, workload, expected):
     world = World(warm=1).pool(cache={"enabled": True}).workload("chat", 1).settle()
-    world.workload("chat", 0).settle().node("cold", 1).pool(cache={"enabled": True, **pool})
+    world.workload("chat", 0).settle().node("cold", 1)
+    world.pool(cache={"enabled": True, **pool}, prefetch={"enabled": False})  # or images count
     assert world.workload("chat", 1, **workload).settle().lent(node=expected) == 1
 
 
