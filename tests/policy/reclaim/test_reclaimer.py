@@ -253,6 +253,7 @@ def test_a_replica_waits_for_room_that_a_tenant_could_use_and_drains_no_more(cha
     world = full(a=2, b=2, c=2, d=2)
     world.tenant("job", 1)
     world.think()
+    world.end_drains()
     change(world)
     assert [each for _ in range(5) for each in world.think()] == [reason]
 
