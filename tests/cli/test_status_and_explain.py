@@ -72,8 +72,8 @@ async def test_an_owner_sees_who_holds_each_gpu_and_why_the_rest_are_not_lent(cl
     assert second.startswith("wrong Invalid 2 2 0 2 0 spec.schedule.timezone: unknown time zone")
     assert [row.split()[:4] for row in nodes[:5]] == [
         ["NODE", "POOL", "GPUS", "WORKLOADS"],
-        ["a", "good", "LLL.", "chat"],
-        ["b", "good", "TTc.", "-"],
+        ["a", "good", "LL..", "chat"],
+        ["b", "good", "TTLc", "chat"],
         ["c", "good", "xx", "-"],
         ["d", "wrong", "..", "-"],
     ]
