@@ -51,6 +51,7 @@ TEXTS = [
     event({"content": "A"}),
     event({"content": " 日E", "reasoning": None}),
     HEAD | {"choices": [{"index": 0, "text": "b ", "stop_reason": None}]},
+    event({"content": "C"}) | {"kv_transfer_params": None},
 ]
 CALL = event({"tool_calls": [{"index": 0}]})
 EVENTS = [
@@ -208,6 +209,8 @@ def counting(prompt_tokens):
 @settings(max_examples=300)
 @example(HELLO, False, TEXTS[0], [counting(b"9" * 70)])
 @example(HELLO, False, TEXTS[0], [counting(b"05")])
+@example(HELLO, False, TEXTS[3], [counting(b"5"), counting(b"5")[:-1] + b',"error":null}'])
+@example(HELLO, False, TEXTS[0], [counting(b"5")[:-1] + b',"usage":null}'])
 @example(HELLO, False, TEXTS[0], [msgspec.json.encode(event({}, "stop")), counting(b"6")])
 @example(REQUESTS[0], False, TEXTS[0], [msgspec.json.encode(TEXTS[1]).replace(b":2}", b":0}")])
 @example(REQUESTS[0], False, TEXTS[0], [msgspec.json.encode(CALL), counting(b"5"), counting(b"5")])
