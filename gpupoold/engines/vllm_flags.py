@@ -61,6 +61,7 @@ VLLM_FLAGS = flags.Flags(
         "--data-parallel-multi-port-external-lb": "only the first rank would get requests",
         "--device-ids": flags.OWN_CARDS,
         "--disable-log-stats": "it removes the gauges that show whether the engine is busy",
+        "--shutdown-timeout": "it adds seconds to every drain, which waits for requests without it",
     },
     harmless={
         "--host": flags.ANY_ADDRESS,
@@ -68,6 +69,7 @@ VLLM_FLAGS = flags.Flags(
         "--ssl-certfile": "|None",
         "--ssl-keyfile": "|None",
         "--api-server-count": r"\+?0*[1-9]\d*",
+        "--shutdown-timeout": "0",
         "--nnodes": "1",
         "--node-rank": "0",
         "--data-parallel-start-rank": "0",

@@ -5,6 +5,7 @@ the model, so the kernel is asked too: it knows who is connected, and who has ha
 """
 
 import os
+import resource
 import select
 import signal
 import socket
@@ -53,12 +54,14 @@ def messages(kernel: socket.socket) -> Iterator[bytes]:
             data = data[size + 3 & ~3 :]
 
 
-def shows_load(page: Iterable[bytes], gauges: Collection[bytes]) -> bool:
-    return any(
-        float(line.rpartition(b"}")[2].split()[0 if b"}" in line else 1]) > 0
+def shows_load(page: Iterable[bytes], gauges: Collection[bytes]) -> bool | None:
+    """None if the gauges are switched off."""
+    counts = [
+        float(line.rpartition(b"}")[2].split()[0 if b"}" in line else 1])
         for line in page
         if line.partition(b"{")[0].partition(b" ")[0] in gauges
-    )
+    ]
+    return any(count > 0 for count in counts) if counts else None
 
 
 class Engine:
@@ -76,7 +79,7 @@ class Engine:
         except (OSError, struct.error):  # as under gVisor
             return {UNKNOWN}
 
-    def shows_load(self) -> bool:
+    def shows_load(self) -> bool | None:
         with self.connect() as engine, engine.makefile("rb") as page:
             engine.sendall(b"GET /metrics HTTP/1.0\r\nHost: engine\r\n\r\n")
             return shows_load(page, self.gauges)
@@ -96,11 +99,14 @@ class Engine:
     def busy(self) -> bool:
         if not (before := self.clients()):
             return False
-        if any(waits for _, _, waits in before) or self.shows_load():
+        if any(waits for _, _, waits in before) or (loaded := self.shows_load()):
             return True
+        if loaded is None:  # any connection may be a stream; the engine soon closes the idle ones
+            return UNKNOWN not in before
         # Each connection is either kept alive and idle, or a stream that has only had its headers.
         self.await_step()
-        return bool(after := self.clients()) and (not after <= before or self.shows_load())
+        after = self.clients()
+        return bool(after and (after - before or self.shows_load()))
 
 
 def end_start_up() -> None:
@@ -111,6 +117,8 @@ def end_start_up() -> None:
     """
     if os.getppid():  # only a process that was started into a container has no parent
         return
+    # Python handles this one from its first moment. It goes first, or keep_cache would see a crash.
+    os.kill(1, signal.SIGINT)
     for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208 (pathlib is slow to import)
         try:
             with open(f"/proc/{name}/stat", "rb") as stat:  # noqa: PTH123
@@ -118,7 +126,9 @@ def end_start_up() -> None:
                     os.kill(int(name), signal.SIGKILL)
         except OSError:
             continue
-    os.kill(1, signal.SIGINT)  # which Python handles from its first moment
+    # We cannot send it SIGKILL, but the kernel does to a process past its CPU time. That spares
+    # a tenant the seconds in which Python unloads PyTorch.
+    resource.prlimit(1, resource.RLIMIT_CPU, (1, 1))
 
 
 def main(engine: Engine, seconds: float) -> None:

@@ -2,13 +2,16 @@
 
 import asyncio
 import io
+import shutil
 import socket
+import subprocess
 import sys
 import wave
 from contextlib import AsyncExitStack
 from subprocess import PIPE
 
 import aiohttp
+import psutil
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -130,12 +133,54 @@ async def test_the_hook_ends_by_itself_on_an_engine_that_stays_busy(connected):
     assert await run("await_idle", port, 0.2) == (0, "")
 
 
-@pytest.mark.parametrize("text", ["Not Found", "any:running", page("many", 0)])
-async def test_the_hook_does_not_wait_for_an_engine_that_reports_no_load(connected, text):
-    engine = Engine(text)
-    engine.go.set()
-    port, _ = await connected(engine)
+async def test_with_no_gauges_the_hook_waits_until_no_client_is_connected(connected):
+    engine = Engine("Not Found", "Not Found", "Not Found")
+    port, client = await connected(engine)
+    hook = asyncio.create_task(run("await_idle", port))
+    await eventually(lambda: len(engine.pages), 1)
+    await client.close()
+    assert (await hook, engine.posts) == ((0, ""), [])
+
+
+@pytest.mark.parametrize("text", ["any:running", page("many", 0)])
+async def test_the_hook_does_not_wait_for_an_engine_whose_gauges_are_unreadable(connected, text):
+    port, _ = await connected(Engine(text))
     assert await run("await_idle", port) == (0, "")
+
+
+# Like vLLM, it has no handler for SIGTERM at first, and later waits for the child that it starts.
+STARTING = """
+import signal, subprocess, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # even in a shell's background job
+child = subprocess.Popen([sys.executable, "-c", "input()"])
+try:
+    print(flush=True)
+    input()
+finally:
+    child.wait()
+"""
+
+
+def test_in_a_container_the_hook_ends_an_engine_that_does_not_listen_yet():
+    unshare = ["unshare", "--map-root-user", "--pid", "--mount-proc", "--kill-child"]
+    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    command = [*unshare, sys.executable, "-c", STARTING]
+    with socket.socket() as unused, subprocess.Popen(command, stdin=PIPE, stdout=PIPE) as container:
+        unused.bind(("127.0.0.1", 0))
+        container.stdout.readline()
+        (first,) = psutil.Process(container.pid).children()
+        enter = [
+            shutil.which("nsenter"),
+            f"-t{first.pid}",
+            "-U",
+            "-p",
+            "-m",
+            "--preserve-credentials",
+        ]
+        _, *hook = scripts.command("await_idle", str(unused.getsockname()[1]), str(LONG))
+        subprocess.run([*enter, sys.executable, *hook], env={"POD_IP": "127.0.0.1"})
+        assert container.wait(60)
 
 
 def test_the_kernel_tells_who_awaits_a_reply():
