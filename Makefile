@@ -22,8 +22,9 @@ lint: .venv/dev
 test-system: .venv/dev
 	PYTHON=$(abspath $(BIN))/python tests/system/run
 
-# Downloads llama.cpp and a small model.
+# Downloads vLLM, llama.cpp and small models into the user's cache, and runs them on the CPU.
 test-engine: .venv/engine
+	$(BIN)/pytest tests/contract -m vllm
 	$(BIN)/pytest tests/real_engine
 
 # Runs each test of tests/fuzz for a minute, guided by coverage.

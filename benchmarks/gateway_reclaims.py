@@ -68,9 +68,9 @@ def read_trace(path: Path, count: int, seconds: float) -> list[Request]:
 
 
 class ExitsAtOnce(SimulatedEngine):
-    """The best case for a tenant. vLLM itself would stay until its clients hung up."""
+    """The best case for a tenant. vLLM itself can stay until its clients hang up."""
 
-    def sigterm(self) -> None:
+    def sigterm(self, silently: bool = False) -> None:
         self._exit()
 
 

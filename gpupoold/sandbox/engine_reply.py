@@ -10,12 +10,29 @@ from gpupoold.api import Json
 from gpupoold.sandbox.engine_model import Prompt, Token, compose, count_tokens, merged, sample
 
 MAX_MODEL_LEN = 32768
+_FINGERPRINT = {"system_fingerprint": "vllm-simulated"}
+
+
+class Refusal(ValueError):
+    def __init__(self, param: str, cause: str) -> None:
+        super().__init__(f"{param} {cause}")
+        self.param = param
+
+
+def nulls(names: str) -> Json:
+    return dict.fromkeys(names.split())
 
 
 class Reply:
     """Raises ValueError, KeyError or TypeError for a request that vLLM would refuse."""
 
-    def __init__(self, body: Json, chat: bool, thinking: int, length: int) -> None:
+    def __init__(self, body: Json, model: str, chat: bool, thinking: int, length: int) -> None:
+        if not (chat or body.get("prompt")):
+            raise Refusal("prompt", "must be given")
+        if (body.get("temperature") or 0) < 0:
+            raise Refusal("temperature", "must not be negative")
+        if body.get("stream_options") and not body.get("stream"):
+            raise Refusal("stream_options", "are only for a stream")
         prompt = Prompt.of_chat(body) if chat else Prompt(body["prompt"])
         self.prompt_tokens = count_tokens(prompt.text)
         self._generated = Counter[int]()  # by choice
@@ -23,7 +40,7 @@ class Reply:
         names = ("max_completion_tokens", "max_tokens") if chat else ("max_tokens",)
         limit = next((body[n] for n in names if body.get(n) is not None), room if chat else 16)
         if not 0 < limit <= room:
-            raise ValueError(f"max_tokens must be from 1 to {room}, got {limit}")
+            raise Refusal("max_tokens", f"must be from 1 to {room}, got {limit}")
         stop = body.get("stop") or []
         stops = [stop] if isinstance(stop, str) else stop
         self._choices = [
@@ -34,10 +51,10 @@ class Reply:
         self._tool = body["tools"][0]["function"]["name"] if body.get("tools") else ""
         self._options = body.get("stream_options") or {}
         self._head = {
-            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex[:16]}",
             "object": "chat.completion.chunk" if chat else "text_completion",
             "created": int(time.time()),
-            "model": body["model"],
+            "model": model,
         }
 
     def steps(self, interval: int) -> Iterator[list[tuple[int, Token]]]:
@@ -46,17 +63,34 @@ class Reply:
             yield [(index, token) for index, token in enumerate(tokens) if token]
 
     def opening(self) -> list[Json]:
-        role = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
-        return [self._chunk({"index": i, **role}) for i in range(len(self._choices)) if self._chat]
+        role = {"delta": {"role": "assistant", "content": ""}, **nulls("logprobs finish_reason")}
+        return [
+            self._chunk({"index": index, **role}) | nulls("prompt_token_ids prompt_text")
+            for index in range(len(self._choices) if self._chat else 0)
+        ]
 
     def event(self, index: int, token: Token) -> Json:
         self._generated[index] += token.count
-        delta = {"delta": self._fields({token.field: token.text})}
-        return self._chunk(_choice(index, delta if self._chat else {"text": token.text}, token))
+        if self._chat:
+            choice = _choice(index, {"delta": self._fields({token.field: token.text})}, token)
+            choice |= nulls("token_ids weight_versions")
+            if not token.finish:
+                del choice["stop_reason"], choice["weight_versions"]
+        else:
+            choice = _choice(index, {"text": token.text}, token)
+            choice |= nulls("prompt_token_ids token_ids weight_versions")
+        is_last = token.finish and not self._options.get("include_usage")
+        return (
+            self._chunk(choice) | (_FINGERPRINT if is_last else {}) | {"kv_transfer_params": None}
+        )
 
     def closing(self) -> list[Json]:
         wanted = self._options.get("include_usage")
-        return [{**self._head, "choices": [], "usage": self._usage()}] if wanted else []
+        return (
+            [{**self._head, "choices": [], "usage": self._usage(), **_FINGERPRINT}]
+            if wanted
+            else []
+        )
 
     def whole(self, tokens: list[tuple[int, Token]]) -> Json:
         choices = []
@@ -67,11 +101,25 @@ class Reply:
                 field: "".join(token.text for token in own if token.field == field)
                 for field in {"content", *(token.field for token in own)}
             }
-            message = {"message": {"role": "assistant", **self._fields(texts)}}
-            text = message if self._chat else {"text": texts["content"]}
-            choices.append(_choice(index, text, own[-1]))
+            if self._chat:
+                message = nulls("role content refusal audio function_call reasoning")
+                message |= {"role": "assistant", **self._fields(texts)}
+                choice = _choice(index, {"message": message}, own[-1]) | nulls("token_ids")
+            else:
+                choice = _choice(index, {"text": texts["content"]}, own[-1])
+                choice |= nulls("token_ids prompt_logprobs prompt_token_ids")
+            choices.append(choice | nulls("routed_experts weight_versions"))
         kind = "chat.completion" if self._chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices, "usage": self._usage()}
+        return {
+            **self._head,
+            "object": kind,
+            "choices": choices,
+            "service_tier": None,
+            **_FINGERPRINT,
+            "usage": self._usage() | nulls("completion_tokens_details"),
+            **nulls("prompt_logprobs prompt_token_ids prompt_text" if self._chat else ""),
+            **nulls("kv_transfer_params ec_transfer_params metrics"),
+        }
 
     def _fields(self, texts: Json) -> Json:
         if (arguments := texts.pop("arguments", None)) is not None:
@@ -83,9 +131,10 @@ class Reply:
         return texts
 
     def _chunk(self, choice: Json) -> Json:
-        chunk = {**self._head, "choices": [choice]}
+        chunk: Json = {**self._head, "choices": [choice]}
         if self._options.get("include_usage") and self._options.get("continuous_usage_stats"):
-            chunk["usage"] = self._usage(choice["index"])
+            details = nulls("completion_tokens_details" if self._chat else "")
+            chunk["usage"] = self._usage(choice["index"]) | details
         return chunk
 
     def _usage(self, index: int | None = None) -> Json:

@@ -9,18 +9,18 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from gpupoold.api.names import MODEL
 from gpupoold.engines.vllm import VLLM
 from gpupoold.kube.client import Client, path_of
 from gpupoold.kube.informer import Informer
 from gpupoold.sandbox.engine import SimulatedEngine
+from gpupoold.sandbox.engine_flags import engine_options
 from gpupoold.sandbox.pod import BoundPod, SimulatedPod
 from gpupoold.sandbox.processes import ProcessGroup
 from gpupoold.settings.errors import UserError
 
 
 def default_engine(pod: BoundPod) -> SimulatedEngine:
-    return SimulatedEngine(pod.metadata.annotations[MODEL])
+    return SimulatedEngine(**engine_options(pod.spec.containers[0], pod.metadata.annotations))
 
 
 class Kubelets:

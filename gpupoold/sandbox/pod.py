@@ -20,6 +20,7 @@ from gpupoold.sandbox.container import Behaviour, Container
 from gpupoold.sandbox.engine import SimulatedEngine
 from gpupoold.sandbox.objects import BEHAVIOUR
 from gpupoold.sandbox.processes import exit_code
+from gpupoold.sandbox.variables import environment
 from gpupoold.settings.units import format_time
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ class SimulatedPod:
         self._pod = pod
         self._spec = pod.spec.containers[0]
         self._path = path_of("v1", "pods", pod.metadata.namespace, self.name)
-        asked = _environment(self._spec, ip).get(BEHAVIOUR)
+        asked = environment(self._spec, ip).get(BEHAVIOUR)
         self.behaviour = next((each for each in Behaviour if each == asked), Behaviour.NORMAL)
         self._requests = requests_of(pod.spec.containers)
         self._admitted = kubelets.admitted[pod.spec.node_name]
@@ -195,7 +196,7 @@ class SimulatedPod:
         elif "exec" in hook and self.engine:  # no other pod's command is run on this machine
             processes = self._kubelets.processes
             path = os.pathsep.join((str(Path(sys.executable).parent), os.defpath))
-            env = {**_environment(self._spec, self.ip), "PATH": path}
+            env = {**environment(self._spec, self.ip), "PATH": path}
             with suppress(OSError):  # a hook that fails does not hold up SIGTERM
                 child = processes.spawn(
                     hook["exec"]["command"], processes.folder / "hooks.log", env
@@ -273,17 +274,6 @@ class SimulatedPod:
                 if error.status in (400, 422):
                     raise
             await asyncio.sleep(0.2)
-
-
-def _environment(container: Json, ip: str) -> dict[str, str]:
-    """Gives literal values and the pod's address. Secrets are not read."""
-    values = {}
-    for variable in container.get("env", ()):
-        if "valueFrom" not in variable:
-            values[variable["name"]] = variable.get("value", "").replace("$$", "$")
-        elif variable["valueFrom"].get("fieldRef", {}).get("fieldPath") == "status.podIP":
-            values[variable["name"]] = ip
-    return values
 
 
 def _terminated(container: Container) -> Json:

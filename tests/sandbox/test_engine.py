@@ -1,16 +1,12 @@
-"""The simulated vLLM behaves as the real one was seen to."""
+"""The simulated engine's model and flags. tests/contract compares its behaviour with vLLM's."""
 
-import asyncio
 import itertools
 
-import aiohttp
 import pytest
 
-from gpupoold.sandbox.engine import SimulatedEngine
+from gpupoold.api.names import MODEL
+from gpupoold.sandbox.engine_flags import engine_options
 from gpupoold.sandbox.engine_model import Token, merged, predict, sample
-from tests.support import eventually
-
-ENDLESS = {"model": "m", "prompt": "Once", "stream": True, "max_tokens": 30_000}
 
 
 def text_after(context, tokens=30):
@@ -31,28 +27,15 @@ def test_text_that_could_begin_a_stop_string_is_withheld():
     assert list(merged(iter(tokens), 3)) == [Token("content", " one tw", "stop", "o th", count=3)]
 
 
-@pytest.mark.parametrize("shutdown_timeout", [0, 600])
-async def test_after_sigterm_it_takes_no_request_and_exits_when_its_client_hangs_up(
-    shutdown_timeout,
-):
-    engine = SimulatedEngine("m", shutdown_timeout=shutdown_timeout)
-    url = f"http://127.0.0.1:{await engine.start('127.0.0.1', 0)}"
-    exited = asyncio.create_task(engine.exited())
-    async with aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(force_close=True)) as http:
-        stream = await http.post("/v1/completions", json=ENDLESS)
-        await stream.content.readany()
-        metrics = await (await http.get("/metrics")).text()
-        assert 'vllm:num_requests_running{engine="0",model_name="m"} 1.0' in metrics
-
-        engine.sigterm()
-
-        if shutdown_timeout:
-            assert (await http.get("/health")).status == 200
-            assert (await http.post("/v1/completions", json=ENDLESS)).status == 500
-            assert await stream.content.readany()
-        else:
-            with pytest.raises(aiohttp.ClientConnectorError):
-                await http.get("/health")
-        assert (engine.in_flight, exited.done()) == (1, False)
-        stream.close()
-        await eventually(exited.done)
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        (["--served-model-name", "$(NAME)", "$$(NAME)", "$(OTHER)"], ["a$", "$(NAME)", "$(OTHER)"]),
+        (["--lora-modules", "x=/x", '{"name": "y", "path": "/y"}', "--port=1"], ["m", "x", "y"]),
+        (["--shutdown-timeout=30s"], ["m"]),
+    ],
+)
+def test_it_takes_its_names_from_the_command_line_as_a_kubelet_expands_it(args, expected):
+    container = {"args": args, "env": [{"name": "NAME", "value": "a$$"}]}
+    options = engine_options(container, {MODEL: "m"})
+    assert [options["model"], *options["aliases"], *options["adapters"]] == expected

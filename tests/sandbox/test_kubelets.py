@@ -6,8 +6,10 @@ import aiohttp
 
 from gpupoold.api.names import MODEL
 from gpupoold.borrower import scripts
+from gpupoold.engines.vllm import VLLM
 from gpupoold.sandbox.kubelets import default_engine
-from tests.support import eventually, node, tenant
+from tests.support import eventually, node, pool, tenant, workload
+from tests.support.engines import custom
 
 
 def with_container(pod, **fields):
@@ -17,11 +19,12 @@ def with_container(pod, **fields):
 
 def server(name):
     """A pod with an engine and a borrower's own preStop hook."""
+    hook = scripts.command("await_idle", "8000", "598", *VLLM.load_gauges)
     return with_container(
         tenant(name, annotations={MODEL: "m"}, terminationGracePeriodSeconds=600),
         ports=[{"name": "http", "containerPort": 8000}],
         env=[{"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}],
-        lifecycle={"preStop": {"exec": {"command": scripts.command("await_idle", "8000", "598")}}},
+        lifecycle={"preStop": {"exec": {"command": hook}}},
     )
 
 
@@ -141,7 +144,7 @@ async def test_each_engine_has_its_own_address_and_the_real_hook_holds_back_sigt
             await cluster.delete(busy)
             await cluster.delete(idle)
             await cluster.gone(idle)
-            # SIGTERM would have silenced the stream, and closed the port.
+            # SIGTERM would have cut the stream, and closed the port.
             async with session.get(f"http://{ip}:8000/health") as health:
                 assert health.status == 200
         await cluster.gone(busy)
@@ -155,3 +158,14 @@ async def test_the_hook_of_a_pod_without_an_engine_is_not_run_on_this_machine(cl
     await cluster.delete(job)
     await cluster.gone(job)
     assert not (tmp_path / "ran").exists()
+
+
+async def test_a_custom_engine_is_simulated_on_its_own_port_and_paths(cluster, operator):
+    cluster.kubelets.engines = default_engine
+    engine = custom(port=9000, healthPath="/up", loadMetrics=["busy"])
+    await cluster.create(node("a"), pool(), workload(servedNames=["one"], **engine))
+    (pod,) = await cluster.lent(1)
+    async with aiohttp.ClientSession(f"http://{pod['status']['podIP']}:9000") as http:
+        assert (await http.get("/up")).status == 200
+        assert "\nbusy{" in await (await http.get("/metrics")).text()
+        assert (await http.post("/v1/completions", json={"model": "one", "prompt": "Hi"})).ok

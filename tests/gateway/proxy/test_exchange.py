@@ -180,13 +180,15 @@ async def test_a_stream_that_cannot_be_continued_runs_on(rig, fields):
     await rig.counted(completed=1)
 
 
-async def test_a_stream_that_goes_silent_at_sigterm_ends_cleanly_and_frees_the_engine(rig):
+@pytest.mark.parametrize("silently", [False, True])
+async def test_a_stream_that_sigterm_cuts_ends_cleanly_and_frees_the_engine(rig, silently):
     first = await rig.engine(steps=6)
     reading = await rig.held_stream(first, n=2, **USAGE)
     await rig.engine()
 
     rig.drain(first)
-    first.sigterm()
+    first.sigterm(silently)
+    first.allow()
 
     await reading
     assert reading.endings(0) == reading.endings(1) == PREEMPTED
