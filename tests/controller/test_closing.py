@@ -41,6 +41,8 @@ async def test_a_start_is_measured_and_none_is_made_that_would_outlast_the_windo
     assert parse_duration(await eventually(lambda: status("startupTime"))) >= 2
     await cluster.patch(chat, spec={"replicas": 0})
     await cluster.lent(0)
+    serving = await eventually(lambda: operator.metric("gpupoold_serving_gpu_seconds_total"))
+    assert serving < await operator.metric("gpupoold_lent_gpu_seconds_total")
     await operator.stop()
 
     start = datetime.now(UTC) + timedelta(minutes=12)

@@ -82,11 +82,9 @@ async def test_status_says_why_and_is_written_only_when_it_changes(cluster):
     await eventually(lending_reason(cluster, lending), "AtCapacity")
     await cluster.lent(3)
     assert cluster.drains() == []
-    await cluster.patch(chat, spec={"replicas": 8})  # the counters move with each plan
-    # All grow between two scrapes, so the smaller is read first.
-    serving = await eventually(lambda: operator.metric("gpupoold_serving_gpu_seconds_total"))
+    # Both grow between two scrapes, so the smaller is read first.
     lent = await operator.metric("gpupoold_lent_gpu_seconds_total")
-    assert serving < lent < await operator.metric("gpupoold_idle_gpu_seconds_total")
+    assert 0 < lent < await operator.metric("gpupoold_idle_gpu_seconds_total")
     assert await operator.get("/healthz") == (200, "ok\n")
     for name in ("pool", "abroad", "chat"):
         writes = [
