@@ -2,7 +2,9 @@
 
 import asyncio
 import ipaddress
+import shutil
 from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
 
 import pytest
 
@@ -49,9 +51,13 @@ async def test_it_serves_each_name_and_an_adapter_through_the_gateway_and_only_o
         ("openai/whisper-tiny", 448, "/v1/audio/transcriptions"),
     ],
 )
-async def test_a_model_that_does_not_chat_passes_the_start_up_probe(model, length, route):
+async def test_a_model_that_does_not_chat_passes_the_probe_and_uses_its_cache(model, length, route):
     async with pod_of(model=model, max_model_len=length) as pod:
+        compiled = Path(pod.env["VLLM_CACHE_ROOT"])
+        assert compiled.is_relative_to(pod.env["HF_HOME"])
+        shutil.rmtree(compiled, ignore_errors=True)
         await pod.start()
+        assert any(compiled.rglob("*.json"))  # noqa: ASYNC240 (its notes on the model)
         await eventually(lambda: f'"POST {route} HTTP/1.1" 200' in pod.log)
 
 
