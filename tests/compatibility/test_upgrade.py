@@ -5,6 +5,7 @@ import json
 import signal
 
 import pytest
+import yaml
 
 from tests.compatibility.installation import (
     HUB_REPLICAS,
@@ -14,7 +15,7 @@ from tests.compatibility.installation import (
     WORKLOADS,
 )
 from tests.gateway.rig import CHAT, MODEL, PLAIN, Leashed, Reading, client_of, uncut
-from tests.support import eventually, tenant
+from tests.support import eventually, node, pool, tenant, workload
 from tests.support.audit import audit_log
 
 STAGED = WORKLOADS["staged"]
@@ -144,6 +145,52 @@ async def test_an_upgrade_drains_no_borrower_and_loses_no_stream(
             engine.allow()
         await assert_whole(stream, CHAT)
     await eventually(deleted, {victim})
+
+
+async def test_a_new_operator_works_under_the_released_crds_and_roles(cluster, released, present):
+    def writes():
+        return len(cluster.operator_writes(subresource="status"))
+
+    async def plans():
+        """Each edit makes a plan, and is waited for."""
+        for timeout in ("21m", "22m", "23m"):
+            edited = await cluster.patch(chat, spec={"startupTimeout": timeout})
+
+            async def observed():
+                return (await cluster.status(chat))["observedGeneration"]
+
+            await eventually(observed, edited["metadata"]["generation"])
+
+    await install_crds(cluster, released)
+    roles = released.render_chart(cluster.plane.binaries, "--show-only=templates/rbac.yaml")
+    roles = [each for each in yaml.safe_load_all(roles) if each["kind"].endswith("Role")]
+    result = await cluster.kubectl("replace", "-f", "-", stdin=yaml.safe_dump_all(roles))
+    assert result.returncode == 0, result.stderr
+
+    # All on one node beside an empty one, with an adapter, which the old status cannot list.
+    hours = {key: INFRASTRUCTURE[-2]["spec"][key] for key in ("schedule", "cache")}
+    chat = workload("chat", 4, image="example.com/vllm:1", args=["--lora-modules", "sql=/sql"])
+    await cluster.create(node("a", 8), node("b", 8), pool(**hours), chat)
+    old_operator = await released.start(cluster.operator)
+    await cluster.lent(4)
+    await old_operator.stop()
+    (busy,) = {pod["spec"]["nodeName"] for pod in await cluster.borrowers()}
+    old_borrowers = await revisions(cluster)
+
+    await cluster.operator(overlay={"operator": {"borrowers": {"imageRegistry": "a.example.com"}}})
+    await plans()
+    before = writes()
+    await plans()
+    assert writes() <= before + 4
+    assert await revisions(cluster) == old_borrowers
+
+    await cluster.patch(chat, spec={"replicas": 5})
+    await cluster.lent(5)
+    assert not cluster.drains()
+    selector = {"kubernetes.io/hostname": busy}
+    await cluster.running(
+        await cluster.create(tenant("job", gpus=8, preempts=False, nodeSelector=selector))
+    )
 
 
 @pytest.mark.parametrize("upgraded", ["hub", "operator"])
