@@ -18,7 +18,7 @@ proxy:
   # Instead of those, for URLs with a password: a Secret with the key HTTPS_PROXY, and optionally
   # HTTP_PROXY.
   secret: ""
-  noProxy: []  # besides localhost, .svc, .cluster.local and the API server
+  noProxy: []  # or "a,b"; besides localhost, .svc, .cluster.local and the API server
 # Every authority that they are to trust, in PEM. It replaces the images' own list.
 caBundle:
   configMap: ""

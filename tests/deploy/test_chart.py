@@ -327,6 +327,8 @@ def test_it_renders_without_the_defaults_that_reuse_values_leaves_out(render):
         ({"networkPolicy": {"egress": {"borrowers": [{"too": []}]}}}, "too"),
         ({"networkPolicy": {"defaultDeny": True}, "proxy": {"secret": "a"}}, "egress.operator"),
         ({"global": {"imageRegistry": "https://mirror.example.com"}}, "imageRegistry"),
+        ({"global": {"imageRegistry": "harbor/mirror"}}, "harbor/mirror on Docker Hub"),
+        ({"proxy": {"noProxy": "a.example.com;b"}}, "noProxy"),
         ({"proxy": {"secret": "a", "httpProxy": "http://proxy.example.com"}}, "proxy.httpProxy"),
         ({"commonLabels": {MANAGED_BY: MANAGER}}, "managed-by"),
         ({"gateway": {"podDisruptionBudget": {"maxUnavailable": 0}}}, "maxUnavailable"),

@@ -78,6 +78,13 @@ def test_the_components_that_call_out_get_the_proxy_and_the_authorities(render):
         assert env["SSL_CERT_FILE"] == f"{mount['mountPath']}/{item['path']}"
 
 
+def test_no_proxy_may_be_written_as_the_variable_is(render):
+    def with_no_proxy(written):
+        return render({"proxy": {"httpsProxy": "http://proxy.example.com", "noProxy": written}})
+
+    assert with_no_proxy(".corp, 10.0.0.0/8,") == with_no_proxy([".corp", "10.0.0.0/8"])
+
+
 def test_a_components_own_variable_wins_in_both_cases(render):
     own = {"extraEnv": [{"name": "HTTPS_PROXY", "value": "http://other.example.com"}]}
     manifests = render({"proxy": {"httpProxy": PROXY, "httpsProxy": PROXY}, "gateway": own})

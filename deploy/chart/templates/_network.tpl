@@ -4,7 +4,12 @@ in borrower/network.py. Each template here takes $.
 */}}
 
 {{- define "gpupoold.registry" -}}
-{{ (.Values.global).imageRegistry | default "" | trimSuffix "/" }}
+{{- with (.Values.global).imageRegistry -}}
+{{- if not (regexMatch "^(localhost(/|$)|[^/]*[.:])" .) -}}
+{{- fail (printf "global.imageRegistry must begin with a host that has a dot or a port: nodes would look for %s on Docker Hub" .) -}}
+{{- end -}}
+{{ trimSuffix "/" . }}
+{{- end -}}
 {{- end }}
 
 {{- define "gpupoold.tag" -}}
@@ -43,6 +48,7 @@ in borrower/network.py. Each template here takes $.
 {{- fail (printf "proxy.%s must be a URL such as http://proxy.example.com:3128. One with a password goes in proxy.secret" $key) -}}
 {{- end -}}
 {{- end -}}
+{{- if kindIs "string" $proxy.noProxy }}{{ $_ := set $proxy "noProxy" (regexFindAll "[^, ]+" $proxy.noProxy -1) }}{{ end -}}
 {{ omit $proxy "noProxy" | empty | ternary dict $proxy | toYaml }}
 {{- end }}
 
