@@ -14,6 +14,7 @@ from gpupoold.objects.files import Declaration
 from gpupoold.policy.lending.templates import template_conflicts
 from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.advice import advise
+from gpupoold.policy.report.engine_advice import advise_model
 from gpupoold.policy.report.overlap import overlaps
 from gpupoold.policy.report.workload_advice import advise_merged, advise_workload
 
@@ -111,6 +112,8 @@ def _about_merged(workload: InferenceWorkload, files: _Files) -> Iterator[Proble
     if not name or name in profiles:
         merged = resolve(workload.name, workload.spec, profiles)
         yield from advise_merged(merged.spec, files.pools.get(merged.pool or ""))
+        pools = [pool for pool in files.pools.values() if merged.pool in (None, "", pool.name)]
+        yield from advise_model(merged.spec, pools)
         yield from _about_templates(merged.spec, files)
         return
     found = files.named[PROFILE.name].get(name)

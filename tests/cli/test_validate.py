@@ -98,6 +98,7 @@ def test_a_valid_pool_is_shown_as_a_week_with_a_warning_for_mondays_early_hours(
         ("mode: scheduled", "mode: always", ["so the windows do nothing"]),
         ("workloads: {inference: true}", "", ["lends nothing", "gap on Monday"]),
         ("preemption:", "cache: {capacity: 1Ti}\n  preemption:", ["cache.enabled", "gap on"]),
+        ("preemption:", "prefetch: {leadTime: 1h}\n  preemption:", ["prefetch.enabled", "gap on"]),
     ],
 )
 def test_what_is_valid_but_doubtful_is_a_warning(old, new, warnings):

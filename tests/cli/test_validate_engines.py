@@ -7,6 +7,7 @@ import pytest
 from tests.cli.test_validate import validate
 from tests.support import pool, workload
 from tests.support.engines import custom
+from tests.support.templates import mounts, template
 
 
 def warnings(*objects):
@@ -32,6 +33,28 @@ def warnings(*objects):
 )
 def test_what_an_engine_cannot_do_is_a_warning(fields, expected):
     assert warnings(workload(**fields)) == expected
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"model": "/models/chat"}, []),
+        ({"model": "/models"}, []),
+        ({"model": "/models-2/chat"}, ["spec.model"]),
+        ({"model": "/models/chat", "pool": "bare"}, ["spec.model"]),
+        ({"model": "/baked/chat", "image": "example.org/vllm:1"}, []),
+        ({"model": "s3://models/chat"}, []),
+        ({"model": "hf://Qwen/Qwen3-8B"}, ["spec.model"]),
+    ],
+)
+def test_a_model_that_the_engine_cannot_reach_is_a_warning(fields, expected):
+    volumes = [{"name": "models", "emptyDir": {}}]
+    mounting = pool(podTemplate=template(mounts(models="/models/"), volumes=volumes))
+    assert warnings(mounting, pool("bare"), workload(**fields)) == expected
+
+
+def test_a_path_may_be_mounted_by_a_pool_that_is_not_among_the_files():
+    assert warnings(workload(model="/models/chat")) == []
 
 
 def test_a_custom_engine_is_known_from_the_profile():

@@ -4,7 +4,7 @@ import re
 from calendar import day_name
 from collections.abc import Iterator
 
-from gpupoold.api.resources.pool import PoolSpec
+from gpupoold.api.resources.pool import PoolSpec, Prefetch
 from gpupoold.api.resources.schedule import DAYS, Schedule, format_clock
 from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.schema.convert import Problem
@@ -21,6 +21,10 @@ def advise(spec: PoolSpec) -> Iterator[Problem]:
     cache = spec.cache
     if not cache.enabled and (cache.capacity or cache.host_path or cache.claim_name):
         yield Problem("spec.cache.enabled", "is not true, so the other cache settings do nothing")
+    if not spec.prefetches and spec.prefetch != Prefetch(spec.prefetch.enabled):
+        yield Problem(
+            "spec.prefetch.enabled", "is not true, so the other prefetch settings do nothing"
+        )
     if spec.schedule.mode == "always" and spec.schedule.windows:
         yield Problem("spec.schedule.mode", "is always, so the windows do nothing")
     for message in _gaps(spec.schedule):
