@@ -98,15 +98,15 @@ async def test_gated_borrowers_are_pending_and_the_gate_is_named(cluster):
         await cluster.create(node("a", 4), pool(), workload("chat", 4))
         operator = await cluster.operator()
         assert "kueue.x-k8s.io/admission" in (await lending(cluster, "SchedulingGated"))["message"]
-    await told(cluster, "SchedulingGated")
-    shown = [" ".join(row.split()) for row in (await cluster.cli("status")).stdout.splitlines()]
-    assert shown[0].startswith("NAME PHASE GPUS IDLE LENT PENDING LIMIT")
-    assert shown[1].startswith("pool Active 4 4 0 4 4")
-    assert shown[4] == "a pool pppp chat"
-    explained = json.loads((await cluster.cli("explain", "workload", "chat", "-ojson")).stdout)
-    assert explained["summary"].count("managedJobsNamespaceSelector") == 1
-    assert {each["state"] for each in explained["borrowers"]} == {"SchedulingGated"}
-    gpus = [await operator.metric("gpupoold_gpus", state=each) for each in ("lent", "pending")]
+        await told(cluster, "SchedulingGated")
+        shown = [" ".join(row.split()) for row in (await cluster.cli("status")).stdout.splitlines()]
+        assert shown[0].startswith("NAME PHASE GPUS IDLE LENT PENDING LIMIT")
+        assert shown[1].startswith("pool Active 4 4 0 4 4")
+        assert shown[4] == "a pool pppp chat"
+        explained = json.loads((await cluster.cli("explain", "workload", "chat", "-ojson")).stdout)
+        assert explained["summary"].count("managedJobsNamespaceSelector") == 1
+        assert {each["state"] for each in explained["borrowers"]} == {"SchedulingGated"}
+        gpus = [await operator.metric("gpupoold_gpus", state=each) for each in ("lent", "pending")]
     assert gpus == [0, 4]
 
 

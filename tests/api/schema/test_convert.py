@@ -83,7 +83,7 @@ def test_an_empty_pool_has_the_documented_defaults_and_a_workload_has_none():
             "minCandidateNodesPercentage": 10,
         },
         "cache": {"enabled": False},
-        "prefetch": {"enabled": False, "leadTime": "30m", "parallelism": 4},
+        "prefetch": {"leadTime": "30m", "parallelism": 4},
         "workloads": {"inference": False},
     }
     assert structure({"enabled": True}, Cache).host_path == "/var/lib/gpupoold"

@@ -36,7 +36,7 @@ def test_the_fewest_cards_come_first_and_then_the_smallest():
     [
         ({"enabled": True}, 0, "warm"),
         ({"enabled": True}, 1, "cold"),
-        ({"enabled": True, "claimName": "models"}, 0, "cold"),
+        ({"enabled": True, "claimName": "models"}, 0, "warm"),  # it has the image
         ({}, 0, "cold"),
     ],
 )

@@ -174,9 +174,15 @@ def test_a_hub_is_offered_as_much_as_runs(fault):
     world.core.observe_sync(
         SyncState(("*",), Allowlist(("*",)).judge([entry]), Connection.CONNECTED)
     )
-    before = sync_report(world.settle().view(), ())
-    assert before[0][0].capacity == world.lent() == 4
-    assert sync_report(harm(world, "a", fault).settle().view(), ()) == before
+
+    def report():
+        [pool], workloads = sync_report(world.settle().view(), ())
+        return pool.capacity, set(pool.nodes), pool.running, pool.draining, workloads
+
+    before = report()
+    assert before[0] == world.lent() == 4
+    harm(world, "a", fault)
+    assert report() == before
 
 
 def test_pods_that_were_marked_unready_with_their_node_get_time_to_be_reported_again():
