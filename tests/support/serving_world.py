@@ -86,7 +86,7 @@ class ServingWorld(World):
                 self.act(self.core.create_refused(start, refusal, self.now, MONDAY_NOON + self.now))
             else:
                 self.update(start.name, bound=True)
-        for name, drain in list(self.ledger.drains.items()):
+        for name, drain in [(n, each) for n, each in self.ledger.drains.items() if not each.stuck]:
             if self.now >= self._began.setdefault(("drain", name), self.now) + self.drain_takes:
                 events += 1
                 self._gone.append((self.now, drain.borrower))
@@ -94,7 +94,8 @@ class ServingWorld(World):
         for pod in [each for each in self.ledger.live.values() if not (each.ready or each.failed)]:
             if self.now >= self._began.setdefault(("start", pod.name), self.now) + self.start_takes:
                 events += 1
-                self.update(pod.name, **{"failed" if self.broken(pod) else "ready": True})
+                ready = {"ready": True, "ready_since": MONDAY_NOON + self.now}
+                self.update(pod.name, **{"failed": True} if self.broken(pod) else ready)
         if self.now % 15 == 0 and not events:
             for start in list(quota_rechecks(self.view())):
                 self.core.quota_answered(start, self._refusal(start), self.now)

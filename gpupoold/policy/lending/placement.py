@@ -47,10 +47,14 @@ class Placer:
         self._taken = defaultdict[str, Counter[str]](Counter)
         self._freed = defaultdict[str, Counter[str]](Counter)
         self._lent, self._unlent = Counter[str](), Counter[str]()
-        self._strays = Counter[str]()
-        for borrower in (drain.borrower for drain in snapshot.ledger.drains.values()):
+        self._strays, self._stuck = Counter[str](), Counter[str]()
+        for drain in snapshot.ledger.drains.values():
+            borrower = drain.borrower
             if (pool := snapshot.pools.get(borrower.pool)) and borrower.node not in pool.nodes:
                 self._strays[pool.name] += borrower.gpus
+            elif drain.stuck:
+                self._stuck[borrower.pool] += borrower.gpus
+        self._nowhere = set[Hashable]()  # searches without one borrower that found nothing
 
     def find(
         self, workload: Workload, *, after_drains: bool = False, apart_from: str = ""
@@ -87,6 +91,23 @@ class Placer:
         """The same, and if possible not on the node that has all the other replicas."""
         apart = self.find(workload, after_drains=after_drains, apart_from=crowded)
         return apart or self.find(workload, after_drains=after_drains)
+
+    def find_without(self, workload: Workload, borrower: Borrower) -> Candidate | None:
+        """A free place that the pool's limits will allow once that borrower has gone."""
+        node = self._snapshot.pools[borrower.pool].nodes[borrower.node]
+        freed = 0 if node.resting or node.hold else borrower.gpus
+        if (key := (workload.name, workload.revision, borrower.pool, freed)) in self._nowhere:
+            return None
+        self._lent[borrower.pool] -= freed
+        try:
+            for each in self._best_first(workload, False):
+                has_room = self.shortage(each, after_drains=False).is_met()
+                if has_room and self._is_usable(workload, each, False):
+                    return each
+        finally:
+            self._lent[borrower.pool] += freed
+        self._nowhere.add(key)
+        return None
 
     def in_place_of(self, workload: Workload, borrower: Borrower) -> Candidate | None:
         """The borrower's node, if the workload may run there at all."""
@@ -174,7 +195,8 @@ class Placer:
 
     def _lendable(self, pool: PoolInventory, after_drains: bool = False) -> int:
         lendable = pool.lendable(after_drains=after_drains, strays=self._strays[pool.name])
-        return lendable - self._lent[pool.name] + self._unlent[pool.name] * after_drains
+        freed = self._unlent[pool.name] - self._stuck[pool.name]
+        return lendable - self._lent[pool.name] + freed * after_drains
 
     def _size(self, workload: Workload, pool: PoolInventory, node: PoolNode) -> Size | Miss:
         if (key := (workload.name, workload.revision, pool, node.hardware)) not in self._sizes:

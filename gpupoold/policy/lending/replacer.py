@@ -130,7 +130,7 @@ class Replacer:
         if place:
             (shortage := self._placer.shortage(place, after_drains=True)).take(old)
         if not (place and shortage.is_met()):
-            place = self._placer.find(successor)
+            place = self._placer.find_without(successor, old)
         return bool(place and self._quota_allows(replacement, place, last))
 
     def _waits_its_turn(self, replacement: Replacement) -> bool:

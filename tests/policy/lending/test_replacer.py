@@ -75,6 +75,25 @@ def test_a_surge_displaces_nobody_and_starts_past_no_limit():
     assert (reasons(world), world.most["chat"]) == ([DrainReason.SPEC_CHANGED] * 8, 4)
 
 
+@pytest.mark.parametrize("capacity", [{"maxGPUs": 2}, {"reserveGPUs": 2}])
+def test_a_pool_at_its_limit_rolls_out_a_spec_that_needs_other_nodes(capacity):
+    world = running(2, gpus=2).pool(capacity=capacity).node("b", 2, labels={"disk": "fast"})
+    term = {"matchExpressions": [{"key": "disk", "operator": "Exists"}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    deploy(world, "v2", 2, podTemplate={"spec": {"affinity": {"nodeAffinity": required}}})
+    assert (world.run(300).spread(), world.fewest["chat"], len(world.drains)) == ({"b": 2}, 1, 2)
+
+
+def test_a_rollout_does_not_wait_for_the_gpu_of_a_drain_that_is_stuck():
+    world = running(2).pool(capacity={"maxGPUs": 3}, preemption={"forceDelete": False})
+    world.workload("other", 1).settle().workload("other", 0).think()
+    (stuck,) = world.ledger.drains
+    world.send(stuck)
+    world.send(stuck, after=60)
+    assert deploy(world, "v2", 2).run(300).models() == {"v2": 2}
+    assert list(world.ledger.drains) == [stuck]
+
+
 def test_a_surge_gives_its_gpu_to_any_workload_that_comes_short():
     world = surging(qos="critical").workload("low", 1, qos="low")
     world.run(20)
