@@ -115,6 +115,8 @@ class Placer:
         node = pool.nodes[borrower.node]
         if node.resting or node.hold or not self._lends_to(workload, pool):
             return None
+        if self._snapshot.too_late(workload, pool.name, after=borrower.grace):
+            return None
         size = self._size(workload, pool, node)
         candidate = Candidate(pool, node, size) if isinstance(size, Size) else None
         return candidate if candidate and self._is_usable(workload, candidate, False) else None

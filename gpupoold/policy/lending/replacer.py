@@ -120,6 +120,10 @@ class Replacer:
         last = old.ready and replicas.ready == 1
         if cause.why is Why.SPREAD or (last and self._waits_its_turn(replacement)):
             return False
+        # A model that has never started is judged by the one before it.
+        specs = successor, self._snapshot.desired.wanted[successor.name].stable or successor
+        if old.ready and any(self._snapshot.too_late(s, old.pool, old.grace) for s in specs):
+            return False
         failures = self._health.failures(successor)
         if failures and not failures.overrun:
             # A surge has failed. Its next try takes an old replica's place only if it has to.

@@ -49,10 +49,13 @@ class Snapshot:
 
     def blocked(self, workload: Workload, pool: str) -> Cause | None:
         """Why the pool starts no replica of that workload, whatever is free."""
+        return self.availability[pool].blocked or self.too_late(workload, pool)
+
+    def too_late(self, workload: Workload, pool: str, after: float = 0) -> Cause | None:
+        """Whether the pool would close on a replica that is started that many seconds from now."""
         availability = self.availability[pool]
-        if availability.blocked or not availability.closes_at:
-            return availability.blocked
-        needs = self.startups.quickest(workload, self.now)
-        if needs and self.wall + needs >= availability.drains_at:
+        if not (availability.closes_at and (needs := self.startups.quickest(workload, self.now))):
+            return None
+        if self.wall + after + needs >= availability.drains_at:
             return Why.TOO_LATE(format_time(availability.closes_at), format_duration(needs))
         return None

@@ -75,6 +75,19 @@ def test_a_late_change_replaces_no_replica_that_serves():
     assert len(world.starts) == 2
 
 
+@pytest.mark.parametrize("edit", [{"args": ["--seed=1"]}, {"model": "other"}])
+@pytest.mark.parametrize(("left", "drains"), [(320, ["SpecChanged"]), (290, []), (100, [])])
+def test_a_replica_drains_first_only_if_there_is_time_for_the_drain_too(edit, left, drains):
+    world = measured(280).pool(schedule=UNTIL_TWO, capacity={"maxGPUs": 1}).settle()
+    assert world.workload("chat", 1, **edit).think(after=DRAINS_AT - left) == drains
+
+
+@pytest.mark.parametrize(("left", "drains"), [(320, ["Displaced"]), (290, [])])
+def test_nor_is_one_displaced_without_it(left, drains):
+    world = measured(280, qos="high").workload("small", 32).settle()
+    assert world.workload("chat", 2, qos="high").think(after=DRAINS_AT - left) == drains
+
+
 def test_another_pool_that_stays_open_is_used():
     world = measured(280).node("c", 1, labels={"open": "yes"})
     world.pool("always", nodeSelector={"open": "yes"}, precedence=1)
