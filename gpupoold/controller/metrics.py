@@ -19,9 +19,9 @@ from gpupoold.policy.actions import (
 )
 from gpupoold.policy.core import Core
 from gpupoold.policy.reasons import Why
-from gpupoold.policy.report.conditions import true_since
 from gpupoold.policy.report.gpus import held, nodes_with_pending, pool_gpus, serving
 from gpupoold.policy.state.errors import REASONS
+from gpupoold.policy.state.resources import condition_since
 from gpupoold.telemetry.metrics import Metrics
 
 _SECONDS = (0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 45, 60, 120, 300)
@@ -181,7 +181,7 @@ class OperatorMetrics:
     def _pauses(self) -> Iterator[_Sample]:
         """From the stored status, so that every replica agrees and a restart resets nothing."""
         for name, pool in self._core.observed.resources.served(GPUPool).items():
-            since = true_since(pool, "Paused")
+            since = condition_since(pool, "Paused")
             yield max(0, time.time() - since) if since else 0, {"pool": name}
 
     def _watch_ages(self) -> Iterator[_Sample]:

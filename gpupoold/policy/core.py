@@ -276,7 +276,7 @@ class Core:
             resume_flaps(self.observed, now)
             self.catch_up(now)
             resume_cooldowns(self.observed, now)
-            resume_startups(self.observed, now)
+            resume_startups(self.observed, now, wall)
             pools = self.observed.resources.served(GPUPool).values()
             self.observed.health.warm.resume(pools, self.ledger.nodes, wall)
         snapshot = self.view(now, wall)

@@ -101,6 +101,9 @@ class Desired:
         for name, workload in self._resolved.items():
             if name in before and _of_one_replica(before[name]) != _of_one_replica(workload):
                 observed.health.workload_changed(name)
+                # The edit may be what lets it start in time, and only a start can show that.
+                if all(each.workload != name for each in observed.ledger.live.values()):
+                    observed.startups.forget_workload(name)
         present = {*self._resolved, *self.broken}
         self.stable = {name: each for name, each in self.stable.items() if name in present}
         if self.known:

@@ -10,6 +10,7 @@ from gpupoold.policy.observed import Observed
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.flaps import is_discovered
 from gpupoold.policy.state.pool_inventory import PoolInventory
+from gpupoold.policy.state.resources import condition_since
 from gpupoold.policy.state.selection import requirements
 from gpupoold.settings.units import parse_duration
 
@@ -31,13 +32,15 @@ def resume_cooldowns(observed: Observed, now: float) -> None:
             observed.ledger.rest(name, now + REST)
 
 
-def resume_startups(observed: Observed, now: float) -> None:
+def resume_startups(observed: Observed, now: float, wall: float) -> None:
     """There may be no borrower left to tell how long a start takes."""
     for name, workload in observed.resources.served(InferenceWorkload).items():
         stored = workload.status
         with suppress(ValueError):
             seconds = parse_duration(stored.get("startupTime", ""))
-            observed.startups.add(name, stored.get("model", ""), seconds, now)
+            # Or every restart would renew an estimate that keeps all replicas from starting.
+            age = max(0, wall - (condition_since(workload, "Ready", holds=False) or wall))
+            observed.startups.add(name, stored.get("model", ""), seconds, now - age)
 
 
 def resume_flaps(observed: Observed, now: float) -> None:

@@ -6,7 +6,7 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.lending.availability import paused
 from gpupoold.policy.lending.schedule import opening
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.report.conditions import true_since
+from gpupoold.policy.state.resources import condition_since
 from gpupoold.settings.units import format_duration
 
 # Plans are 5 s apart under a schedule. The pods must be gone before replicas need their quota.
@@ -33,7 +33,7 @@ def next_opening(pool: GPUPool, wall: float) -> float | Cause:
             return not_yet
         opens = window.until.timestamp()
     # Whoever pauses a pool wants it quiet, so a pause that begins within the lead time holds.
-    if opens > wall + lead or (pause and (true_since(pool, "Paused") or wall) >= opens - lead):
+    if opens > wall + lead or (pause and (condition_since(pool, "Paused") or wall) >= opens - lead):
         return not_yet
     if opens == wall:
         return not_yet

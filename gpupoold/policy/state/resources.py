@@ -1,5 +1,7 @@
 """The pools, workloads and profiles that the cluster holds."""
 
+from contextlib import suppress
+from datetime import datetime
 from typing import TypeVar
 
 import attrs
@@ -34,3 +36,12 @@ class CustomResources:
 
     def pool(self, uid: str) -> GPUPool | None:
         return found if isinstance(found := self.by_uid.get(uid), GPUPool) else None
+
+
+def condition_since(resource: CustomResource, kind: str, *, holds: bool = True) -> float | None:
+    """When a condition came to be so, in Unix time, if it is so in the stored status."""
+    for each in resource.status.get("conditions", ()):
+        if (each["type"], each["status"]) == (kind, str(holds)):
+            with suppress(ValueError, OverflowError):  # others may write a status too
+                return datetime.fromisoformat(each.get("lastTransitionTime") or "").timestamp()
+    return None

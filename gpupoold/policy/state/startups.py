@@ -1,5 +1,6 @@
 """How long each workload's replicas take to become ready."""
 
+import math
 from collections import deque
 from collections.abc import Collection
 from typing import NamedTuple
@@ -22,12 +23,17 @@ class Startups:
     def __init__(self) -> None:
         self._last: dict[str, deque[_Startup]] = {}  # by workload
         self._measured = set[str]()  # names of borrowers
+        self._unbound: dict[str, float] = {}  # when each was last seen to be on no node
 
     def observe(self, borrower: Borrower, now: float) -> None:
         """Goes by the pod's own times, so that a new operator learns from running borrowers."""
-        if borrower.ready and borrower.ready_since and borrower.name not in self._measured:
+        if not borrower.bound:
+            self._unbound[borrower.name] = now
+        elif borrower.ready and borrower.ready_since and borrower.name not in self._measured:
             self._measured.add(borrower.name)
-            seconds = max(0, borrower.ready_since - borrower.created)
+            # Those times come from two machines, and the node's clock may be ahead.
+            watched = now - self._unbound.get(borrower.name, -math.inf)
+            seconds = math.ceil(max(0, min(borrower.ready_since - borrower.created, watched)))
             self.add(borrower.workload, borrower.model, seconds, now)
 
     def add(self, workload: str, model: str, seconds: float, now: float) -> None:
@@ -44,6 +50,10 @@ class Startups:
 
     def forget_borrower(self, name: str) -> None:
         self._measured.discard(name)
+        self._unbound.pop(name, None)
+
+    def forget_workload(self, name: str) -> None:
+        self._last.pop(name, None)
 
     def keep_only(self, workloads: Collection[str]) -> None:
         self._last = {name: each for name, each in self._last.items() if name in workloads}

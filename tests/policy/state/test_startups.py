@@ -131,6 +131,29 @@ def test_a_new_operator_goes_by_the_stored_status():
     assert world.starts == []
 
 
+def test_but_a_restart_does_not_make_an_old_estimate_new():
+    since = {"type": "Ready", "status": "False", "lastTransitionTime": "2027-01-04T12:00:00Z"}
+    world = World(a=1).pool(schedule=UNTIL_TWO).workload("chat", 1)
+    world.change("chat", status={"model": "chat", "startupTime": "4m40s", "conditions": [since]})
+    world.think(after=WEEK + DRAINS_AT - 60)
+    assert len(world.starts) == 1
+
+
+def test_an_edit_of_a_workload_that_has_no_replica_gets_a_try():
+    world = measured(280).workload("chat", 0).settle()
+    assert not starts_one_more(world, DRAINS_AT - 200)
+    assert starts_one_more(world, DRAINS_AT - 190, args=["--enforce-eager"])
+
+
+def test_a_node_whose_clock_is_ahead_does_not_make_a_start_look_slow():
+    world = World(a=1).pool(schedule=UNTIL_TWO).workload("chat", 1)
+    world.think()
+    world.update(world.starts[0].name)
+    world.think(after=60)
+    become_ready(world, 660).think()
+    assert world.statuses["chat"].startup_time == "1m"
+
+
 def test_gpus_serve_from_ready_until_their_drain_begins():
     world = World(a=4).pool().workload("chat", 2, gpus=2)
     world.think()
