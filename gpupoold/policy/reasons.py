@@ -80,6 +80,7 @@ class Why(Enum):
     MOVED_TO_POOL = "its workload moved to pool {}", Reason.SPEC_CHANGED
     GRACE_SHORTENED = "its pool's grace period was shortened", Reason.SPEC_CHANGED
     CLOSE_CHANGED = "its deadline is not its pool's next close", Reason.SPEC_CHANGED
+    NOT_REPLACED = "it would outlast its pool's close, and nothing replaced it", Reason.SPEC_CHANGED
     CLOSE_MOVED = "its deadline was set for a close that has moved", Reason.SPEC_CHANGED
     NO_LONGER_GATED = "its pod is gated, and a new one would not be", Reason.SPEC_CHANGED
     FAILED = "{}", Reason.UNHEALTHY

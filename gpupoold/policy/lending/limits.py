@@ -10,6 +10,7 @@ from gpupoold.api.records import RESIZABLE, Borrower
 from gpupoold.policy.lending.allowlist import forbidden_name
 from gpupoold.policy.lending.availability import lead_time
 from gpupoold.policy.lending.outdated import find_surge, scale_down_order
+from gpupoold.policy.lending.overdue import overdue
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.lending.spread import sparing_two_nodes
 from gpupoold.policy.reasons import Cause, Why
@@ -32,7 +33,8 @@ def enforce_limits(snapshot: Snapshot) -> tuple[list[Drain], float]:
             wake = min(wake, _ready_by(snapshot, borrower))
             if (stalls := snapshot.health.stalls_at(borrower)) > snapshot.now:
                 wake = min(wake, stalls)  # status is to say so
-    staying, rules = live, [_above_tenant, _over_node, _crowded_out, _over_replicas, _over_pool]
+    staying = live
+    rules = [_above_tenant, _over_node, _crowded_out, _over_replicas, overdue, _over_pool]
     if (relisted := snapshot.watches.relisted) is not None:
         # Pods that are gone may still be counted, so the rules that count tenants wait.
         staying = {name: b for name, b in live.items() if b.uid in relisted or not b.uid}

@@ -20,6 +20,7 @@ from gpupoold.policy.reclaim.victims import in_victim_order
 # A pod's deadline makes a close hold while no operator runs. Wrong ones are mended this long
 # before they matter, so that an outage which begins any later finds them right.
 MARGIN = 6 * 3600.0
+HURRY = 3600.0  # with less slack than this, a workload waits for no other
 
 
 class Replacement(NamedTuple):

@@ -10,7 +10,7 @@ from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start, Workload
 from gpupoold.policy.lending.desired import Wanted
-from gpupoold.policy.lending.outdated import Replacement, replacements
+from gpupoold.policy.lending.outdated import HURRY, Replacement, replacements
 from gpupoold.policy.lending.placement import Candidate, Placer
 from gpupoold.policy.lending.rollout import TRIES, Replicas
 from gpupoold.policy.lending.snapshot import Snapshot
@@ -21,7 +21,6 @@ from gpupoold.policy.state.ledger import Drain
 # Between two moves of a workload to a second node, or a tenant who comes and goes there would
 # find a new borrower in the way each time.
 _BETWEEN_MOVES = 600.0
-_HURRY = 3600.0  # with less slack than this, a workload waits for no other
 
 Step = Drain | tuple[Workload, Candidate]
 
@@ -145,7 +144,7 @@ class Replacer:
         old, cause, _, slack = replacement
         of_pool = cause.why in (Why.GRACE_SHORTENED, Why.CLOSE_CHANGED)
         busy = old.pool in self._surging or (of_pool and old.pool in self._down)
-        return busy and slack > _HURRY
+        return busy and slack > HURRY
 
     def _quota_allows(self, replacement: Replacement, place: Candidate, last: bool) -> bool:
         """Whether the successor will be admitted once the old one is gone, for all we can tell."""

@@ -62,6 +62,8 @@ class Health:
         self.errors: dict[str, ReplicaError] = {}  # the last of each workload, until it is past
         self.quotas = Quotas()
         self.moved: dict[str, float] = {}  # when each workload last began a move to a second node
+        # How many of each workload's borrowers would outlast a close, and since when.
+        self.overdue: dict[str, tuple[int, float]] = {}
         self.warm = Warm()
         self._unready: dict[str, tuple[float, bool]] = {}  # since when, and was it ready before
         self._failures: dict[_Key, Failures] = {}  # until a replica becomes ready

@@ -71,6 +71,23 @@ def test_they_wait_for_nobody_when_time_is_short():
     assert len({each.created for each in world.ledger.live.values()}) == 1
 
 
+@pytest.mark.parametrize("spec", [{}, {"profile": "missing"}, {"gpus": 8}])
+def test_those_that_cannot_be_replaced_do_not_count_on_an_operator_for_the_close(spec):
+    world = serving(4 if spec else 5).workload("chat", 4, **spec).pool(schedule=blackout(1))
+    world.broken = lambda pod: True
+    world.run(DAY - 3900, step=300)
+    assert sum(each.ready for each in world.replicas()) == 4
+    assert all(each.closes_at for each in world.run(600, step=300).replicas())
+    assert [drain.cause.why for drain in world.drains].count(Why.NOT_REPLACED) == 4
+
+
+def test_a_close_at_short_notice_leaves_a_rollout_to_go_on_with_every_replica_serving():
+    world = serving(5)
+    world.now = DAY - 3600
+    world.pool(schedule=blackout(1)).run(3540, step=60)
+    assert world.fewest["chat"] == 4
+
+
 def test_a_longer_grace_period_replaces_nothing():
     assert not serving(5).pool(preemption={"gracePeriod": "5m"}).run(3600, step=60).starts
 
