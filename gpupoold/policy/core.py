@@ -20,32 +20,27 @@ from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.pool import GPUPool, SecretRef
 from gpupoold.api.start import Start
 from gpupoold.borrower.record import as_borrower
-from gpupoold.policy.actions import Action, Create, Delete, Event, SetStatus, TenantBound
-from gpupoold.policy.drains import DrainRequest, Drains
+from gpupoold.policy.actions import Action, Create, Delete, Event, TenantBound
+from gpupoold.policy.drains import DrainRequest
 from gpupoold.policy.fit.protected import Protected
+from gpupoold.policy.leadership import Leadership
 from gpupoold.policy.lending.autoscale import Load
 from gpupoold.policy.lending.availability import (
-    Availability,
     Secrets,
     availability_of_pools,
     doubt_about,
     lead_time,
 )
-from gpupoold.policy.lending.desired import Desired, SyncState
+from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.lending.limits import LONGEST_SLEEP, enforce_limits, enforce_pool_limits
 from gpupoold.policy.lending.planner import Plan
 from gpupoold.policy.lending.recheck import replace_gated
-from gpupoold.policy.lending.resume import resume_cooldowns, resume_flaps, resume_startups
+from gpupoold.policy.lending.resume import resume_flaps, resume_from_status
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.observed import Observed, Record
-from gpupoold.policy.prefetch.prefetcher import Prefetcher
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.reclaim.reclaimer import Reclaimer
-from gpupoold.policy.report.overlap import Losses
-from gpupoold.policy.report.pool_status import pool_statuses
-from gpupoold.policy.report.progress import progress_of_workloads
-from gpupoold.policy.report.workload_status import workload_statuses
+from gpupoold.policy.report.statuses import report
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.policy.state.ledger import Drain
 from gpupoold.policy.state.resources import same_but_for_status
@@ -61,24 +56,6 @@ class Step(NamedTuple):
     error: Exception | None = None  # that cut a plan short; its actions so far must still be done
 
 
-@attrs.define
-class Leadership:
-    """What is forgotten when this process stops leading."""
-
-    reclaimer: Reclaimer
-    drains: Drains
-    desired: Desired
-    prefetcher: Prefetcher
-    sync: SyncState | None = None
-    secrets: Secrets = attrs.Factory(dict)
-    availability: Mapping[str, Availability] = attrs.Factory(dict)
-    unplaced: Mapping[str, Cause] = attrs.Factory(dict)
-    losses: Losses = attrs.Factory(Losses)
-    resumed: bool = False  # the waits of an earlier leader
-    planned: tuple[int, ...] | None = None  # the versions that the last plan saw
-    plan_at: float = -math.inf  # when the next one is due in any case
-
-
 class Core:
     prefetches = True
 
@@ -89,7 +66,7 @@ class Core:
         self._settings = settings
         self._sizer = Sizer(settings.cards, self.observed.runtime_classes)
         self._pools_changed = False
-        self.leadership = self._new_leadership()
+        self.leadership = Leadership.of(self.observed, self._settings)
 
     def take_over(self, now: float) -> list[Action]:
         self.leading = True
@@ -98,13 +75,7 @@ class Core:
 
     def stand_by(self) -> None:
         self.leadership.reclaimer.close()
-        self.leading, self.leadership = False, self._new_leadership()
-
-    def _new_leadership(self) -> Leadership:
-        observed = self.observed
-        reclaimer = Reclaimer(observed, self._settings.reclaim)
-        prefetcher = Prefetcher(observed.runtime_classes)
-        return Leadership(reclaimer, Drains(observed), Desired(observed), prefetcher)
+        self.leading, self.leadership = False, Leadership.of(self.observed, self._settings)
 
     # Observations.
 
@@ -275,10 +246,7 @@ class Core:
             lead.resumed = True
             resume_flaps(self.observed, now)
             self.catch_up(now)
-            resume_cooldowns(self.observed, now)
-            resume_startups(self.observed, now, wall)
-            pools = self.observed.resources.served(GPUPool).values()
-            self.observed.health.warm.resume(pools, self.ledger.nodes, wall)
+            resume_from_status(self.observed, now, wall)
         snapshot = self.view(now, wall)
         yield self._end_prefetches(snapshot)
         over_limits, deadline = enforce_limits(snapshot)
@@ -298,15 +266,8 @@ class Core:
         sleep = min([LONGEST_SLEEP, *(min(seconds, _CLOCK_CHECK) for seconds in changes)])
         lead.plan_at = min(deadline, plan.wake, now + sleep)
         yield [*lead.losses.news(snapshot.pools.values())]
-        if lead.sync and not lead.sync.tried:  # a restart is no failed sync, so status stands
-            yield [SetStatus({})]
-        else:
-            snapshot = attrs.evolve(
-                snapshot, unplaced=plan.unplaced, prefetch=lead.prefetcher.states
-            )
-            progress = progress_of_workloads(snapshot)
-            statuses = pool_statuses(snapshot, progress) | workload_statuses(snapshot, progress)
-            yield [SetStatus(statuses, progress)]
+        states = lead.prefetcher.states
+        yield [report(attrs.evolve(snapshot, unplaced=plan.unplaced, prefetch=states))]
 
     def _end_prefetches(self, snapshot: Snapshot) -> list[Action]:
         lead, actions = self.leadership, list[Action]()

@@ -109,7 +109,7 @@ def test_the_view_follows_a_change_of_status_alone():
 
 def test_a_plan_that_fails_still_gives_the_actions_that_it_has_entered(monkeypatch):
     world = World(a=2).pool().workload("old", 1).settle().remove("old").workload("new", 1)
-    monkeypatch.setattr("gpupoold.policy.core.pool_statuses", lambda *_: 1 / 0)
+    monkeypatch.setattr("gpupoold.policy.report.statuses.pool_statuses", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         world.think()
     assert [drain.borrower.workload for drain in world.drains] == ["old"]

@@ -17,7 +17,15 @@ from gpupoold.settings.units import parse_duration
 _ILL = str(Why.NODE_NOT_READY()), str(Why.NODE_PRESSURE(""))
 
 
-def resume_cooldowns(observed: Observed, now: float) -> None:
+def resume_from_status(observed: Observed, now: float, wall: float) -> None:
+    """Call this after `resume_flaps`, once the nodes have been counted again."""
+    _resume_cooldowns(observed, now)
+    _resume_startups(observed, now, wall)
+    pools = observed.resources.served(GPUPool).values()
+    observed.health.warm.resume(pools, observed.ledger.nodes, wall)
+
+
+def _resume_cooldowns(observed: Observed, now: float) -> None:
     """Restarts what an earlier leader's status shows, since it does not show for how long."""
     for pool in observed.inventory.pools.values():
         stored, notes = pool.record.status, pool.record.status.get("nodes", ())
@@ -32,7 +40,7 @@ def resume_cooldowns(observed: Observed, now: float) -> None:
             observed.ledger.rest(name, now + REST)
 
 
-def resume_startups(observed: Observed, now: float, wall: float) -> None:
+def _resume_startups(observed: Observed, now: float, wall: float) -> None:
     """There may be no borrower left to tell how long a start takes."""
     for name, workload in observed.resources.served(InferenceWorkload).items():
         stored = workload.status

@@ -1,5 +1,6 @@
 """Pulls images and fetches weights before a pool opens.
 
 `openings` says which pools are about to, `likely` where their replicas will then go, and
-`prefetcher` starts and stops the pods that prepare those nodes.
+`rounds` which of those nodes is next. `prefetcher` starts the pods that prepare them, and stops
+those that end or that `hindrances` objects to.
 """
