@@ -27,7 +27,8 @@ _OWNERS_PACE = 0.6  # the longest pause between two things that the owner does
 
 
 def draw(rig: Rig, chance: Random, count: int) -> list[str]:
-    kinds = [kind for kind in FAULTS if rig.hub or FAULTS[kind].takes != "hub"]
+    absent = "workloads" if rig.hub else "hub"
+    kinds = [kind for kind in FAULTS if FAULTS[kind].takes != absent]
     drawn: list[str] = []
     while len(drawn) < count:
         (kind,) = chance.choices(kinds, [FAULTS[kind].weight for kind in kinds])

@@ -364,6 +364,26 @@ def _defines(manifest: dict, kind: str) -> bool:
     return manifest.get("spec", {}).get("names", {}).get("kind") == kind
 
 
+async def roll_out(rig: Rig, chance: Random) -> bool:
+    """The others make room for a surge, and take it back while the rollout goes on."""
+    if not rig.owner.workloads:
+        return False
+    *others, edited = rig.owner.workloads
+    name, replicas = edited["metadata"]["name"], edited["spec"]["replicas"]
+
+    def surges() -> bool:
+        return len(rig.witness.world.staying(workload=name)) > replicas
+
+    for each in others:
+        await rig.owner.patch(each, spec={"replicas": 2})
+    await rig.owner.patch(edited, spec={"args": [f"--seed={chance.randrange(1 << 30)}"]})
+    hit = await rig.until(surges, _NOTICED)
+    await asyncio.sleep(chance.uniform(0, 2))
+    for each in others:
+        await rig.owner.patch(each, spec={"replicas": each["spec"]["replicas"]})
+    return hit
+
+
 async def restart_hub(rig: Rig, chance: Random) -> bool:
     await (rig.hub.kill() if chance.random() < 0.5 else rig.hub.stop())
     await asyncio.sleep(chance.random())
@@ -403,6 +423,7 @@ FAULTS = {
     "unreadable pod on a node": Kind(bind_unreadable_pod, 2),
     "pool deleted and applied": Kind(reapply_pool, 1.5, "pool"),
     "CRD deleted and applied": Kind(reapply_crd, 1, "pool"),
+    "rollout with a surge": Kind(roll_out, 4, "workloads"),
     "hub restart": Kind(restart_hub, 3, "hub"),
     "gateway restart": Kind(partial(restart_gateway, signal.SIGTERM), 1, "gateway"),
     "gateway kill -9": Kind(partial(restart_gateway, signal.SIGKILL), 1, "gateway"),

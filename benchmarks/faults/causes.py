@@ -52,6 +52,7 @@ class Drain:
                 "NodeUnavailable": node not in _usable(world)
                 or (flapped and (then.unschedulable or then.ended)),
                 "ScaleDown": not wanted or replicas > wanted.replicas,
+                "SpecChanged": wanted and wanted.seed != borrower.seed,
                 "Displaced": self.reason in ("", "Displaced")
                 and outranked(world, borrower, unseen),
                 "Unhealthy": then.ended,

@@ -42,7 +42,7 @@ def unmet(world: World) -> Iterator[tuple[int, str]]:
             yield 4, f"{name} still lends {lent} GPUs, and its cap is {pool.cap}"
     for name, workload in world.workloads.items():
         pods = world.staying(workload=name)
-        surge = workload.replicas > 0 and not all(pod.ready for pod in pods)
+        surge = workload.replicas > 0 and any(not p.ready or p.seed != workload.seed for p in pods)
         if (count := len(pods)) > workload.replicas + surge:
             yield 4, f"{name} still has {count} replicas, and wants {workload.replicas}"
 

@@ -160,6 +160,7 @@ def _pod(pod: dict) -> Pod | None:
         return None  # the checks count only GPUs
     if owner and labelled and meta["namespace"] == names.DEFAULT_NAMESPACE:
         pin, workload = meta["annotations"][names.NODE], labels[names.WORKLOAD_LABEL]
+        record = attrs.evolve(record, seed=_seed(spec["containers"][0]))
         return attrs.evolve(
             record, pin=pin, pool=owner["name"], pool_uid=owner["uid"], workload=workload
         )
@@ -210,7 +211,11 @@ def _node(node: dict) -> Node:
 
 def read_workload(manifest: dict) -> Workload:
     spec = manifest["spec"]
-    return Workload(spec["replicas"], spec["gpus"], names.QoS(spec["qos"]).priority)
+    return Workload(spec["replicas"], spec["gpus"], names.QoS(spec["qos"]).priority, _seed(spec))
+
+
+def _seed(holder: dict) -> str:
+    return next((each for each in holder.get("args", ()) if each.startswith("--seed=")), "")
 
 
 def _pool(pool: dict) -> Pool:

@@ -47,6 +47,7 @@ class Pod:
     pool: str = ""
     pool_uid: str = ""
     workload: str = ""
+    seed: str = ""  # the one argument that the owner edits
     # A tenant's
     job: str = ""
     count: int = 1
@@ -77,6 +78,7 @@ class Workload:
     replicas: int
     gpus: int = 1
     priority: int = 0
+    seed: str = ""
 
 
 @attrs.frozen

@@ -329,6 +329,13 @@ def test_one_replica_too_many_may_last_while_it_starts(story, wants, ready, brok
     assert story.broken() == broken
 
 
+@pytest.mark.parametrize(("seed", "broken"), [("--seed=2", []), ("", [3])])
+def test_only_a_borrower_of_an_earlier_spec_is_replaced(story, seed, broken):
+    story.change(workloads={"chat": Workload(9, seed=seed)})
+    story.drain("new", "SpecChanged")
+    assert story.broken() == broken
+
+
 @pytest.mark.parametrize(("seconds", "broken"), [(0, []), (9, [3])])
 def test_a_displacement_may_overtake_the_drain_that_leaves_its_rival_short(story, seconds, broken):
     story.change(nodes=nodes(a=2, z=1))
