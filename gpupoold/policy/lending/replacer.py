@@ -10,7 +10,7 @@ from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start, Workload
 from gpupoold.policy.lending.desired import Wanted
-from gpupoold.policy.lending.outdated import HURRY, Replacement, replacements
+from gpupoold.policy.lending.outdated import HURRY, Replacement, enabled, replacements
 from gpupoold.policy.lending.placement import Candidate, Placer
 from gpupoold.policy.lending.rollout import TRIES, Replicas
 from gpupoold.policy.lending.snapshot import Snapshot
@@ -74,6 +74,9 @@ class Replacer:
             follows = each.successor is wanted.workload or not promoting
             if follows and self._may_drain(each, replicas, full):
                 return self._drain(each)
+        failures = self._health.failures(wanted.workload)
+        halted = bool(failures and failures.overrun) and replicas.updated < enabled(wanted)
+        self._health.quotas.set_halted(wanted.workload, halted)
         return None
 
     def _may_surge(self, replacement: Replacement, replicas: Replicas) -> bool:

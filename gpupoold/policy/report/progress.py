@@ -75,7 +75,8 @@ def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progr
     if error and read_overrun(error.cause) and replicas.count + awaited >= wanted.replicas:
         error = None
     if failures and failures.overrun:
-        going = awaited or replicas.updated > replicas.updated_ready
+        trying = awaited or replicas.updated > replicas.updated_ready
+        going = trying or not health.quotas.is_halted(workload)
         failures = None if going or replicas.updated >= enabled(wanted) else failures
     return Progress(
         model=_first(workload.served_names),

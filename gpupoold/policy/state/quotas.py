@@ -81,6 +81,8 @@ class Quotas:
         self._kept: dict[str, _Kept] = {}  # by workload
         self._tried: dict[tuple[str, str], set[str]] = {}  # limits, by workload and revision
         self._asked: dict[tuple[str, str], float] = {}  # until when an answer is waited for
+        # By workload, a revision whose rollout has had its turn and could do nothing.
+        self._halted: dict[str, str] = {}
 
     def ask(self, workload: Workload, now: float) -> float:
         """Calls for a dry run of that revision, once. Returns when to stop waiting for it."""
@@ -94,6 +96,7 @@ class Quotas:
         self._asked[workload.name, workload.revision] = -math.inf
 
     def keep(self, old: Borrower, successor: Workload, overrun: Overrun | None, now: float) -> None:
+        self._halted.pop(old.workload, None)
         self._kept[old.workload] = _Kept(old.name, now + _KEPT_FOR, bool(overrun))
         if overrun:
             self._tried.setdefault((successor.name, successor.revision), set()).add(overrun.limits)
@@ -114,6 +117,12 @@ class Quotas:
             elif now >= kept.until:
                 del self._kept[name]
 
+    def set_halted(self, workload: Workload, halted: bool) -> None:
+        self._halted[workload.name] = workload.revision if halted else ""
+
+    def is_halted(self, workload: Workload) -> bool:
+        return self._halted.get(workload.name) == workload.revision
+
     def is_kept_for(self, workload: str) -> bool:
         return workload in self._kept
 
@@ -125,6 +134,7 @@ class Quotas:
         return overrun.limits in self._tried.get((workload.name, workload.revision), ())
 
     def keep_only(self, workloads: Collection[str], revisions: Collection[str]) -> None:
+        self._halted = {name: each for name, each in self._halted.items() if name in workloads}
         for known in (self._tried, self._asked):
             for name, revision in list(known):
                 if name not in workloads or revision not in revisions:

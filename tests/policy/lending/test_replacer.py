@@ -172,6 +172,15 @@ def test_under_a_full_quota_a_rollout_drains_first_and_is_not_halted(quota, repl
     assert world.said("Updated").reason == "Complete"
 
 
+def test_nor_is_it_halted_by_a_plan_in_which_a_missing_replica_is_tried_again():
+    world = deploy(under_quota(2, 4), "v2")
+    world.think(after=15)
+    for start in world.starts:
+        world.act(world.core.create_refused(start, world._refusal(start), world.now, 0))
+    assert world.think(after=15) == []
+    assert world.said("Updated").reason == "Replacing"
+
+
 @pytest.mark.parametrize(("quota", "replicas"), [(2, 4), (2, 2), (1, 1)])
 def test_nothing_is_drained_for_a_spec_that_the_quota_cannot_admit_until_it_is_raised(
     quota, replicas
