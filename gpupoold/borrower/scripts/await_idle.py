@@ -15,14 +15,14 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 
 TICK = 0.05
+MOST_TOKENS = 3  # since whatever polls the engine often would look like a new request every time
 TOKEN = b'{"prompt":"Hello","max_tokens":1}'
 # From linux/netlink.h, sock_diag.h, inet_diag.h and tcp.h.
 SOCK_DIAG, BY_FAMILY, DUMP, ESTABLISHED, INFO = 4, 20, 0x301, 1, 2
 TCP_INFO = struct.Struct("=44xI4xI72xQ20xI")  # ms since sent, since received; bytes in; packets out
 
-Client = tuple[
-    int, int, bool
-]  # its port, the bytes that it has sent, and whether it awaits a reply
+# Its port, the bytes that it has sent, and whether it awaits a reply.
+Client = tuple[int, int, bool]
 UNKNOWN: Client = (-1, 0, False)
 
 
@@ -104,9 +104,14 @@ class Engine:
         if loaded is None:  # any connection may be a stream; the engine soon closes the idle ones
             return UNKNOWN not in before
         # Each connection is either kept alive and idle, or a stream that has only had its headers.
-        self.await_step()
-        after = self.clients()
-        return bool(after and (after - before or self.shows_load()))
+        for _ in range(MOST_TOKENS):
+            self.await_step()
+            if (after := self.clients()) and self.shows_load():
+                return True
+            if after <= before:  # nothing came too late for that step
+                return False
+            before = after
+        return any(waits for _, _, waits in before)
 
 
 def end_start_up() -> None:
@@ -116,6 +121,9 @@ def end_start_up() -> None:
     From then on it waits 5 s for the child that loads the model.
     """
     if os.getppid():  # only a process that was started into a container has no parent
+        return
+    # A webhook may have set shareProcessNamespace. Process 1 then holds up the sidecars too.
+    if os.stat("/proc/1/ns/mnt").st_ino != os.stat("/proc/self/ns/mnt").st_ino:  # noqa: PTH116
         return
     # Python handles this one from its first moment. It goes first, or keep_cache would see a crash.
     os.kill(1, signal.SIGINT)
@@ -143,7 +151,7 @@ def main(engine: Engine, seconds: float) -> None:
         while engine.busy():
             time.sleep(TICK)
     except (OSError, ValueError, IndexError):
-        pass  # an engine that cannot answer is not worth a tenant's wait
+        pass  # an engine that hangs up or answers nonsense is not worth a tenant's wait
 
 
 if __name__ == "__main__":

@@ -2,12 +2,12 @@
 
 import asyncio
 import io
-import shutil
+import os
 import socket
 import subprocess
 import sys
 import wave
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 from subprocess import PIPE
 
 import aiohttp
@@ -122,6 +122,20 @@ async def test_the_hook_stops_waiting_for_that_step_when_the_last_client_hangs_u
     engine.go.set()
 
 
+async def test_a_client_that_polls_during_every_step_does_not_hold_the_hook(connected):
+    class Polled(Engine):
+        async def handle(self, request):
+            if request.method == "POST":
+                await (await client.get("/health")).read()
+            return await super().handle(request)
+
+    engine = Polled(page(0.0, 0))
+    engine.go.set()
+    port, client = await connected(engine)
+    assert await run("await_idle", port, 10) == (0, "")
+    assert len(engine.posts) == 3
+
+
 async def test_the_hook_asks_nothing_of_an_engine_with_no_client_whose_gauges_may_be_stale(serve):
     engine = Engine(page(1.0, 0), "never asked for")
     assert await run("await_idle", await serve(engine.handle)) == (0, "")
@@ -150,8 +164,7 @@ async def test_the_hook_does_not_wait_for_an_engine_whose_gauges_are_unreadable(
 
 # Like vLLM, it has no handler for SIGTERM at first, and later waits for the child that it starts.
 STARTING = """
-import signal, subprocess, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)  # even in a shell's background job
+import subprocess, sys
 child = subprocess.Popen([sys.executable, "-c", "input()"])
 try:
     print(flush=True)
@@ -159,28 +172,52 @@ try:
 finally:
     child.wait()
 """
+UNSHARE = ["unshare", "--map-root-user", "--pid", "--mount-proc", "--kill-child"]
+
+
+@contextmanager
+def container(*arguments):
+    """Runs Python as process 1 of a PID namespace. Gives it, and a way to run the hook there."""
+    if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
+        pytest.skip("needs user namespaces")
+    command = ["env", "--default-signal", *UNSHARE, sys.executable, *arguments]
+    with socket.socket() as unused, subprocess.Popen(command, stdin=PIPE, stdout=PIPE) as outer:
+        unused.bind(("127.0.0.1", 0))
+        outer.stdout.readline()
+        (first,) = psutil.Process(outer.pid).children()
+        enter = ["nsenter", f"-t{first.pid}", "-U", "-p", "-m", "--preserve-credentials"]
+        _, *hook = scripts.command("await_idle", str(unused.getsockname()[1]), str(LONG))
+        env = {"POD_IP": "127.0.0.1", "PATH": os.environ["PATH"]}
+        yield outer, lambda *by: subprocess.run([*enter, *by, sys.executable, *hook], env=env)
 
 
 def test_in_a_container_the_hook_ends_an_engine_that_does_not_listen_yet():
-    unshare = ["unshare", "--map-root-user", "--pid", "--mount-proc", "--kill-child"]
-    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        pytest.skip("needs user namespaces")
-    command = [*unshare, sys.executable, "-c", STARTING]
-    with socket.socket() as unused, subprocess.Popen(command, stdin=PIPE, stdout=PIPE) as container:
-        unused.bind(("127.0.0.1", 0))
-        container.stdout.readline()
-        (first,) = psutil.Process(container.pid).children()
-        enter = [
-            shutil.which("nsenter"),
-            f"-t{first.pid}",
-            "-U",
-            "-p",
-            "-m",
-            "--preserve-credentials",
-        ]
-        _, *hook = scripts.command("await_idle", str(unused.getsockname()[1]), str(LONG))
-        subprocess.run([*enter, sys.executable, *hook], env={"POD_IP": "127.0.0.1"})
-        assert container.wait(60)
+    with container("-c", STARTING) as (engine, hook):
+        hook()
+        assert engine.wait(60)
+
+
+def test_the_caches_supervisor_takes_that_for_no_crash(tmp_path, monkeypatch):
+    model = tmp_path / "model"
+    (compiled := model / "compiled" / "card").mkdir(parents=True)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(compiled))
+    _, *kept = scripts.command("keep_cache", str(model), "0", "0", sys.executable, "-c", STARTING)
+    with container(*kept) as (engine, hook):
+        hook()
+        assert engine.wait(60)
+    assert compiled.exists()
+
+
+@pytest.mark.parametrize(
+    "started_by",
+    [("unshare", "--mount"), ("sh", "-c", '"$@"; exit', "sh")],
+    ids=["another container of a pod that shares its processes", "the sandbox"],
+)
+def test_the_hook_signals_nothing_where_process_1_is_not_its_engine(started_by):
+    with container("-c", "print(flush=True); input()") as (other, hook):
+        assert hook(*started_by).returncode == 0
+        other.communicate(b"\n")
+        assert other.returncode == 0
 
 
 def test_the_kernel_tells_who_awaits_a_reply():
