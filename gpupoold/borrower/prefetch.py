@@ -18,6 +18,7 @@ from gpupoold.borrower.cache import supervised
 from gpupoold.borrower.parts import literal, quantity
 from gpupoold.borrower.template import shape_with_template
 from gpupoold.borrower.warmth import download_of
+from gpupoold.engines.choice import engine_of
 
 _CPU, _MEMORY = 1000, 4 << 30
 _SCRATCH = 1 << 30
@@ -71,8 +72,10 @@ def make_prefetch(pod: Json, start: Start) -> None:
         engine["command"] = supervised(start.pool.spec.cache, start.workload.model, fetch)
     else:
         engine["command"] = ["true"]  # an image that lacks it has been pulled all the same
+    # The supervisor drops the compile caches of a program that was given them and fails.
+    unwanted = "NVIDIA_VISIBLE_DEVICES", *engine_of(start.workload.spec).compile_caches
+    others = [each for each in engine["env"] if each["name"] not in unwanted]
     # An image built for CUDA sees every GPU unless it asks for some, or is told otherwise.
-    others = [each for each in engine["env"] if each["name"] != "NVIDIA_VISIBLE_DEVICES"]
     engine["env"] = [*others, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
     held = {"cpu": f"{_CPU}m", "memory": quantity(_MEMORY)}
     engine["resources"] = {

@@ -78,7 +78,9 @@ def test_it_downloads_under_the_replicas_supervisor_with_the_replicas_variables(
     assert ours["command"][:8] == theirs["command"][:8]
     assert ours["command"][-3:] == ["org/chat", "$$(X)", "auto"]
     assert ours["image"] == theirs["image"]
-    assert [each for each in theirs["env"] if each not in ours["env"]] == []
+    compile_caches = [each for each in theirs["env"] if "/compiled/" in each.get("value", "")]
+    assert compile_caches
+    assert [each for each in theirs["env"] if each not in ours["env"]] == compile_caches
 
 
 def test_it_has_the_templates_secrets_and_sidecars_and_none_of_its_devices_or_probes():

@@ -154,7 +154,8 @@ def main(own: Path, capacity: int, floor: float, command: list[str]) -> int | st
     code = engine.wait()
     fcntl.flock(cache.lock, fcntl.LOCK_UN)
     if not trouble:
-        if code and not stopped:  # or a file that a killed engine left half written fails them all
+        given = any(each.startswith(f"{own / COMPILED}/") for each in os.environ.values())
+        if code and given and not stopped:  # or a file left half written fails every start
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
             unless_used(own, remove_compiled)
         return code if code >= 0 else 128 - code

@@ -208,8 +208,9 @@ def test_a_start_drops_a_compile_cache_that_has_grown_too_large(shelf, monkeypat
     assert (shelf.path("own") / "compiled").exists() == kept
 
 
-def test_a_crash_drops_the_compile_cache_unless_another_engine_uses_it(shelf):
+def test_a_crash_drops_the_compile_cache_unless_another_engine_uses_it(shelf, monkeypatch):
     home = shelf.put("own", 1, 1)
+    monkeypatch.setenv("VLLM_CACHE_ROOT", f"{home}/compiled/card/vllm")
     other = shelf.start("own", f"{compile_(1)}; {STAY}")
     until(other, "started")
     assert shelf.start("own", "exit 3").wait() == 3
@@ -218,6 +219,12 @@ def test_a_crash_drops_the_compile_cache_unless_another_engine_uses_it(shelf):
     assert (home / "compiled").exists()
     assert shelf.start("own", "exit 3").wait() == 3
     assert sorted(each.name for each in home.iterdir()) == ["blob", "snapshots"]
+
+
+def test_a_failure_of_what_was_not_given_the_compile_cache_leaves_it(shelf):
+    home = shelf.put("own", 1, 1)
+    assert shelf.start("own", f"{compile_(1)}; exit 1").wait() == 1
+    assert (home / "compiled").exists()
 
 
 def test_what_a_stopped_download_left_goes_once_nobody_can_be_writing_it(shelf):
