@@ -1,6 +1,7 @@
 """Wires the gateway together, and stops its parts in the order that loses no request."""
 
 import asyncio
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -80,5 +81,5 @@ class Gateway:
         return upstream
 
     def _ready(self) -> Iterator[tuple[float, dict[str, str]]]:
-        ready = [model for model, replica in self.router.replicas() if replica.in_service]
-        return ((ready.count(model), {"model": model}) for model in self.router.models())
+        ready = Counter(model for model, replica in self.router.replicas() if replica.in_service)
+        return ((ready[model], {"model": model}) for model in self.router.models())

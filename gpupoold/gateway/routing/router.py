@@ -80,8 +80,8 @@ class Router:
     def workload_changed(self, old: Collection[str] | None, new: Collection[str] | None) -> None:
         """Takes the names that it declared, and those that it declares now."""
         for model in new or ():
+            self._announce(model)
             self._declared[model] += 1
-            self._on_model(model)
         for model in old or ():
             self._declared[model] -= 1
             if not self._declared[model]:
@@ -92,16 +92,21 @@ class Router:
             self._remove(old)
         if new and new.served_names:
             # One record under all its names, which so share its load and its health.
-            known = self._replicas[next(iter(new.served_names))].get(new.uid)
+            known = self._replicas.get(next(iter(new.served_names)), {}).get(new.uid)
             replica = known or Upstream(new.name, "", served_names=new.served_names)
             replica.url = f"http://{new.address}/v1"
             replica.continues, replica.health_path = new.traits.continues, new.traits.health_path
             replica.ready = new.ready and bool(new.address)
             replica.draining = new.deleting or new.preempted or new.failed
             for model in new.served_names:
+                self._announce(model)
                 self._replicas[model][new.uid] = replica
-                self._on_model(model)
             self.replica_changed(replica)
+
+    def _announce(self, model: str) -> None:
+        """Only once, since a borrower may have hundreds of names and streams wait meanwhile."""
+        if not self.knows(model):
+            self._on_model(model)
 
     def _remove(self, borrower: Borrower) -> None:
         unserved = []

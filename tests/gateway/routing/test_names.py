@@ -1,8 +1,11 @@
 """One replica under several names. The engines here know only MODEL, as SGLang knows one name."""
 
+import attrs
 import openai
 import pytest
 
+from gpupoold.api.records import Borrower, Shape
+from gpupoold.gateway.routing.router import Router
 from tests.gateway.rig import CHAT, MODEL, Leashed, Reading, client_of, uncut
 from tests.support import eventually, node, pool, workload
 
@@ -27,6 +30,18 @@ async def test_a_replicas_load_counts_under_all_its_names(rig):
     for name in NAMES:
         assert rig.metric("gpupoold_gateway_requests_total", model=name) == 1
         assert rig.metric(REPLICAS, model=name) == 2
+
+
+def test_a_name_gets_its_metrics_once_and_not_at_each_event():
+    router = Router({}, (added := []).append)
+    router.workload_changed(None, ["chat"])
+    for uid in "ab":
+        fields = uid, uid, "pool", "pool", "chat", MODEL, "", 0, "node", "gpu", Shape({}), 0, 30
+        borrower = Borrower(*fields, served_names=NAMES)
+        router.borrower_changed(None, borrower)
+        router.borrower_changed(borrower, attrs.evolve(borrower, deleting=True))
+    router.workload_changed(["chat"], NAMES)
+    assert added == ["chat", "other"]
 
 
 async def test_a_drain_moves_the_streams_of_every_name(rig):
