@@ -130,6 +130,26 @@ async def test_the_prestop_hook_lets_a_request_that_cannot_move_finish(cluster):
     assert text and finish_reason == "length"
 
 
+async def test_an_engine_that_is_still_starting_is_killed_at_once(cluster, record_property):
+    never = [{"name": "IMPORT_SECONDS", "value": "3600"}]
+    slow = workload("slow", 1, image=images.BORROWER, env=never, **SMALL)
+
+    async def importing():
+        pod = (await cluster.borrowers(workload="slow"))[0]
+        return any(node.logs(pod["metadata"]["uid"]).values()) and node.main_process(pod)
+
+    await cluster.patch(workload(), spec={"replicas": 1})
+    await cluster.create(slow)
+    try:
+        engine = await eventually(importing)
+    finally:
+        await cluster.delete(slow)
+        deleted = time.monotonic()
+        await cluster.patch(workload(), spec={"replicas": 2})
+    await eventually(engine.is_running, False, timeout=20)  # of a grace period of 30 s
+    record_property("exit of an engine that is still starting", time.monotonic() - deleted)
+
+
 async def test_killing_the_leader_loses_no_borrower_and_doubles_none(cluster, record_property):
     async def holder():
         return (await cluster.get(LEASE))["spec"]["holderIdentity"]

@@ -2,7 +2,9 @@
 """The simulated engine behind vLLM's command line. A flag that it does not know is an error."""
 
 import asyncio
+import os
 import signal
+import time
 
 from gpupoold.sandbox.engine import SimulatedEngine
 from gpupoold.sandbox.engine_flags import new_parser, options_of
@@ -23,4 +25,7 @@ if __name__ == "__main__":
     parser.add_argument("--tensor-parallel-size", type=int)
     parser.add_argument("--gpu-memory-utilization", type=float)
     parser.add_argument("--enable-lora", action="store_true")
+    if seconds := os.environ.get("IMPORT_SECONDS"):  # in which vLLM has no handler for SIGTERM
+        print("importing", flush=True)
+        time.sleep(float(seconds))
     asyncio.run(serve(parser.parse_args()))
