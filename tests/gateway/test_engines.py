@@ -95,6 +95,23 @@ async def test_it_is_sent_none_of_vllms_fields_and_is_probed_at_its_own_path(sta
     assert bodies == [{**CHAT, "stream": True, "stream_options": {"include_usage": True}}, "/v1/up"]
 
 
+async def test_it_may_finish_a_long_request_after_sigterm_has_failed_its_health_path(start):
+    rig, probes = await start(stallTimeout="0.2s", replicaWait="0s"), asyncio.Queue()
+
+    async def server(request):
+        if request.method == "GET":
+            probes.put_nowait(request.path)
+            return web.Response(status=503)
+        rig.drain(server)
+        for _ in range(5):  # two stall timeouts at least
+            await probes.get()
+        return web.json_response({"id": "finished", "choices": []})
+
+    rig.lend(server, await rig.server(server))
+    rig.change(server, traits=STAYS)
+    assert (await rig.client.chat.completions.create(**CHAT)).id == "finished"
+
+
 def test_a_pause_after_it_has_stopped_listening_does_not_cut_its_streams():
     stopping = Upstream("a", "", continues=False, draining=True, reachable=False)
     assert give_up_timeout(stopping, 10, 10, has_token=True) == 10

@@ -24,11 +24,13 @@ def first_token_timeout(request: InferenceRequest, stall: float) -> float:
 
 
 def give_up_timeout(upstream: Upstream, move_after: float, stall: float, has_token: bool) -> float:
-    # An engine that drains and fails its probe has had its SIGTERM. Many servers then stop
-    # listening and yet finish their streams, which is worth a wait where those cannot move.
-    stopped = upstream.draining and not upstream.reachable and upstream.continues
-    if upstream.gone or (stopped and has_token):
+    if upstream.gone:
         return min(_IN_TRANSIT, stall)
-    if not upstream.reachable:
-        return stall if upstream.draining else _QUEUE * stall
-    return 10 * move_after
+    if upstream.reachable:
+        return 10 * move_after
+    if not upstream.draining:
+        return _QUEUE * stall
+    # It has had its SIGTERM. Unlike vLLM, many servers then stop listening and yet finish.
+    if not upstream.continues:
+        return move_after
+    return min(_IN_TRANSIT, stall) if has_token else stall
