@@ -14,7 +14,7 @@ from gpupoold.sandbox.variables import command_line
 def new_parser() -> ArgumentParser:
     parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--served-model-name", nargs="+")
-    parser.add_argument("--lora-modules", "--lora-paths", nargs="+", type=_adapter, default=[])
+    parser.add_argument("--lora-modules", nargs="+", type=_adapter, default=[])
     parser.add_argument("--shutdown-timeout", type=int, default=0)
     return parser
 
@@ -38,7 +38,10 @@ def engine_options(container: Json, annotations: Mapping[str, str]) -> dict[str,
     except ArgumentError:
         flags = parser.parse_args([])
     traits = read_traits(annotations)
-    options = options_of(flags, [*read_served_names(annotations).values()] or [""])
+    asked_for = [*read_served_names(annotations).values()]
+    options = options_of(flags, asked_for or [""])
+    # SGLang's adapters are asked for as MODEL:ADAPTER.
+    options["adapters"] += [each for each in asked_for if each.startswith(f"{options['model']}:")]
     return options | {"health_path": traits.health_path, "load_gauges": traits.load_gauges}
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from gpupoold.api.records import Borrower, Shape
 from gpupoold.gateway.routing.router import Router
+from tests.contract.pod import SimulatedPod
 from tests.gateway.rig import CHAT, MODEL, Leashed, Reading, client_of, uncut
 from tests.support import eventually, node, pool, workload
 
@@ -51,6 +52,16 @@ async def test_a_drain_moves_the_streams_of_every_name(rig):
     await engine(rig)
     rig.drain(first)
     assert [(await each).text for each in streams] == [(await uncut()).text] * 2
+
+
+async def test_the_sandbox_serves_an_adapter_of_sglang(rig):
+    pod = SimulatedPod(engine="sglang", args=["--lora-paths", "sql=/adapters/sql"])
+    try:
+        await pod.start()
+        pod.lend(rig)
+        assert (await rig.stream(model="sql")).chunks[0]["model"] == f"{MODEL}:sql"
+    finally:
+        await pod.kill()
 
 
 async def test_each_name_has_its_own_fallbacks_and_outlives_its_replica(start):
