@@ -85,8 +85,9 @@ async def start_everything(cluster, folder):
     """A hub, an operator under it, and a gateway."""
     cluster.kubelets.engines = default_engine
     await cluster.create(node("a", 2), pool())
+    names = ["sandbox/chat", "sandbox/alias"]
     fleet = {
-        "workloads": {"chat": {"model": "sandbox/chat", "replicas": 2}},
+        "workloads": {"chat": {"model": names[0], "servedNames": names, "replicas": 2}},
         "clusters": {"here": {"tokens": [TOKEN]}},
     }
     hub = await cluster.start("hub", "--listen", ANY_PORT, overlay={"hub": fleet})
@@ -97,6 +98,7 @@ async def start_everything(cluster, folder):
         "--cluster-name=here",
         "--allow-model=sandbox/*",
         "--sync-interval=2s",
+        overlay={"operator": {"remote": {"allowFields": ["servedNames"]}}},
     )
     return [hub, operator, await cluster.gateway()]
 
