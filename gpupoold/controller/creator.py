@@ -5,6 +5,7 @@ import re
 import time
 
 from gpupoold.api.start import Start
+from gpupoold.controller.env_sources import SourceRefused
 from gpupoold.controller.informers import Act, Informers
 from gpupoold.controller.writer import Writer
 from gpupoold.kube.client import TIMEOUT, ApiError, Fenced
@@ -68,7 +69,8 @@ class Creator:
             self._act(core.not_created(start.name))
         except ApiError as error:
             if error.status in _REFUSED or _BY_WEBHOOK.match(str(error)):
-                self._act(core.create_refused(start, str(error), time.monotonic(), time.time()))
+                now, sent = time.monotonic(), not isinstance(error, SourceRefused)
+                self._act(core.create_refused(start, str(error), now, time.time(), sent=sent))
                 return 0
             core.create_failed(start, str(error), time.time())
             if error.status in (401, 429):

@@ -6,7 +6,7 @@ from gpupoold.engines.flags import Flags
 
 # What its command can use. borrower/custom.py gives their values.
 VARIABLES = ("MODEL", "SERVED_NAME", "PORT", "GPUS", "MEMORY_FRACTION")
-_NO_FLAGS = Flags()
+_FLAGS = Flags(reserved_env={"PORT": "it follows spec.customEngine.port"})
 
 
 def custom_engine(described: CustomEngine) -> Engine:
@@ -16,7 +16,7 @@ def custom_engine(described: CustomEngine) -> Engine:
         user=2000,
         port=described.port or DEFAULT_PORT,
         env={"USER": "engine"},  # PyTorch fails on a user without a name
-        flags=_NO_FLAGS,
+        flags=_FLAGS,
         health_path=described.health_path or DEFAULT_HEALTH_PATH,
         startup_script="",
         pre_stop_script="",

@@ -330,8 +330,10 @@ class Core:
             return [Event(pod, Why.PREFETCH_BEGUN(pod.prefetches))]
         return [Event(pod, Why.LENT(pod.gpus, pod.resource, pod.model))]
 
-    def create_refused(self, start: Start, error: str, now: float, wall: float) -> list[Action]:
-        pod, cause = as_borrower(start, wall), _refusal(start, error)
+    def create_refused(
+        self, start: Start, error: str, now: float, wall: float, *, sent: bool = True
+    ) -> list[Action]:
+        pod, cause = as_borrower(start, wall), _refusal(start, error, sent)
         if pod.prefetches:
             cause = self.leadership.prefetcher.failed(pod, cause)
         else:
@@ -381,7 +383,8 @@ class Core:
         return self.leadership.drains.timer_fired(name, now)
 
 
-def _refusal(start: Start, error: str) -> Cause:
+def _refusal(start: Start, error: str, sent: bool = True) -> Cause:
     """Without the pod's name, it reads the same at every try and for every workload."""
     error = error.replace(f'pods "{start.name}" is ', "")
-    return Why.CREATE_REFUSED(error.replace(start.name, start.workload.name))
+    by = "the API server" if sent else "gpupoold"
+    return Why.CREATE_REFUSED(by, error.replace(start.name, start.workload.name))

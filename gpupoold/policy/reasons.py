@@ -94,7 +94,7 @@ class Why(Enum):
 
     # What became of a create or a drain.
     LENT = "{} x {} for {}", None, "Lent"
-    CREATE_REFUSED = "the API server refused the pod: {:.468}", None, "FailedCreate"
+    CREATE_REFUSED = "{} refused the pod: {:.468}", None, "FailedCreate"
     CREATE_FAILED = "the request to create the pod failed: {:.468}", None, "FailedCreate"
     GATED = (
         "its pod is held by the scheduling gate {}; exempt namespace {} from whatever sets that"

@@ -11,6 +11,7 @@ from tests.support.templates import (
     affinity,
     claim_volume,
     limits,
+    sidecar,
     template,
 )
 
@@ -91,16 +92,23 @@ async def test_a_runtime_class_and_a_claim_narrow_the_choice_of_node(cluster, op
     assert len(cluster.operator_writes(verb="create", resource="pods")) == 1
 
 
-async def test_env_from_cannot_hand_the_engine_other_gpus(cluster, operator):
+async def test_env_from_cannot_hand_a_container_other_gpus(cluster, operator):
     settings = namespaced("ConfigMap", "settings", data={"VISIBLE_DEVICES": "all"})
     source = {"configMapRef": {"name": "settings"}, "prefix": "NVIDIA_"}
     chat = workload(podTemplate=template({"envFrom": [source]}))
     await cluster.create(node("a", 2), settings, pool(), chat)
+    await says(cluster, chat, "gpupoold refused the pod: envFrom of container engine")
     await says(cluster, chat, "ConfigMap 'settings' would set NVIDIA_VISIBLE_DEVICES")
+
+    logs = sidecar("logs", envFrom=[source | {"prefix": "AMD_"}])
+    await cluster.patch(chat, spec={"podTemplate": template(containers=[], initContainers=[logs])})
+    await says(cluster, chat, "logs: ConfigMap 'settings' would set AMD_VISIBLE_DEVICES")
     assert await cluster.borrowers() == []
 
     source = {"configMapRef": {"name": "settings"}}
-    await cluster.patch(chat, spec={"podTemplate": template({"envFrom": [source]})})
+    await cluster.patch(
+        chat, spec={"podTemplate": template({"envFrom": [source]}, initContainers=[])}
+    )
     await cluster.lent(1)
 
 

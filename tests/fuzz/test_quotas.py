@@ -13,16 +13,18 @@ REFUSAL = (
 
 
 def test_what_one_old_pod_frees_is_judged_by_its_requests():
-    overrun = read_overrun(Why.CREATE_REFUSED(REFUSAL.decode()))
+    overrun = read_overrun(Why.CREATE_REFUSED("the API server", REFUSAL.decode()))
     frees = [overrun.is_ended_by({"memory": old}, {"memory": 24}) for old in (12, 19, 20)]
     assert frees == [False, False, True]
-    assert not read_overrun(Why.CREATE_REFUSED("failed quota: few: must specify limits.cpu"))
+    assert not read_overrun(
+        Why.CREATE_REFUSED("the API server", "failed quota: few: must specify limits.cpu")
+    )
 
 
 @given(edited([REFUSAL]))
 def test_a_refusal_is_a_quotas_only_if_it_says_so(refusal):
     text = refusal.decode(errors="replace")
-    if overrun := read_overrun(Why.CREATE_REFUSED(text)):
+    if overrun := read_overrun(Why.CREATE_REFUSED("the API server", text)):
         assert "exceeded quota: " in text
         small, large = (overrun.is_ended_by({"memory": old}, {"memory": 24}) for old in (1, 99))
         assert large or not small

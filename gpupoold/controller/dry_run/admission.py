@@ -164,7 +164,7 @@ class Admission:
         except SourceRefused as error:
             return Verdict(Result.REFUSED, str(error))
         except ApiError as error:
-            return Verdict(Result.UNKNOWN, f"cannot check the engine's envFrom: {error}")
+            return Verdict(Result.UNKNOWN, f"cannot check envFrom: {error}")
         without = f"asked without PriorityClass {priority_class}, which installing gpupoold creates"
         return Verdict(Result.ADMITTED, "" if installed else without)
 

@@ -7,15 +7,16 @@ name. No message quotes a value, which may be a token.
 import math
 from collections.abc import Iterator, Sequence
 
+from gpupoold.api.resources.pod_template.containers import GPU_VARIABLES
 from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.schema.checks import shown
 from gpupoold.engines.flags import ONE_NODE, Flags
 from gpupoold.engines.names import adapter_names, base_names, is_in_object_store
 from gpupoold.engines.parser import Parsed
 
-_RESERVED_ENV = {
+RESERVED_ENV = {
     "POD_IP": "the probe and the preStop hook need it",
-    "NVIDIA_VISIBLE_DEVICES": "it would hand the engine tenants' GPUs",
+    **dict.fromkeys(GPU_VARIABLES, "it would hand the engine tenants' GPUs"),
 }
 _MOST_CARDS = 9999  # so that a message stays short
 
@@ -32,7 +33,7 @@ def argument_contradictions(spec: WorkloadSpec, engine: Flags) -> Iterator[tuple
         yield "args", f"{flag} is not allowed{which}: {why}"
     yield from (("args", fault) for fault in _parallel_faults(spec, engine, parsed))
     yield from _name_faults(spec, engine)
-    reserved = {**_RESERVED_ENV, **engine.reserved_env}
+    reserved = {**RESERVED_ENV, **engine.reserved_env}
     for each in spec.env or ():
         if each.name in reserved and not engine.is_harmless(each.name, each.value):
             yield "env", f"{each.name} is not allowed: {reserved[each.name]}"

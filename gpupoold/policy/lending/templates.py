@@ -15,6 +15,7 @@ from gpupoold.api.schema.checks import shown
 from gpupoold.api.schema.convert import Problem
 from gpupoold.borrower.template import merged_templates
 from gpupoold.engines.choice import engine_of
+from gpupoold.policy.lending.arguments import RESERVED_ENV
 from gpupoold.policy.state.sharing import uncounted
 
 _ENGINE = "containers[engine]"
@@ -49,8 +50,6 @@ def template_conflicts(spec: WorkloadSpec, pool: PoolSpec) -> tuple[Problem, ...
 def _engine_of(spec: WorkloadSpec) -> _Engine:
     engine = engine_of(spec)
     reserved = tuple(engine.flags.reserved_env.items())
-    if spec.engine == "custom":
-        reserved += (("PORT", "it follows spec.customEngine.port"),)
     return _Engine(engine.port, reserved, engine.flags.is_harmless, spec.cpu, spec.memory)
 
 
@@ -143,7 +142,7 @@ def _against_cache(spec: Json, cache: Cache) -> _Faults:
 
 def _against_engine(spec: Json, engine: _Engine) -> _Faults:
     (container,) = spec.get("containers", [{}])
-    reserved = {"POD_IP": "the probe and the preStop hook need it", **dict(engine.reserved_env)}
+    reserved = RESERVED_ENV | dict(engine.reserved_env)
     for each in container.get("env", ()):
         harmless = "value" in each and engine.is_harmless(each["name"], each["value"])
         if (why := reserved.get(each["name"])) and not (harmless or _is_pod_ip(each)):

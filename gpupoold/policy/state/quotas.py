@@ -46,7 +46,7 @@ class Overrun(NamedTuple):
 
 
 def read_overrun(cause: Cause) -> Overrun | None:
-    return _overrun(str(cause.facts[0])) if cause.why is Why.CREATE_REFUSED else None
+    return _overrun(str(cause.facts[-1])) if cause.why is Why.CREATE_REFUSED else None
 
 
 @lru_cache(maxsize=256)

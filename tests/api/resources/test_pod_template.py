@@ -17,6 +17,7 @@ KEYS = (
     *("cluster-autoscaler.kubernetes.io/safe-to-evict", "karpenter.sh/do-not-disrupt"),
     *("kueue.x-k8s.io/queue-name", "scheduling.k8s.io/group-name", "tensor-fusion.ai/enabled"),
     *("cdi.k8s.io/gpu", "gpu-fraction", "kubernetes.io/config.mirror"),
+    *("cdi-devices.nri.io", "devices.nri.io/pod", "mounts.noderesource.dev/container.engine"),
 )
 LIMITS, REQUESTS = (f"spec.containers[0].resources.{each}" for each in ("limits", "requests"))
 

@@ -11,6 +11,7 @@ from gpupoold.policy.lending.templates import template_conflicts
 from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.explain import explain_node
 from gpupoold.policy.report.sync_report import sync_report
+from tests.support.engines import custom
 from tests.support.templates import (
     OF_POOL,
     OF_WORKLOAD,
@@ -219,3 +220,9 @@ def test_a_hub_is_offered_only_the_nodes_that_the_pools_template_allows():
 def test_the_two_full_templates_agree():
     pool = pool_record(podTemplate=OF_POOL, cache={"enabled": True})
     assert template_conflicts(resolved(podTemplate=OF_WORKLOAD).spec, pool.spec) == ()
+
+
+@pytest.mark.parametrize("name", ["PORT", "AMD_VISIBLE_DEVICES", "HABANA_VISIBLE_DEVICES"])
+def test_spec_env_is_no_way_around_what_a_template_may_not_set(name):
+    with pytest.raises(Invalid, match=f"spec.env: {name} is not allowed"):
+        resolved(**custom(), env=[{"name": name, "value": "1"}])

@@ -26,6 +26,7 @@ _RESERVED = {
     ),
     "it could hand the pod tenants' GPUs": (
         rf"{_WITHIN}(tensor-fusion\.ai|hami\.io|cdi\.k8s\.io|devices\.gke\.io)/.*"
+        rf"|{_WITHIN}(nri\.io|noderesource\.dev)(/.*)?"  # these inject devices and host paths
         r"|nvidia\.com/(no)?use-gpu.*|gpu-(fraction|memory).*|io\.kubernetes\.cri-o\.Devices"
     ),
 }
