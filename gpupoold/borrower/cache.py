@@ -9,7 +9,7 @@ from gpupoold.api.resources.pool import DEFAULT_CACHE_PATH, Cache
 from gpupoold.api.start import Start
 from gpupoold.borrower import scripts
 from gpupoold.borrower.parts import confined, mount
-from gpupoold.borrower.template import template_of
+from gpupoold.borrower.template import engine_template, template_of
 from gpupoold.engines import Engine
 
 _CACHE = "/cache"
@@ -34,7 +34,7 @@ def cache_variables(start: Start) -> dict[str, str]:
 
 def compile_cache_variables(start: Start, engine: Engine) -> dict[str, str]:
     """Defaults, which the workload's own variables replace."""
-    (template,) = template_of(start.workload, start.pool).get("spec", {}).get("containers", [{}])
+    template = engine_template(template_of(start.workload, start.pool))
     theirs = {each["name"] for each in template.get("env", ())}
     theirs |= {each.name for each in start.workload.spec.env or ()}
     if not start.pool.spec.cache.enabled or theirs & {"HOME", "XDG_CACHE_HOME"}:  # these move them
@@ -51,9 +51,17 @@ def supervised(cache: Cache, model: str, command: Sequence[str]) -> list[str]:
     return scripts.command("keep_cache", *limits, *command)
 
 
-def add_cache(spec: Json, cache: Cache, model: str, engine: Engine) -> None:
-    container = spec["containers"][0]
-    container["command"] = supervised(cache, model, engine.command)
+def _user(start: Start, engine: Engine) -> int:
+    """Whom the engine runs as, which the pool's template may change."""
+    template = template_of(start.workload, start.pool)
+    pod = template.get("spec", {}).get("securityContext", {})
+    container = engine_template(template).get("securityContext", {})
+    return int((pod | container).get("runAsUser", engine.user))
+
+
+def add_cache(spec: Json, start: Start, engine: Engine) -> None:
+    container, cache = spec["containers"][0], start.pool.spec.cache
+    container["command"] = supervised(cache, start.workload.model, engine.command)
     if cache.claim_name:
         mount(spec, "cache", _CACHE, {"persistentVolumeClaim": {"claimName": cache.claim_name}})
         spec["securityContext"] |= {"fsGroup": 0, "fsGroupChangePolicy": "OnRootMismatch"}
@@ -65,7 +73,7 @@ def add_cache(spec: Json, cache: Cache, model: str, engine: Engine) -> None:
         {
             "name": "own-cache",  # the kubelet creates it as root's, and fsGroup skips a hostPath
             "image": container["image"],
-            "command": ["chown", f"{engine.user}:0", _CACHE],
+            "command": ["chown", f"{_user(start, engine)}:0", _CACHE],
             "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
             "resources": {
                 "requests": {

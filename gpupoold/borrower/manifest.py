@@ -24,7 +24,6 @@ def borrower_manifest(start: Start, now: float) -> Json:
     planned, engine = as_borrower(start, now), engine_of(start.workload.spec)
     start = start if engine.has_python else without_cache(start)
     planned = attrs.evolve(planned, shape=own_shape(start.workload, start.pool, planned.gpus))
-    cache = start.pool.spec.cache
     pin = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [planned.node]}]}
     spec: Json = {
         "affinity": {
@@ -54,8 +53,8 @@ def borrower_manifest(start: Start, now: float) -> Json:
         spec["activeDeadlineSeconds"] = min(max(left, 1), _LONGEST_DEADLINE)
     if planned.gpus > 1:
         mount(spec, "shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}})
-    if cache.enabled:
-        add_cache(spec, cache, start.workload.model, engine)
+    if start.pool.spec.cache.enabled:
+        add_cache(spec, start, engine)
     owner = {"apiVersion": names.POOL_API, "kind": "GPUPool", "name": planned.pool}
     pod: Json = {
         "apiVersion": "v1",

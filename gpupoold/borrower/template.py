@@ -26,6 +26,12 @@ def template_of(workload: Workload, pool: GPUPool) -> Json:
     return merged_templates(pool.spec.pod_template, workload.spec.pod_template)
 
 
+def engine_template(template: Json) -> Json:
+    """What it says of the engine's container."""
+    container: Json = template.get("spec", {}).get("containers", [{}])[0]
+    return container
+
+
 @lru_cache(maxsize=1024)
 def merged_templates(pool: Template | None, workload: Template | None) -> Json:
     """The result is shared: do not change it."""
@@ -44,8 +50,9 @@ def apply_template(pod: Json, workload: Workload, pool: GPUPool) -> Json:
     (engine,) = ours["containers"]
     has_gpu = amount("", engine["resources"]["limits"].get(pool.spec.resource_name, 0)) > 0
     engine = _engine(engine, theirs, has_gpu)
-    own = [
-        each | {"resources": merge(each["resources"], like_engine(engine["resources"]))}
+    pull = {key: value for key, value in engine.items() if key == "imagePullPolicy"}
+    own = [  # they run the engine's image
+        each | pull | {"resources": merge(each["resources"], like_engine(engine["resources"]))}
         for each in ours.get("initContainers", ())
     ]
     added = [_added(each, engine) for each in theirs.get("initContainers", ())]

@@ -185,3 +185,21 @@ def test_a_pod_that_holds_no_gpu_takes_no_device_memory_or_probe_from_a_template
         "requests": {"cpu": "100m"},
         "limits": {"memory": "1Gi", "cpu": "4"},
     }
+
+
+@pytest.mark.parametrize(
+    ("written", "owner"),
+    [
+        (template(securityContext={"fsGroup": 5}), "2000:0"),
+        (template(securityContext={"runAsUser": 1001}), "1001:0"),
+        (template({"securityContext": {"runAsUser": 0}}, securityContext={"runAsUser": 1}), "0:0"),
+    ],
+)
+def test_the_cache_is_given_to_the_user_that_the_engine_runs_as(written, owner):
+    (own,) = spec_of(pool=written, cache=CACHE)["initContainers"]
+    assert own["command"] == ["chown", owner, "/cache"]
+
+
+def test_our_init_container_pulls_the_engines_image_as_the_engine_does():
+    spec = spec_of(template({"imagePullPolicy": "Never"}), cache=CACHE, image="vllm:latest")
+    assert spec["initContainers"][0]["imagePullPolicy"] == "Never"

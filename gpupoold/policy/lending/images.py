@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from gpupoold.api.resources.pool import PoolSpec
 from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.start import Device
+from gpupoold.borrower.template import engine_template, merged_templates
 from gpupoold.engines import Engine, Needs
 from gpupoold.engines.choice import engine_of
 from gpupoold.policy.cards import CARDS, is_model, named_card, parse_capability
@@ -17,7 +19,7 @@ def default_image_vendor(image: str, engine: Engine) -> str | None:
     return next(mirrored, None)
 
 
-def image_objections(spec: WorkloadSpec, device: Device) -> Iterator[Cause]:
+def image_objections(spec: WorkloadSpec, pool: PoolSpec, device: Device) -> Iterator[Cause]:
     engine = engine_of(spec)
     if not (vendor := default_image_vendor(spec.image, engine) if spec.image else device.vendor):
         return
@@ -31,8 +33,8 @@ def image_objections(spec: WorkloadSpec, device: Device) -> Iterator[Cause]:
         yield Why.CARD_TOO_OLD_FOR_IMAGE(
             "{}.{}".format(*needs.capability), "{}.{}".format(*capability)
         )
-    if device.driver and device.driver < needs.driver and not _is_forward_compatible(spec, engine):
-        variable = engine.forward_compatibility
+    variable = engine.forward_compatibility
+    if device.driver and device.driver < needs.driver and not _may_be_on(variable, spec, pool):
         remedy = f"set {variable}=1 in spec.env, " if variable else ""
         yield Why.DRIVER_TOO_OLD_FOR_IMAGE(needs.driver, device.driver, remedy)
 
@@ -42,6 +44,10 @@ def _capability(device: Device) -> tuple[int, int] | None:
     return parse_capability(card.compute_capability or "") if card else device.capability
 
 
-def _is_forward_compatible(spec: WorkloadSpec, engine: Engine) -> bool:
-    values = (each.value for each in spec.env or () if each.name == engine.forward_compatibility)
-    return next(values, "").strip().lower() in ("1", "true")
+def _may_be_on(name: str, spec: WorkloadSpec, pool: PoolSpec) -> bool:
+    """A template's variable wins over spec.env, and its `valueFrom` may hold anything."""
+    template = engine_template(merged_templates(pool.pod_template, spec.pod_template))
+    values = {each.name: each.value for each in spec.env or ()}
+    for each in template.get("env", ()):
+        values[each["name"]] = "1" if "valueFrom" in each else each.get("value", "")
+    return values.get(name, "").strip().lower() in ("1", "true")

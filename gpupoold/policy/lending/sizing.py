@@ -7,7 +7,7 @@ from enum import IntEnum
 import attrs
 
 from gpupoold.api.records import Node, RuntimeClass
-from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.workload import Allocation, Bounds, Resources, WorkloadSpec
 from gpupoold.api.start import Device, Size, Workload
 from gpupoold.borrower.record import borrower_shape
@@ -65,7 +65,7 @@ class Sizer:
         misses = []
         alternatives = spec.allocations or (Allocation(gpus=spec.gpus or 1),)
         for allocation in sorted(alternatives, key=lambda each: each.gpus):
-            if miss := next(_misses(spec, allocation, device, count), None):
+            if miss := next(_misses(spec, pool.spec, allocation, device, count), None):
                 misses.append(miss)
                 continue
             if conflicts := template_conflicts(spec, pool.spec):
@@ -82,7 +82,7 @@ class Sizer:
 
 
 def _misses(
-    spec: WorkloadSpec, allocation: Allocation, device: Device, count: int
+    spec: WorkloadSpec, pool: PoolSpec, allocation: Allocation, device: Device, count: int
 ) -> Iterator[Miss]:
     yield from _kind_misses(spec, device)
     yield from _capability_misses(allocation, device)
@@ -93,7 +93,7 @@ def _misses(
         yield Miss(Why.ONE_SLICE_ONLY(gpus), _Distance.COUNT + 1)
     if count < gpus:
         yield Miss(Why.TOO_FEW_CARDS(gpus, count), _Distance.COUNT + 1 - count / gpus)
-    for cause in image_objections(spec, device):
+    for cause in image_objections(spec, pool, device):
         only_driver = cause.why is Why.DRIVER_TOO_OLD_FOR_IMAGE
         yield Miss(cause, _Distance.DRIVER if only_driver else _Distance.IMAGE)
 

@@ -30,6 +30,7 @@ class _Engine(NamedTuple):
     is_harmless: Callable[[str, str], bool]  # whether one of those may have that value
     cpu: int | None
     memory: int | None
+    uses_cache: bool
 
 
 def template_contradictions(spec: WorkloadSpec) -> list[Problem]:
@@ -50,7 +51,8 @@ def template_conflicts(spec: WorkloadSpec, pool: PoolSpec) -> tuple[Problem, ...
 def _engine_of(spec: WorkloadSpec) -> _Engine:
     engine = engine_of(spec)
     reserved = tuple(engine.flags.reserved_env.items())
-    return _Engine(engine.port, reserved, engine.flags.is_harmless, spec.cpu, spec.memory)
+    is_harmless = engine.flags.is_harmless
+    return _Engine(engine.port, reserved, is_harmless, spec.cpu, spec.memory, engine.has_python)
 
 
 @lru_cache(maxsize=4096)  # every plan asks again
@@ -60,7 +62,7 @@ def _conflicts(
     merged = merged_templates(pool, workload).get("spec", {})
     checks = (
         _piggybacking(_spec_of(pool), _spec_of(workload)),
-        _against_cache(merged, cache) if cache.enabled else iter(()),
+        _against_cache(merged, cache, engine.uses_cache) if cache.enabled else iter(()),
         _against_engine(merged, engine),
         _incomplete(merged),
         _resources(merged, resource),
@@ -128,14 +130,14 @@ def _piggybacking(pool: Json, workload: Json) -> _Faults:
             yield f"{_ENGINE}.env[{name}]", "chooses a mount that only the pool may change"
 
 
-def _against_cache(spec: Json, cache: Cache) -> _Faults:
+def _against_cache(spec: Json, cache: Cache, is_mounted: bool) -> _Faults:
     for volume in spec.get("volumes", ()):
         claim = volume.get("persistentVolumeClaim", {}).get("claimName", "")
-        if volume["name"] == "cache":
+        if volume["name"] == "cache" and is_mounted:
             yield "volumes[cache]", "has the name of the pool's model cache; choose another"
         elif claim == cache.claim_name:
             yield f"volumes[{volume['name']}]", "has the claim of the pool's model cache"
-    for field, container, volume, path in _mounts(spec):
+    for field, container, volume, path in _mounts(spec) if is_mounted else ():
         if volume == "cache" or (container == _ENGINE and _is_within(path, "/cache")):
             yield field, "is the pool's model cache, which gpupoold mounts at /cache"
 

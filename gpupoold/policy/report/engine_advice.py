@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
 from gpupoold.api.resources.pod_template.merge import mount_path
-from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.schema.convert import Problem
 from gpupoold.api.start import Device
@@ -24,7 +24,7 @@ def advise_engine(spec: WorkloadSpec, pool: GPUPool | None) -> Iterator[Problem]
         yield Problem("spec.vendor", f"needs spec.image, unless it is {' or '.join(engine.images)}")
     if card := named_card(spec.gpu_model or "", CARDS):
         device = Device("amd" if card.product.startswith("AMD") else "nvidia", card.product)
-        if cause := next(image_objections(spec, device), None):
+        if cause := next(image_objections(spec, PoolSpec(), device), None):
             yield Problem("spec.gpuModel", f"can run no replica, since {cause}")
     if engine.port < _FIRST_OPEN_PORT:
         only_root = f"is under {_FIRST_OPEN_PORT}, which on many nodes only root may listen on"

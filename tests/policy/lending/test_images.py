@@ -4,6 +4,7 @@ import pytest
 
 from tests.policy.lending.test_sizing import H100, NO_DISCOVERY, T4, outcome
 from tests.support.engines import custom
+from tests.support.templates import FROM_SECRET, template
 from tests.support.world import World
 
 DRIVER = "nvidia.com/cuda.driver-version.major"
@@ -103,3 +104,17 @@ def test_a_borrower_that_runs_is_not_drained_for_it():
     world = World(a=1).pool().workload("chat", 1).settle()
     assert world.change("a", labels=OLD).think(60) == []
     assert world.workload("chat", 1, args=["--enforce-eager"]).think(60) == []
+
+
+def test_forward_compatibility_is_read_from_templates_too_which_win_over_env():
+    def runs(of_pool=None, of_workload=None, **fields):
+        pool, own = (each and template({"env": [each]}) for each in (of_pool, of_workload))
+        world = World().node("a", 1, labels=OLD).pool(podTemplate=pool)
+        return placed(world.workload("chat", 1, podTemplate=own, **fields).settle()) == ["a"]
+
+    name = {"name": "VLLM_ENABLE_CUDA_COMPATIBILITY"}
+    on, off = name | {"value": "1"}, name | {"value": "0"}
+    assert runs(on)
+    assert runs(off, on)
+    assert runs(None, name | {"valueFrom": FROM_SECRET})
+    assert not runs(off, env=[on])

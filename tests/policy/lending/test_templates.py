@@ -226,3 +226,15 @@ def test_the_two_full_templates_agree():
 def test_spec_env_is_no_way_around_what_a_template_may_not_set(name):
     with pytest.raises(Invalid, match=f"spec.env: {name} is not allowed"):
         resolved(**custom(), env=[{"name": name, "value": "1"}])
+
+
+def test_a_custom_engine_gets_no_cache_and_so_may_use_its_name_and_path_but_not_its_claim():
+    def conflicts(claim):
+        volume = claim_volume(claim) | {"name": "cache"}
+        written = template(mounts(cache="/cache"), volumes=[volume])
+        pool = pool_record(cache={"enabled": True, "claimName": "shared"})
+        found = template_conflicts(resolved(**custom(), podTemplate=written).spec, pool.spec)
+        return [each.message for each in found]
+
+    assert conflicts("own") == []
+    assert conflicts("shared") == ["has the claim of the pool's model cache"]
