@@ -646,12 +646,13 @@ spec:
                                       key:
                                         description: The key.
                                         type: string
-                                        minLength: 1
                                         maxLength: 253
+                                        pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                       path:
                                         description: The file, within the volume.
                                         type: string
                                         maxLength: 1024
+                                        pattern: ^(\.?[^.].*)$
                                       mode:
                                         description: Permission bits, such as 0440.
                                         type: integer
@@ -691,12 +692,13 @@ spec:
                                       key:
                                         description: The key.
                                         type: string
-                                        minLength: 1
                                         maxLength: 253
+                                        pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                       path:
                                         description: The file, within the volume.
                                         type: string
                                         maxLength: 1024
+                                        pattern: ^(\.?[^.].*)$
                                       mode:
                                         description: Permission bits, such as 0440.
                                         type: integer
@@ -728,6 +730,7 @@ spec:
                                         description: The file, within the volume.
                                         type: string
                                         maxLength: 1024
+                                        pattern: ^(\.?[^.].*)$
                                       fieldRef:
                                         description: A field of the pod.
                                         type: object
@@ -742,8 +745,8 @@ spec:
                                           apiVersion:
                                             description: 'Default: v1.'
                                             type: string
-                                            minLength: 1
-                                            maxLength: 253
+                                            enum:
+                                            - v1
                                         x-kubernetes-preserve-unknown-fields: true
                                       resourceFieldRef:
                                         description: A request or a limit.
@@ -756,6 +759,7 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 253
+                                            pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                           containerName:
                                             description: Whose it is.
                                             type: string
@@ -822,8 +826,8 @@ spec:
                                 driver:
                                   description: The driver's name.
                                   type: string
-                                  minLength: 1
-                                  maxLength: 253
+                                  maxLength: 63
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                 readOnly:
                                   description: 'Default: false.'
                                   type: boolean
@@ -929,12 +933,13 @@ spec:
                                                 key:
                                                   description: The key.
                                                   type: string
-                                                  minLength: 1
                                                   maxLength: 253
+                                                  pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                                 path:
                                                   description: The file, within the volume.
                                                   type: string
                                                   maxLength: 1024
+                                                  pattern: ^(\.?[^.].*)$
                                                 mode:
                                                   description: Permission bits, such as 0440.
                                                   type: integer
@@ -969,12 +974,13 @@ spec:
                                                 key:
                                                   description: The key.
                                                   type: string
-                                                  minLength: 1
                                                   maxLength: 253
+                                                  pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                                 path:
                                                   description: The file, within the volume.
                                                   type: string
                                                   maxLength: 1024
+                                                  pattern: ^(\.?[^.].*)$
                                                 mode:
                                                   description: Permission bits, such as 0440.
                                                   type: integer
@@ -1001,6 +1007,7 @@ spec:
                                                   description: The file, within the volume.
                                                   type: string
                                                   maxLength: 1024
+                                                  pattern: ^(\.?[^.].*)$
                                                 fieldRef:
                                                   description: A field of the pod.
                                                   type: object
@@ -1015,8 +1022,8 @@ spec:
                                                     apiVersion:
                                                       description: 'Default: v1.'
                                                       type: string
-                                                      minLength: 1
-                                                      maxLength: 253
+                                                      enum:
+                                                      - v1
                                                   x-kubernetes-preserve-unknown-fields: true
                                                 resourceFieldRef:
                                                   description: A request or a limit.
@@ -1029,6 +1036,7 @@ spec:
                                                       type: string
                                                       minLength: 1
                                                       maxLength: 253
+                                                      pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                                     containerName:
                                                       description: Whose it is.
                                                       type: string
@@ -1062,6 +1070,7 @@ spec:
                                             description: The file, within the volume.
                                             type: string
                                             maxLength: 1024
+                                            pattern: ^(\.?[^.].*)$
                                           audience:
                                             description: 'Whom it is for. Default: the API server.'
                                             type: string
@@ -1179,8 +1188,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -1200,8 +1209,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -1220,8 +1229,8 @@ spec:
                                           apiVersion:
                                             description: 'Default: v1.'
                                             type: string
-                                            minLength: 1
-                                            maxLength: 253
+                                            enum:
+                                            - v1
                                         x-kubernetes-preserve-unknown-fields: true
                                       resourceFieldRef:
                                         description: A request or a limit.
@@ -1234,6 +1243,7 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 253
+                                            pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                           containerName:
                                             description: Whose it is.
                                             type: string
@@ -1759,8 +1769,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -1780,8 +1790,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -1800,8 +1810,8 @@ spec:
                                           apiVersion:
                                             description: 'Default: v1.'
                                             type: string
-                                            minLength: 1
-                                            maxLength: 253
+                                            enum:
+                                            - v1
                                         x-kubernetes-preserve-unknown-fields: true
                                       resourceFieldRef:
                                         description: A request or a limit.
@@ -1814,6 +1824,7 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 253
+                                            pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                           containerName:
                                             description: Whose it is.
                                             type: string
@@ -2005,7 +2016,8 @@ spec:
                                   name:
                                     description: Its name.
                                     type: string
-                                    pattern: ^([a-z0-9]([-a-z0-9]{0,13}[a-z0-9])?)$
+                                    maxLength: 15
+                                    pattern: ^(([0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*)$
                                   protocol:
                                     description: 'Default: TCP.'
                                     type: string
@@ -3422,12 +3434,13 @@ spec:
                                       key:
                                         description: The key.
                                         type: string
-                                        minLength: 1
                                         maxLength: 253
+                                        pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                       path:
                                         description: The file, within the volume.
                                         type: string
                                         maxLength: 1024
+                                        pattern: ^(\.?[^.].*)$
                                       mode:
                                         description: Permission bits, such as 0440.
                                         type: integer
@@ -3467,12 +3480,13 @@ spec:
                                       key:
                                         description: The key.
                                         type: string
-                                        minLength: 1
                                         maxLength: 253
+                                        pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                       path:
                                         description: The file, within the volume.
                                         type: string
                                         maxLength: 1024
+                                        pattern: ^(\.?[^.].*)$
                                       mode:
                                         description: Permission bits, such as 0440.
                                         type: integer
@@ -3504,6 +3518,7 @@ spec:
                                         description: The file, within the volume.
                                         type: string
                                         maxLength: 1024
+                                        pattern: ^(\.?[^.].*)$
                                       fieldRef:
                                         description: A field of the pod.
                                         type: object
@@ -3518,8 +3533,8 @@ spec:
                                           apiVersion:
                                             description: 'Default: v1.'
                                             type: string
-                                            minLength: 1
-                                            maxLength: 253
+                                            enum:
+                                            - v1
                                         x-kubernetes-preserve-unknown-fields: true
                                       resourceFieldRef:
                                         description: A request or a limit.
@@ -3532,6 +3547,7 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 253
+                                            pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                           containerName:
                                             description: Whose it is.
                                             type: string
@@ -3598,12 +3614,13 @@ spec:
                                                 key:
                                                   description: The key.
                                                   type: string
-                                                  minLength: 1
                                                   maxLength: 253
+                                                  pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                                 path:
                                                   description: The file, within the volume.
                                                   type: string
                                                   maxLength: 1024
+                                                  pattern: ^(\.?[^.].*)$
                                                 mode:
                                                   description: Permission bits, such as 0440.
                                                   type: integer
@@ -3638,12 +3655,13 @@ spec:
                                                 key:
                                                   description: The key.
                                                   type: string
-                                                  minLength: 1
                                                   maxLength: 253
+                                                  pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                                 path:
                                                   description: The file, within the volume.
                                                   type: string
                                                   maxLength: 1024
+                                                  pattern: ^(\.?[^.].*)$
                                                 mode:
                                                   description: Permission bits, such as 0440.
                                                   type: integer
@@ -3670,6 +3688,7 @@ spec:
                                                   description: The file, within the volume.
                                                   type: string
                                                   maxLength: 1024
+                                                  pattern: ^(\.?[^.].*)$
                                                 fieldRef:
                                                   description: A field of the pod.
                                                   type: object
@@ -3684,8 +3703,8 @@ spec:
                                                     apiVersion:
                                                       description: 'Default: v1.'
                                                       type: string
-                                                      minLength: 1
-                                                      maxLength: 253
+                                                      enum:
+                                                      - v1
                                                   x-kubernetes-preserve-unknown-fields: true
                                                 resourceFieldRef:
                                                   description: A request or a limit.
@@ -3698,6 +3717,7 @@ spec:
                                                       type: string
                                                       minLength: 1
                                                       maxLength: 253
+                                                      pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                                     containerName:
                                                       description: Whose it is.
                                                       type: string
@@ -3775,8 +3795,8 @@ spec:
                                 driver:
                                   description: The driver's name.
                                   type: string
-                                  minLength: 1
-                                  maxLength: 253
+                                  maxLength: 63
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                 readOnly:
                                   description: 'Default: false.'
                                   type: boolean
@@ -3924,8 +3944,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -3945,8 +3965,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -3965,8 +3985,8 @@ spec:
                                           apiVersion:
                                             description: 'Default: v1.'
                                             type: string
-                                            minLength: 1
-                                            maxLength: 253
+                                            enum:
+                                            - v1
                                         x-kubernetes-preserve-unknown-fields: true
                                       resourceFieldRef:
                                         description: A request or a limit.
@@ -3979,6 +3999,7 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 253
+                                            pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                           containerName:
                                             description: Whose it is.
                                             type: string
@@ -4400,8 +4421,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -4421,8 +4442,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -4441,8 +4462,8 @@ spec:
                                           apiVersion:
                                             description: 'Default: v1.'
                                             type: string
-                                            minLength: 1
-                                            maxLength: 253
+                                            enum:
+                                            - v1
                                         x-kubernetes-preserve-unknown-fields: true
                                       resourceFieldRef:
                                         description: A request or a limit.
@@ -4455,6 +4476,7 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 253
+                                            pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                           containerName:
                                             description: Whose it is.
                                             type: string
@@ -4646,7 +4668,8 @@ spec:
                                   name:
                                     description: Its name.
                                     type: string
-                                    pattern: ^([a-z0-9]([-a-z0-9]{0,13}[a-z0-9])?)$
+                                    maxLength: 15
+                                    pattern: ^(([0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*)$
                                   protocol:
                                     description: 'Default: TCP.'
                                     type: string
@@ -5821,12 +5844,13 @@ spec:
                                       key:
                                         description: The key.
                                         type: string
-                                        minLength: 1
                                         maxLength: 253
+                                        pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                       path:
                                         description: The file, within the volume.
                                         type: string
                                         maxLength: 1024
+                                        pattern: ^(\.?[^.].*)$
                                       mode:
                                         description: Permission bits, such as 0440.
                                         type: integer
@@ -5866,12 +5890,13 @@ spec:
                                       key:
                                         description: The key.
                                         type: string
-                                        minLength: 1
                                         maxLength: 253
+                                        pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                       path:
                                         description: The file, within the volume.
                                         type: string
                                         maxLength: 1024
+                                        pattern: ^(\.?[^.].*)$
                                       mode:
                                         description: Permission bits, such as 0440.
                                         type: integer
@@ -5903,6 +5928,7 @@ spec:
                                         description: The file, within the volume.
                                         type: string
                                         maxLength: 1024
+                                        pattern: ^(\.?[^.].*)$
                                       fieldRef:
                                         description: A field of the pod.
                                         type: object
@@ -5917,8 +5943,8 @@ spec:
                                           apiVersion:
                                             description: 'Default: v1.'
                                             type: string
-                                            minLength: 1
-                                            maxLength: 253
+                                            enum:
+                                            - v1
                                         x-kubernetes-preserve-unknown-fields: true
                                       resourceFieldRef:
                                         description: A request or a limit.
@@ -5931,6 +5957,7 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 253
+                                            pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                           containerName:
                                             description: Whose it is.
                                             type: string
@@ -5997,12 +6024,13 @@ spec:
                                                 key:
                                                   description: The key.
                                                   type: string
-                                                  minLength: 1
                                                   maxLength: 253
+                                                  pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                                 path:
                                                   description: The file, within the volume.
                                                   type: string
                                                   maxLength: 1024
+                                                  pattern: ^(\.?[^.].*)$
                                                 mode:
                                                   description: Permission bits, such as 0440.
                                                   type: integer
@@ -6037,12 +6065,13 @@ spec:
                                                 key:
                                                   description: The key.
                                                   type: string
-                                                  minLength: 1
                                                   maxLength: 253
+                                                  pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                                 path:
                                                   description: The file, within the volume.
                                                   type: string
                                                   maxLength: 1024
+                                                  pattern: ^(\.?[^.].*)$
                                                 mode:
                                                   description: Permission bits, such as 0440.
                                                   type: integer
@@ -6069,6 +6098,7 @@ spec:
                                                   description: The file, within the volume.
                                                   type: string
                                                   maxLength: 1024
+                                                  pattern: ^(\.?[^.].*)$
                                                 fieldRef:
                                                   description: A field of the pod.
                                                   type: object
@@ -6083,8 +6113,8 @@ spec:
                                                     apiVersion:
                                                       description: 'Default: v1.'
                                                       type: string
-                                                      minLength: 1
-                                                      maxLength: 253
+                                                      enum:
+                                                      - v1
                                                   x-kubernetes-preserve-unknown-fields: true
                                                 resourceFieldRef:
                                                   description: A request or a limit.
@@ -6097,6 +6127,7 @@ spec:
                                                       type: string
                                                       minLength: 1
                                                       maxLength: 253
+                                                      pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                                     containerName:
                                                       description: Whose it is.
                                                       type: string
@@ -6174,8 +6205,8 @@ spec:
                                 driver:
                                   description: The driver's name.
                                   type: string
-                                  minLength: 1
-                                  maxLength: 253
+                                  maxLength: 63
+                                  pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
                                 readOnly:
                                   description: 'Default: false.'
                                   type: boolean
@@ -6323,8 +6354,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -6344,8 +6375,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -6364,8 +6395,8 @@ spec:
                                           apiVersion:
                                             description: 'Default: v1.'
                                             type: string
-                                            minLength: 1
-                                            maxLength: 253
+                                            enum:
+                                            - v1
                                         x-kubernetes-preserve-unknown-fields: true
                                       resourceFieldRef:
                                         description: A request or a limit.
@@ -6378,6 +6409,7 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 253
+                                            pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                           containerName:
                                             description: Whose it is.
                                             type: string
@@ -6799,8 +6831,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -6820,8 +6852,8 @@ spec:
                                           key:
                                             description: The key.
                                             type: string
-                                            minLength: 1
                                             maxLength: 253
+                                            pattern: ^(\.?[-_A-Za-z0-9][-._A-Za-z0-9]*)$
                                           optional:
                                             description: 'Whether it may be missing. Default: false.'
                                             type: boolean
@@ -6840,8 +6872,8 @@ spec:
                                           apiVersion:
                                             description: 'Default: v1.'
                                             type: string
-                                            minLength: 1
-                                            maxLength: 253
+                                            enum:
+                                            - v1
                                         x-kubernetes-preserve-unknown-fields: true
                                       resourceFieldRef:
                                         description: A request or a limit.
@@ -6854,6 +6886,7 @@ spec:
                                             type: string
                                             minLength: 1
                                             maxLength: 253
+                                            pattern: ^((limits|requests)\.(cpu|memory|ephemeral-storage|hugepages-[0-9A-Za-z]+))$
                                           containerName:
                                             description: Whose it is.
                                             type: string
@@ -7045,7 +7078,8 @@ spec:
                                   name:
                                     description: Its name.
                                     type: string
-                                    pattern: ^([a-z0-9]([-a-z0-9]{0,13}[a-z0-9])?)$
+                                    maxLength: 15
+                                    pattern: ^(([0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*)$
                                   protocol:
                                     description: 'Default: TCP.'
                                     type: string

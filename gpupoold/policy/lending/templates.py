@@ -65,6 +65,7 @@ def _conflicts(
         _against_cache(merged, cache, engine.uses_cache) if cache.enabled else iter(()),
         _against_engine(merged, engine),
         _incomplete(merged),
+        _inconsistent(merged),
         _resources(merged, resource),
     )
     return tuple(problem for faults in checks for problem in _problems(faults))
@@ -182,6 +183,18 @@ def _incomplete(spec: Json) -> _Faults:
                 yield f"{field}.{probe}", "is only for a sidecar, which has restartPolicy: Always"
             elif len(each[probe].keys() & PROBE_ACTIONS) != 1:
                 yield f"{field}.{probe}", f"must have exactly one of {', '.join(PROBE_ACTIONS)}"
+
+
+def _inconsistent(spec: Json) -> _Faults:
+    for field, each in _containers(spec):
+        names = [port["name"] for port in each.get("ports", ()) if "name" in port]
+        if len(names) > len(set(names)):
+            yield f"{field}.ports", "must differ in their names"
+        propagations = (mount.get("mountPropagation") for mount in each.get("volumeMounts", ()))
+        if "Bidirectional" in propagations and not each.get("securityContext", {}).get(
+            "privileged"
+        ):
+            yield f"{field}.volumeMounts", "may be Bidirectional only in a privileged container"
 
 
 def _resources(spec: Json, lent: str) -> _Faults:

@@ -80,8 +80,8 @@ def test_what_is_outside_the_subset_is_refused_by_its_field(written, field, kind
     ],
 )
 def test_a_device_that_is_no_gpu_is_accepted(device):
-    (engine,) = structure(template(limits(**{device: 2})), PodTemplate).spec.containers
-    assert engine.resources.limits == {device: 2}
+    (engine,) = structure(template(limits(**{device: 2 << 20})), PodTemplate).spec.containers
+    assert engine.resources.limits == {device: 2 << 20}
 
 
 def test_an_annotation_that_stands_for_a_security_context_is_for_pools_only():

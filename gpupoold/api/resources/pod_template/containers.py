@@ -12,6 +12,7 @@ from gpupoold.api.resources.pod_template.values import (
     POOL_ONLY,
     FieldRef,
     Image,
+    Key,
     MayBeMissing,
     Name,
     OptionalReference,
@@ -20,6 +21,7 @@ from gpupoold.api.resources.pod_template.values import (
     ResourceFieldRef,
     SourceName,
     Word,
+    pod_fields,
     refusal,
 )
 from gpupoold.api.resources.pod_template.volumes import PullPolicy
@@ -41,12 +43,16 @@ _Variable = Annotated[
     ),
 ]
 _PortNumber = Annotated[int, "The port's number.", Field(minimum=1, maximum=65535)]
-_PORT_NAME = "[a-z0-9]([-a-z0-9]{0,13}[a-z0-9])?"
+_PORT_NAME = "([0-9]+-)*[0-9]*[a-z][a-z0-9]*(-[a-z0-9]+)*"
+_POD_FIELDS = pod_fields(
+    *("spec.nodeName", "spec.serviceAccountName"),
+    *("status.hostIP", "status.hostIPs", "status.podIP", "status.podIPs"),
+)
 
 
 def _is_port(value: Any) -> bool:
     if isinstance(value, str):
-        return bool(re.fullmatch(_PORT_NAME, value)) and not value.isdecimal()
+        return len(value) <= 15 and bool(re.fullmatch(_PORT_NAME, value))
     return type(value) is int and 0 < value < 65536
 
 
@@ -58,7 +64,7 @@ _Port = Annotated[
 @attrs.frozen
 class KeyRef(Strict):
     name: SourceName
-    key: Annotated[Word, "The key."]
+    key: Key
     optional: MayBeMissing = None
 
 
@@ -66,7 +72,7 @@ class KeyRef(Strict):
 class ValueSource(Strict):
     secret_key_ref: Annotated[KeyRef | None, "A Secret's key."] = None
     config_map_key_ref: Annotated[KeyRef | None, "A ConfigMap's key."] = None
-    field_ref: Annotated[FieldRef | None, "A field of the pod."] = None
+    field_ref: Annotated[FieldRef | None, "A field of the pod.", _POD_FIELDS] = None
     resource_field_ref: Annotated[ResourceFieldRef | None, "A request or a limit."] = None
 
     RULES: ClassVar = (one_of("secretKeyRef", "configMapKeyRef", "fieldRef", "resourceFieldRef"),)
@@ -120,7 +126,9 @@ class Mount(Strict):
 class Port(Strict):
     container_port: _PortNumber
     name: Annotated[
-        str | None, "Its name.", Field(pattern=_PORT_NAME, expects="a name such as metrics")
+        str | None,
+        "Its name.",
+        Field(pattern=_PORT_NAME, expects="a name such as metrics", max_size=15),
     ] = None
     protocol: Annotated[Literal["TCP", "UDP", "SCTP"] | None, "Default: TCP."] = None
 
@@ -145,6 +153,15 @@ class Timings(Strict):
         **dict.fromkeys(PROBE_ACTIONS, refusal("only the timings of the engine's probes change")),
         "terminationGracePeriodSeconds": _GRACE,
     }
+
+
+_ONE_SUCCESS = Field(
+    rules=(
+        Rule(
+            "must be 1", lambda self: self.get("successThreshold", 1) == 1, field="successThreshold"
+        ),
+    )
+)
 
 
 @attrs.frozen
@@ -209,7 +226,9 @@ _Security = Annotated[SecurityContext | None, "Its privileges."]
 
 @attrs.frozen
 class EngineContainer(_Container):
-    startup_probe: Annotated[Timings | None, "Timings of the wait for its first answer."] = None
+    startup_probe: Annotated[
+        Timings | None, "Timings of the wait for its first answer.", _ONE_SUCCESS
+    ] = None
     readiness_probe: Annotated[Timings | None, "Timings of the check of its health."] = None
 
     REFUSED: ClassVar = {
@@ -251,9 +270,13 @@ class InitContainer(_Container):
         "Ports, merged by containerPort.",
         Field(max_size=16, unique="containerPort"),
     ] = None
-    startup_probe: Annotated[Probe | None, "A sidecar's. The engine waits for it."] = None
+    startup_probe: Annotated[
+        Probe | None, "A sidecar's. The engine waits for it.", _ONE_SUCCESS
+    ] = None
     readiness_probe: Annotated[Probe | None, "A sidecar's. The gateway ignores it."] = None
-    liveness_probe: Annotated[Probe | None, "A sidecar's. A failure restarts it."] = None
+    liveness_probe: Annotated[Probe | None, "A sidecar's. A failure restarts it.", _ONE_SUCCESS] = (
+        None
+    )
 
     RULES: ClassVar = (
         Rule(

@@ -13,7 +13,7 @@ from gpupoold.settings.units import parse_quantity
 
 DISK = "ephemeral-storage"
 _ELASTIC = "cpu", "memory", DISK  # of these, a request may be below its limit
-_DEVICE = re.compile(rf"hugepages-[0-9]{{1,7}}[KMG]i|{DNS_NAME}/{LABEL_WORD}")
+_DEVICE = re.compile(rf"hugepages-[1-9][0-9]{{0,6}}[KMG]i|(?!requests\.){DNS_NAME}/{LABEL_WORD}")
 _ACCELERATOR = re.compile(
     r"gpu|cuda|vram|neuron|ascend|gaudi|/[a-z]*(tpu|npu|xpu|mlu|gcu|dcu)"
     r"|^(nvidia\.com|amd\.com|habana\.ai|tensor-fusion\.ai)/",
@@ -43,6 +43,9 @@ def _fault(name: str, quantity: Any) -> str | None:
         return f"must be {', '.join(_ELASTIC)}, huge pages, or a device such as rdma/hca"
     if _ACCELERATOR.search(name) and not _NETWORK.search(name):
         return "is not allowed: only the engine gets GPUs, as many as spec.gpus says"
+    page = name.removeprefix("hugepages-")
+    if "/" not in name and amount(name, quantity) % parse_quantity(page):
+        return f"must be a multiple of {page}"
     return "must be a whole number" if parse_quantity(str(quantity), 1000) % 1000 else None
 
 

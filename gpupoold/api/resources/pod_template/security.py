@@ -1,11 +1,11 @@
 """Security contexts, which only a pool's template has."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 import attrs
 
 from gpupoold.api.resources.pod_template.values import Word
-from gpupoold.api.schema.fields import Field, Strict
+from gpupoold.api.schema.fields import Field, Rule, Strict
 
 _Id = Annotated[int, Field(minimum=0, maximum=2**31 - 1)]
 _Names = Annotated[tuple[Word, ...] | None, Field(max_size=64)]
@@ -15,6 +15,14 @@ _Names = Annotated[tuple[Word, ...] | None, Field(max_size=64)]
 class Profile(Strict):
     type: Annotated[Literal["RuntimeDefault", "Localhost", "Unconfined"], "Which profile."]
     localhost_profile: Annotated[Word | None, "For Localhost: its name on the node."] = None
+
+    RULES: ClassVar = (
+        Rule(
+            "must be set for type Localhost, and for no other",
+            lambda self: (self["type"] == "Localhost") == ("localhostProfile" in self),
+            field="localhostProfile",
+        ),
+    )
 
 
 @attrs.frozen
@@ -58,3 +66,17 @@ class SecurityContext(_Context):
         bool | None, "Default: false, unless it is privileged or has SYS_ADMIN."
     ] = None
     read_only_root_filesystem: Annotated[bool | None, "Default: false."] = None
+
+    RULES: ClassVar = (
+        Rule(
+            "cannot be false beside privileged or CAP_SYS_ADMIN",
+            lambda self: (
+                self.get("allowPrivilegeEscalation", True)
+                or not (
+                    self.get("privileged")
+                    or "CAP_SYS_ADMIN" in (self.get("capabilities", {}).get("add") or ())
+                )
+            ),
+            field="allowPrivilegeEscalation",
+        ),
+    )

@@ -1,7 +1,7 @@
 """A template's volumes."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import attrs
 
@@ -9,6 +9,7 @@ from gpupoold.api.resources.pod_template.values import (
     POOL_ONLY,
     FieldRef,
     Image,
+    Key,
     MayBeMissing,
     Name,
     OptionalReference,
@@ -19,18 +20,23 @@ from gpupoold.api.resources.pod_template.values import (
     ResourceFieldRef,
     SourceName,
     Word,
+    pod_fields,
 )
-from gpupoold.api.schema.fields import Field, Strict, one_of
+from gpupoold.api.schema.fields import DNS_NAME, Field, Rule, Strict, one_of
 
 _Mode = Annotated[int | None, "Permission bits, such as 0440.", Field(minimum=0, maximum=0o777)]
-_File = Annotated[RelativePath, "The file, within the volume."]
+_File = Annotated[
+    RelativePath,
+    "The file, within the volume.",
+    Field(pattern=r"\.?[^.].*", expects="a file's name that does not begin with .."),
+]
 _ReadOnly = Annotated[bool | None, "Default: false."]
 PullPolicy = Annotated[Literal["Always", "IfNotPresent", "Never"] | None, "When to pull the image."]
 
 
 @attrs.frozen
 class KeyToPath(Strict):
-    key: Annotated[Word, "The key."]
+    key: Key
     path: _File
     mode: _Mode = None
 
@@ -61,11 +67,25 @@ class Secret(Strict):
 @attrs.frozen
 class PodFile(Strict):
     path: _File
-    field_ref: Annotated[FieldRef | None, "A field of the pod."] = None
+    field_ref: Annotated[
+        FieldRef | None,
+        "A field of the pod.",
+        pod_fields("metadata.labels", "metadata.annotations"),
+    ] = None
     resource_field_ref: Annotated[ResourceFieldRef | None, "A request or a limit."] = None
     mode: _Mode = None
 
-    RULES: ClassVar = (one_of("fieldRef", "resourceFieldRef"),)
+    RULES: ClassVar = (
+        one_of("fieldRef", "resourceFieldRef"),
+        Rule(
+            "is required in a volume",
+            lambda self: (
+                "resourceFieldRef" not in self
+                or bool(self["resourceFieldRef"].get("containerName"))
+            ),
+            field="resourceFieldRef.containerName",
+        ),
+    )
 
 
 @attrs.frozen
@@ -94,6 +114,7 @@ class Projection(Strict):
     downward_api: Annotated[PodFiles | None, "Facts about the pod."] = None
 
     REFUSED: ClassVar = {"serviceAccountToken": ("object", POOL_ONLY)}
+    RULES: ClassVar = (Rule("must have only one kind of source", lambda self: len(self) <= 1),)
 
 
 @attrs.frozen
@@ -101,7 +122,16 @@ class PoolProjection(Projection):
     service_account_token: Annotated[Token | None, "A token of the service account."] = None
 
 
-_SOURCES = "What is written into it.", Field(min_size=1, max_size=16)
+def _paths_differ(sources: Any) -> bool:
+    kinds = (kind for source in sources for kind in source.values() if kind)
+    paths = [item["path"] for kind in kinds for item in kind.get("items") or ()]
+    return len(paths) == len(set(paths))
+
+
+_SOURCES = (
+    "What is written into it.",
+    Field(min_size=1, max_size=16, rules=(Rule("must not write a path twice", _paths_differ),)),
+)
 
 
 @attrs.frozen
@@ -130,7 +160,11 @@ class Claim(Strict):
 
 @attrs.frozen
 class Csi(Strict):
-    driver: Annotated[Word, "The driver's name."]
+    driver: Annotated[
+        str,
+        "The driver's name.",
+        Field(pattern=DNS_NAME, expects="a name such as s3.csi.aws.com", max_size=63),
+    ]
     read_only: _ReadOnly = None
     fs_type: Annotated[Word | None, "The file system."] = None
     volume_attributes: Annotated[
