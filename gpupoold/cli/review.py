@@ -11,12 +11,12 @@ from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, Problem, did_you_mean
 from gpupoold.objects.files import Declaration
-from gpupoold.policy.lending.templates import template_conflicts
-from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.engine_advice import advise_model
 from gpupoold.policy.report.overlap import overlaps
 from gpupoold.policy.report.workload_advice import advise_merged, advise_workload
+from gpupoold.policy.specs.templates import template_conflicts
+from gpupoold.policy.specs.workloads import resolve
 
 _MOST_COMPARED = 200  # names, for a hint: each miss is compared with all of them
 

@@ -4,8 +4,8 @@ import attrs
 
 from gpupoold.api.borrower_settings import BorrowerSettings
 from gpupoold.policy.cards import Card
-from gpupoold.policy.lending.allowlist import RemoteSettings
 from gpupoold.policy.reclaim.settings import ReclaimSettings
+from gpupoold.policy.specs.allowlist import RemoteSettings
 from gpupoold.policy.state.flaps import NodeSettings
 
 

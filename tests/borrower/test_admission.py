@@ -9,7 +9,7 @@ from gpupoold.api.start import Fetch
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.kube.client import path_of
 from gpupoold.objects.pods import read_admitted
-from gpupoold.policy.lending.templates import template_conflicts
+from gpupoold.policy.specs.templates import template_conflicts
 from tests.support import NAMESPACE
 from tests.support.engines import custom
 from tests.support.prefetch import prefetch_start

@@ -28,8 +28,8 @@ from gpupoold.objects.pods import read_admitted
 from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
 from gpupoold.policy.lending.schedule import opening
 from gpupoold.policy.lending.sizing import Sizer
-from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.settings import OperatorSettings
+from gpupoold.policy.specs.workloads import resolve
 from gpupoold.settings import units
 from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError

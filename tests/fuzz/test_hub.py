@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from benchmarks.reporting_cluster import ReportingCluster
 from gpupoold.api.names import Connection
 from gpupoold.api.sync import MAX_COUNT, Malformed, Report, decode_reply, decode_report
-from gpupoold.policy.lending.allowlist import Allowlist, RemoteSettings
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.report.sync_report import sync_report
+from gpupoold.policy.specs.allowlist import Allowlist, RemoteSettings
 from tests.api.schema.test_convert import WORKLOAD
 from tests.hub.test_fleet import World as Fleet
 from tests.support.fuzz import damaged, edited

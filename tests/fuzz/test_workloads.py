@@ -17,11 +17,11 @@ from gpupoold.engines.choice import engine_of
 from gpupoold.engines.vllm import VLLM
 from gpupoold.objects.served_names import read_served_names
 from gpupoold.policy.cards import CARDS, identify, product_of
-from gpupoold.policy.lending.allowlist import Allowlist, RemoteSettings
-from gpupoold.policy.lending.arguments import argument_doubts
 from gpupoold.policy.lending.sizing import Sizer
-from gpupoold.policy.lending.workloads import resolve_share
 from gpupoold.policy.selectors import IS_MODEL, matches
+from gpupoold.policy.specs.allowlist import Allowlist, RemoteSettings
+from gpupoold.policy.specs.arguments import argument_doubts
+from gpupoold.policy.specs.workloads import resolve_share
 from tests.support.fuzz import damaged, edited, edited_text, encoded
 from tests.support.workloads import node_record, pool_record, resolved
 

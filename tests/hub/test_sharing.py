@@ -10,10 +10,10 @@ from gpupoold.api.schema.convert import structure
 from gpupoold.api.sync import Report, decode_reply, decode_report
 from gpupoold.hub.config import read_config
 from gpupoold.hub.fleet import Fleet
-from gpupoold.policy.lending.allowlist import Allowlist
 from gpupoold.policy.lending.desired import SyncState
-from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.sync_report import sync_report
+from gpupoold.policy.specs.allowlist import Allowlist
+from gpupoold.policy.specs.workloads import resolve
 from gpupoold.settings.overlay import load_overlay
 from tests.hub.protocol import check
 from tests.support.world import World

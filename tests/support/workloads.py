@@ -8,7 +8,7 @@ from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import structure
 from gpupoold.objects.nodes import NodeObject, read_node
-from gpupoold.policy.lending.workloads import resolve
+from gpupoold.policy.specs.workloads import resolve
 from gpupoold.sandbox import objects
 from gpupoold.settings.files import read_documents
 

@@ -21,9 +21,9 @@ from gpupoold.controller.remote.client import SyncClient, SyncFailed
 from gpupoold.controller.remote.watchdog import Watchdog
 from gpupoold.policy.actions import Event
 from gpupoold.policy.core import Core
-from gpupoold.policy.lending.allowlist import Allowlist, Assignment, RemoteSettings
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.report.sync_report import sync_report
+from gpupoold.policy.specs.allowlist import Allowlist, Assignment, RemoteSettings
 from gpupoold.policy.state.ledger import Drain
 from gpupoold.telemetry.metrics import Metrics
 from gpupoold.telemetry.traces import tracer

@@ -9,10 +9,10 @@ from gpupoold.api.names import Connection
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, Problem, structure
 from gpupoold.api.start import Workload
-from gpupoold.policy.lending.allowlist import Assignment, forbidden_name
 from gpupoold.policy.lending.autoscale import Autoscaler
-from gpupoold.policy.lending.workloads import resolve, resolve_share
 from gpupoold.policy.observed import Observed
+from gpupoold.policy.specs.allowlist import Assignment, forbidden_name
+from gpupoold.policy.specs.workloads import resolve, resolve_share
 
 
 @attrs.frozen

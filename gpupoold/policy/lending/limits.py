@@ -7,7 +7,6 @@ from itertools import product
 
 from gpupoold.api.names import QoS
 from gpupoold.api.records import RESIZABLE, Borrower
-from gpupoold.policy.lending.allowlist import forbidden_name
 from gpupoold.policy.lending.availability import lead_time
 from gpupoold.policy.lending.outdated import find_surge, scale_down_order
 from gpupoold.policy.lending.overdue import overdue
@@ -15,6 +14,7 @@ from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.lending.spread import sparing_two_nodes
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.victims import Shortage, in_victim_order, select_victims
+from gpupoold.policy.specs.allowlist import forbidden_name
 from gpupoold.policy.state.ledger import Drain
 
 LONGEST_SLEEP = 30.0  # between two plans

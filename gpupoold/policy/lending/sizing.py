@@ -23,8 +23,8 @@ from gpupoold.policy.cards import (
     parse_capability,
 )
 from gpupoold.policy.lending.images import image_objections
-from gpupoold.policy.lending.templates import template_conflicts
 from gpupoold.policy.reasons import Cause, Why
+from gpupoold.policy.specs.templates import template_conflicts
 
 _MOST_MEMORY_FRACTION = 0.95  # the driver and the CUDA context need the rest
 

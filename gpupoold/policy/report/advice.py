@@ -9,8 +9,8 @@ from gpupoold.api.resources.schedule import DAYS, Schedule, format_clock
 from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.schema.convert import Problem
 from gpupoold.policy.lending.schedule import DAY, WEEK, weekly_minutes
-from gpupoold.policy.lending.templates import template_conflicts
 from gpupoold.policy.report.template_advice import advise_template
+from gpupoold.policy.specs.templates import template_conflicts
 
 _SLIVER = 15  # minutes
 

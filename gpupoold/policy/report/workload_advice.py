@@ -12,9 +12,9 @@ from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import Problem
 from gpupoold.engines.choice import engine_of
 from gpupoold.engines.custom import VARIABLES
-from gpupoold.policy.lending.arguments import argument_doubts
 from gpupoold.policy.report.engine_advice import advise_engine
 from gpupoold.policy.report.template_advice import advise_template
+from gpupoold.policy.specs.arguments import argument_doubts
 
 _FLAG = r"--?[A-Za-z][-\w.+]{0,63}"
 _VARIABLE = re.compile(r"\$(\([A-Z_][A-Z0-9_]*\)|\{[A-Z_][A-Z0-9_]*\})|^\$[A-Z_][A-Z0-9_]*$")

@@ -18,11 +18,11 @@ from gpupoold.controller.remote.client import SyncFailed
 from gpupoold.controller.remote.syncer import RemoteOptions, Syncer
 from gpupoold.policy.actions import Event
 from gpupoold.policy.core import Core
-from gpupoold.policy.lending.allowlist import RemoteSettings
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.pool_status import pool_statuses
 from gpupoold.policy.report.progress import progress_of_workloads
 from gpupoold.policy.settings import OperatorSettings
+from gpupoold.policy.specs.allowlist import RemoteSettings
 from gpupoold.telemetry.metrics import Metrics
 
 EPOCH = 1_800_000_000

@@ -3,9 +3,9 @@ import pytest
 from gpupoold.api.names import LEND_LABEL, Connection, DrainReason
 from gpupoold.api.records import Shape, Taint
 from gpupoold.api.resources.pool import Pause
-from gpupoold.policy.lending.allowlist import Allowlist
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.lending.limits import LONGEST_SLEEP
+from gpupoold.policy.specs.allowlist import Allowlist
 from tests.support.world import World
 
 UNTIL_ONE = {"mode": "scheduled", "windows": [{"days": ["mon"], "start": "09:00", "end": "13:00"}]}

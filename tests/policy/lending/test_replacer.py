@@ -6,8 +6,8 @@ import random
 import pytest
 
 from gpupoold.api.names import Connection, DrainReason
-from gpupoold.policy.lending.allowlist import Allowlist
 from gpupoold.policy.lending.desired import SyncState
+from gpupoold.policy.specs.allowlist import Allowlist
 from tests.support.serving_world import ServingWorld
 
 SEEDS = range(int(os.environ.get("ROLLOUT_SEEDS", "25")))  # set it higher for a longer search

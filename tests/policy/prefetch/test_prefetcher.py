@@ -7,10 +7,10 @@ from gpupoold.api.resources.pool import Pause
 from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Fetch
-from gpupoold.policy.lending.allowlist import Assignment
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.sync_report import sync_report
+from gpupoold.policy.specs.allowlist import Assignment
 from gpupoold.settings.units import format_time
 from tests.support.world import MONDAY_NOON, World
 

@@ -5,10 +5,10 @@ import pytest
 from gpupoold.api.names import Connection
 from gpupoold.api.resources.pool import Pause
 from gpupoold.api.schema.convert import unstructure
-from gpupoold.policy.lending.allowlist import Assignment
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.report.sync_report import sync_report
 from gpupoold.policy.report.workload_events import news
+from gpupoold.policy.specs.allowlist import Assignment
 from tests.support.world import MONDAY_NOON, World
 
 PULL = "ImagePullBackOff: no such image"

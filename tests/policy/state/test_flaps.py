@@ -6,10 +6,10 @@ import pytest
 from gpupoold.api.names import LEND_LABEL, NVIDIA_GPU, Connection, DrainReason
 from gpupoold.api.records import Shape, Taint, Toleration
 from gpupoold.api.schema.convert import unstructure
-from gpupoold.policy.lending.allowlist import Allowlist
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.report.explain import explain_node
 from gpupoold.policy.report.sync_report import sync_report
+from gpupoold.policy.specs.allowlist import Allowlist
 from tests.support.world import World
 
 PRODUCT = "nvidia.com/gpu.product"

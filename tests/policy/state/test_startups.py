@@ -3,10 +3,10 @@
 import pytest
 
 from gpupoold.api.names import Connection
-from gpupoold.policy.lending.allowlist import Allowlist
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.report.gpus import serving
 from gpupoold.policy.report.sync_report import sync_report
+from gpupoold.policy.specs.allowlist import Allowlist
 from tests.support.world import MONDAY_NOON, World
 
 HOUR, WEEK = 3600, 7 * 24 * 3600

@@ -14,7 +14,7 @@ from gpupoold.api.schema.convert import Invalid, structure, unstructure
 from gpupoold.api.schema.fields import Field, Member, members
 from gpupoold.api.start import Workload
 from gpupoold.api.sync import MAX_REASON, NAME, NAME_RULE, Entry
-from gpupoold.policy.lending.allowed_arguments import INDIRECT, argument_objections
+from gpupoold.policy.specs.allowed_arguments import INDIRECT, argument_objections
 
 _REPOSITORY = re.compile(r"(?!.*\.\.)\w[-.\w]{0,95}(/\w[-.\w]{0,95})?", re.ASCII)
 _LOCATION = re.compile(r"/|[a-z0-9]+://")

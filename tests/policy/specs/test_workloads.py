@@ -3,7 +3,7 @@ import pytest
 from gpupoold.api.names import QoS
 from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid
-from gpupoold.policy.lending.workloads import resolve
+from gpupoold.policy.specs.workloads import resolve
 from tests.support.workloads import resolved
 
 ONE_OR_TWO = [{"gpus": 1, "minVRAM": "43400Mi"}, {"gpus": 2, "minVRAM": "22000Mi"}]

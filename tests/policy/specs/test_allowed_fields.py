@@ -5,8 +5,8 @@ import pytest
 from gpupoold.api.names import Connection, DrainReason
 from gpupoold.api.resources.workload import InferenceProfile, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, structure
-from gpupoold.policy.lending.allowlist import Allowlist, RemoteSettings
 from gpupoold.policy.lending.desired import SyncState
+from gpupoold.policy.specs.allowlist import Allowlist, RemoteSettings
 from tests.support.world import World
 
 CHAT = {"name": "chat", "model": "acme/chat"}

@@ -11,10 +11,10 @@ from gpupoold.api.resources.workload import RESTRICTED_FIELDS, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid
 from gpupoold.api.schema.fields import members
 from gpupoold.api.sync import Malformed, Report, decode_reply, decode_report
-from gpupoold.policy.lending.allowlist import Allowlist, RemoteSettings
 from gpupoold.policy.lending.desired import SyncState
-from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.sync_report import sync_report
+from gpupoold.policy.specs.allowlist import Allowlist, RemoteSettings
+from gpupoold.policy.specs.workloads import resolve
 from tests.support.world import World
 
 CHAT = {"name": "chat", "model": "acme/chat"}
@@ -56,7 +56,7 @@ def test_by_default_a_plane_may_name_only_an_allowed_model_and_its_size(fields, 
 
 def test_a_restricted_field_that_has_no_check_is_refused(monkeypatch):
     restricted = (*RESTRICTED_FIELDS, "gpu_model")
-    monkeypatch.setattr("gpupoold.policy.lending.allowlist.RESTRICTED_FIELDS", restricted)
+    monkeypatch.setattr("gpupoold.policy.specs.allowlist.RESTRICTED_FIELDS", restricted)
     assert refusal(LENIENT, gpuModel="H100") == f"gpuModel: {NOT_BY_NAME}"
     assert refusal(LENIENT) == ""
 

@@ -14,13 +14,13 @@ from gpupoold.api.schema.convert import Invalid, Problem, merge_patch, structure
 from gpupoold.api.start import Workload
 from gpupoold.engines.choice import engine_of
 from gpupoold.engines.names import served_names
-from gpupoold.policy.lending.arguments import argument_contradictions
-from gpupoold.policy.lending.engines import (
+from gpupoold.policy.specs.arguments import argument_contradictions
+from gpupoold.policy.specs.engines import (
     engine_contradictions,
     for_engine_of,
     without_custom_defaults,
 )
-from gpupoold.policy.lending.templates import template_contradictions
+from gpupoold.policy.specs.templates import template_contradictions
 
 _STARTUP_TIMEOUT = 20 * 60.0  # a cold node pulls the image and then the weights
 

@@ -2,7 +2,7 @@ import pytest
 
 from gpupoold.api.schema.convert import Invalid
 from gpupoold.engines.choice import engine_of
-from gpupoold.policy.lending.arguments import argument_doubts
+from gpupoold.policy.specs.arguments import argument_doubts
 from tests.support.workloads import resolved
 from tests.support.world import World
 

@@ -15,7 +15,7 @@ from gpupoold.api.schema.checks import shown
 from gpupoold.api.schema.convert import Problem
 from gpupoold.borrower.template import merged_templates
 from gpupoold.engines.choice import engine_of
-from gpupoold.policy.lending.arguments import RESERVED_ENV
+from gpupoold.policy.specs.arguments import RESERVED_ENV
 from gpupoold.policy.state.sharing import uncounted
 
 _ENGINE = "containers[engine]"

@@ -5,12 +5,12 @@ from gpupoold.api.records import Requirement, RuntimeClass
 from gpupoold.api.records.storage import Claim, Volume
 from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, structure, unstructure
-from gpupoold.policy.lending.allowlist import Allowlist
 from gpupoold.policy.lending.desired import SyncState
-from gpupoold.policy.lending.templates import template_conflicts
-from gpupoold.policy.lending.workloads import resolve
 from gpupoold.policy.report.explain import explain_node
 from gpupoold.policy.report.sync_report import sync_report
+from gpupoold.policy.specs.allowlist import Allowlist
+from gpupoold.policy.specs.templates import template_conflicts
+from gpupoold.policy.specs.workloads import resolve
 from tests.support.engines import custom
 from tests.support.templates import (
     OF_POOL,
