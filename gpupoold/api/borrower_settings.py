@@ -9,8 +9,10 @@ from gpupoold.api.schema.fields import Field, ObjectName, Rule, exclusive
 _Registry = Annotated[
     str,
     Field(
-        pattern=r"([A-Za-z0-9][-A-Za-z0-9.]*|\[[0-9a-fA-F:]+\])(:[0-9]+)?(/[a-z0-9][-a-z0-9._]*)*",
-        expects="a host with an optional port and path, such as registry.example.com/mirror",
+        # Without a dot or a port, a node would take it for a name on Docker Hub.
+        pattern=r"((localhost|[-A-Za-z0-9]+\.[-A-Za-z0-9.]+|\[[0-9a-fA-F:]+\])(:[0-9]+)?"
+        r"|[-A-Za-z0-9]+:[0-9]+)(/[a-z0-9][-a-z0-9._]*)*",
+        expects="a host with a dot or a port, and any path, such as registry.example.com/mirror",
         secret=True,  # it may have been given with a password
     ),
 ]

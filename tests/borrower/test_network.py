@@ -107,6 +107,7 @@ def test_no_proxy_alone_adds_nothing():
         ({"proxy": {"httpProxy": PROXY, "secret": "a"}}, "proxy.httpProxy: cannot be set"),
         ({"proxy": {"noProxy": ["$(HF_TOKEN)"]}}, "proxy.noProxy[0]: must be one host"),
         ({"imageRegistry": "https://me:hunter2@example.com"}, "imageRegistry: must be a host"),
+        ({"imageRegistry": "harbor/mirror"}, "imageRegistry: must be a host with a dot"),
         ({"caBundle": {"key": "ca.crt"}}, "caBundle.configMap: is required"),
     ],
 )

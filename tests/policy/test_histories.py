@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from gpupoold.api.names import NVIDIA_GPU, Connection
-from gpupoold.policy.lending.allowlist import Allowlist
 from gpupoold.policy.lending.desired import SyncState
+from gpupoold.policy.specs.allowlist import Allowlist
 from gpupoold.settings.units import format_time
 from tests.support.serving_world import ServingWorld
 from tests.support.world import MONDAY_NOON

@@ -6,8 +6,9 @@ from gpupoold.api import names
 from gpupoold.api.resources.status import Condition, WorkloadStatus
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import unstructure
-from gpupoold.api.start import Workload
+from gpupoold.api.start import Size, Workload
 from gpupoold.policy.actions import Progress
+from gpupoold.policy.lending.node_filter import NodeFilter
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause
 from gpupoold.policy.report.conditions import condition, wrong_namespace
@@ -97,5 +98,18 @@ def _updated(snapshot: Snapshot, workload: Workload, progress: Progress) -> Cond
         then = "the next goes once its replacement is ready"
     elif workload.enabled_replicas is not None and progress.updated >= workload.enabled_replicas:
         reason, then = "Staged", "raise spec.rollout.enabledReplicas"
+    elif misfit := _misfit(snapshot, workload):
+        then += f", which an old one's node cannot give: {misfit}"
     share = f"{progress.updated} of {progress.pods} replicas run the present spec"
     return condition("Updated", False, reason, f"{share}; {then}")
+
+
+def _misfit(snapshot: Snapshot, workload: Workload) -> Cause | None:
+    """Why the present spec cannot run where a replica of an earlier one does."""
+    own = (each for each in snapshot.ledger.live.values() if each.workload == workload.name)
+    old = next((each for each in own if each.revision != workload.revision), None)
+    if not (old and (pool := snapshot.pools.get(old.pool)) and (node := pool.nodes.get(old.node))):
+        return None
+    if not isinstance(size := snapshot.sizer.size(workload, pool.record, node.record), Size):
+        return size.cause
+    return NodeFilter(snapshot.ledger).objection(workload, pool, node, size)

@@ -109,6 +109,8 @@ class Quotas:
     def admitted(self, pod: Borrower) -> None:
         self._kept.pop(pod.workload, None)
         self._tried.pop((pod.workload, pod.revision), None)
+        if self._halted.get(pod.workload) == pod.revision:
+            del self._halted[pod.workload]
 
     def review(self, draining: Collection[str], now: float) -> None:
         for name, kept in list(self._kept.items()):

@@ -172,6 +172,32 @@ def test_under_a_full_quota_a_rollout_drains_first_and_is_not_halted(quota, repl
     assert world.said("Updated").reason == "Complete"
 
 
+def test_nor_is_it_halted_when_the_new_replica_is_ready_before_the_next_try():
+    world = under_quota(2, 4)
+    world.start_takes, think, reasons = 0, world.think, set()
+
+    def think_and_look(after=0):
+        think(after)
+        reasons.add(world.said("Updated").reason)
+
+    world.think = think_and_look
+    deploy(world, "v2").run(120)
+    assert reasons == {"Replacing", "Complete"}
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"gpus": 8}, "needs 8"),
+        ({"podTemplate": {"spec": {"nodeSelector": {"zone": "b"}}}}, "podTemplate"),
+    ],
+)
+def test_a_rollout_with_no_place_says_why(change, cause):
+    world = deploy(running(), "v1", **change).run(60)
+    assert world.drains == []
+    assert cause in world.said("Updated").message.partition("node cannot give: ")[2]
+
+
 def test_nor_is_it_halted_by_a_plan_in_which_a_missing_replica_is_tried_again():
     world = deploy(under_quota(2, 4), "v2")
     world.think(after=15)
