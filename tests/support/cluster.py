@@ -4,14 +4,16 @@ import asyncio
 import json
 import os
 import sys
+from functools import partial
 from subprocess import PIPE, CompletedProcess
 
 import pytest
 
 from gpupoold.api import names
-from gpupoold.sandbox.cluster import Cluster
+from gpupoold.kube.client import ApiError
+from gpupoold.sandbox.cluster import Cluster, collection_of
 from gpupoold.sandbox.daemon import ANY_PORT
-from tests.support import NAMESPACE, eventually
+from tests.support import NAMESPACE, eventually, tenant
 from tests.support.audit import audit_log
 from tests.support.chart import GATEWAY, OPERATOR, OPERATOR_USER
 
@@ -52,6 +54,22 @@ def is_trespass(write):
 
 class Testbed(Cluster):
     __test__ = False
+
+    async def create(self, *manifests):
+        """Admission learns of a new PriorityClass from a watch, so a pod can be too early."""
+        for each in manifests:
+            created = await super().create(each)
+            if each["kind"] == "PriorityClass":
+                await eventually(partial(self._admits, each["metadata"]["name"]))
+        return created
+
+    async def _admits(self, priority_class):
+        pod = tenant("probe", priorityClassName=priority_class)
+        try:
+            await self._call("POST", collection_of(pod), pod, query={"dryRun": "All"})
+        except ApiError as error:
+            return "no PriorityClass" not in str(error)
+        return True
 
     def check(self):
         super().check()
