@@ -88,7 +88,9 @@ def _beliefs(
     queued = {job.name: job for world in window for job in world.jobs.values() if job.queued}
 
     def still_queued(world: World) -> dict[str, Pod]:
-        return {name: queued[name] for name in queued.keys() - world.jobs.keys() - {drain.named}}
+        left = queued.keys() - world.jobs.keys()
+        silent = "watch silent until noticed" in history.during(at, at)
+        return {name: queued[name] for name in left if silent or name != drain.named}
 
     def without_volumes(world: World) -> dict[str, Pod]:
         troubled = (p for p in world.waiting if p.volume and history.during(p.created, at))

@@ -479,6 +479,20 @@ def test_a_job_that_has_left_its_queue_holds_room_until_the_next_calm_spell(stor
     assert story.allowed() == ([] if broken else [excuses.LEFT_QUEUE])
 
 
+@pytest.mark.parametrize(
+    ("fault", "broken"), [("watch silent until noticed", []), ("429 storm", [3])]
+)
+def test_a_job_that_is_gone_gets_a_drain_only_while_a_watch_is_silent(story, fault, broken):
+    story.change(nodes=nodes(a=2, b=1))
+    story.calm()
+    story.job(1, 1, queued=True)
+    story.change(jobs={})
+    story.put(Pod("other", node="b"))
+    story.fault(fault)
+    story.drain("new", "TenantReclaim", "job")
+    assert story.broken() == broken
+
+
 @pytest.mark.parametrize(("later", "broken"), [(1, []), (9, [3])])
 def test_room_elsewhere_does_not_count_if_a_start_was_planned_there(story, later, broken):
     story.change(nodes=nodes(a=2, b=1))
