@@ -8,7 +8,7 @@ from gpupoold.api import Json
 from gpupoold.api.resources.pool import DEFAULT_CACHE_PATH, Cache
 from gpupoold.api.start import Start
 from gpupoold.borrower import scripts
-from gpupoold.borrower.parts import confined, mount
+from gpupoold.borrower.parts import confined, mount, no_gpu
 from gpupoold.borrower.template import engine_template, template_of
 from gpupoold.engines import Engine
 
@@ -74,7 +74,7 @@ def add_cache(spec: Json, start: Start, engine: Engine) -> None:
             "name": "own-cache",  # the kubelet creates it as root's, and fsGroup skips a hostPath
             "image": container["image"],
             "command": ["chown", f"{_user(start, engine)}:0", _CACHE],
-            "env": [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}],
+            "env": [no_gpu()],
             "resources": {
                 "requests": {
                     "cpu": container["resources"]["requests"]["cpu"],

@@ -3,6 +3,11 @@
 from gpupoold.api import Json
 
 
+def no_gpu() -> Json:
+    """An image built for CUDA sees every GPU unless it asks for some, or has this variable."""
+    return {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+
+
 def confined(*capabilities: str) -> Json:
     kept = {"add": list(capabilities)} if capabilities else {}
     return {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"], **kept}}

@@ -15,7 +15,7 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Fetch, Size, Start, Workload
 from gpupoold.borrower import scripts
 from gpupoold.borrower.cache import supervised
-from gpupoold.borrower.parts import literal, quantity
+from gpupoold.borrower.parts import literal, no_gpu, quantity
 from gpupoold.borrower.template import shape_with_template
 from gpupoold.borrower.warmth import download_of
 from gpupoold.engines.choice import engine_of
@@ -73,10 +73,9 @@ def make_prefetch(pod: Json, start: Start) -> None:
     else:
         engine["command"] = ["true"]  # an image that lacks it has been pulled all the same
     # The supervisor drops the compile caches of a program that was given them and fails.
-    unwanted = "NVIDIA_VISIBLE_DEVICES", *engine_of(start.workload.spec).compile_caches
+    unwanted = no_gpu()["name"], *engine_of(start.workload.spec).compile_caches
     others = [each for each in engine["env"] if each["name"] not in unwanted]
-    # An image built for CUDA sees every GPU unless it asks for some, or is told otherwise.
-    engine["env"] = [*others, {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}]
+    engine["env"] = [*others, no_gpu()]
     held = {"cpu": f"{_CPU}m", "memory": quantity(_MEMORY)}
     engine["resources"] = {
         "requests": {**held, "ephemeral-storage": "0"},  # as for a replica: it is evicted first

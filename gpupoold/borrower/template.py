@@ -16,10 +16,8 @@ from gpupoold.api.resources.pod_template.merge import merge
 from gpupoold.api.resources.pod_template.resources import amount
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Workload
-from gpupoold.borrower.parts import confined
+from gpupoold.borrower.parts import confined, no_gpu
 from gpupoold.borrower.template_resources import added_resources, engine_resources, like_engine
-
-_NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}  # or a CUDA image would see them all
 
 
 def template_of(workload: Workload, pool: GPUPool) -> Json:
@@ -121,7 +119,7 @@ def _probe(ours: Json, timings: Json, *, keep_time: bool) -> Json:
 
 def _added(container: Json, engine: Json) -> Json:
     return container | {
-        "env": [*container.get("env", ()), dict(_NO_GPU)],  # it wins over envFrom
+        "env": [*container.get("env", ()), no_gpu()],  # it wins over envFrom
         "resources": added_resources(container, engine["resources"]),
         "securityContext": _security(confined(), container),
         "terminationMessagePolicy": "FallbackToLogsOnError",

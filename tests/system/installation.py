@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import time
 
 import openai
 
-from tests.support import NAMESPACE, eventually
+from tests.support import NAMESPACE, eventually, tenant
 from tests.support.chart import CHART
 from tests.support.cluster import is_draining
-from tests.system import node
+from tests.system import images, node
 
 KEY = "a-key-for-the-system-tests"
 MODEL = "sandbox/chat"
@@ -92,3 +93,18 @@ async def print_state(cluster):
     for file, lines in node.logs().items():
         print(f"--- {file} ---", *lines, sep="\n")
     print((await cluster.kubectl("get", "pods,events", "--all-namespaces")).stdout)
+
+
+async def train(cluster, pids, **how):
+    """Runs a tenant. Returns the seconds until its process started, and the `pids` alive then."""
+    look = f"for pid in {' '.join(map(str, pids))}; do [ -e /proc/$pid ] && echo $pid; done"
+    trainer = tenant("train", hostPID=True, terminationGracePeriodSeconds=1, **how)
+    trainer["spec"]["containers"][0] |= {
+        "image": images.BASE,
+        "command": ["sh", "-c", f"echo $({look}) $(date +%s.%N); exec sleep infinity"],
+    }
+    asked = time.time()
+    uid = (await cluster.create(trainer))["metadata"]["uid"]
+    (line,) = await eventually(lambda: next(iter(node.logs(uid).values()), None))
+    *alive, started = line.split()
+    return float(started) - asked, [int(pid) for pid in alive]

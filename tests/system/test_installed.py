@@ -27,6 +27,7 @@ from tests.system.installation import (
     pods_of,
     print_state,
     secret,
+    train,
     upgrade,
 )
 
@@ -75,18 +76,9 @@ async def reclaim(cluster, **how):
     Its first act is to look for the borrowers' processes, of which exactly one must be left.
     """
     borrowers = {node.main_process(pod).pid: pod for pod in await cluster.borrowers()}
-    look = f"for pid in {' '.join(map(str, borrowers))}; do [ -e /proc/$pid ] && echo $pid; done"
-    trainer = tenant("train", hostPID=True, terminationGracePeriodSeconds=1, **how)
-    trainer["spec"]["containers"][0] |= {
-        "image": images.BASE,
-        "command": ["sh", "-c", f"echo $({look}) $(date +%s.%N); exec sleep infinity"],
-    }
-    asked = time.time()
-    uid = (await cluster.create(trainer))["metadata"]["uid"]
-    (line,) = await eventually(lambda: next(iter(node.logs(uid).values()), None))
-    *alive, started = line.split()
-    assert uids(borrowers[int(pid)] for pid in alive) == uids(await cluster.lent(1))
-    return float(started) - asked
+    seconds, alive = await train(cluster, borrowers, **how)
+    assert uids(borrowers[pid] for pid in alive) == uids(await cluster.lent(1))
+    return seconds
 
 
 def uids(pods):

@@ -3,9 +3,7 @@
 The node has no network. It also has no device plugin, and enforces no NetworkPolicy.
 """
 
-import copy
 import json
-import time
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -28,6 +26,7 @@ from tests.system.installation import (
     pods_of,
     print_state,
     secret,
+    train,
     upgrade,
 )
 
@@ -42,7 +41,7 @@ COPIES = {
 STORE, ADAPTER = "store.example.com", "an adapter"
 WEIGHTS = Path("/var/lib/weights")
 GRACE = 6
-TRAINER = tenant("train", gpus=2, preempts=False, hostPID=True, terminationGracePeriodSeconds=1)
+TRAINER = tenant("train")
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session")
@@ -134,19 +133,9 @@ async def serves(cluster, model):
 
 async def wait_of_a_tenant(cluster, *processes):
     """Seconds until a tenant of the whole node runs, by when those processes must be dead."""
-    pids = " ".join(str(each.pid) for each in processes)
-    look = f"for pid in {pids}; do [ -e /proc/$pid ] && echo $pid; done"
-    trainer = copy.deepcopy(TRAINER)
-    trainer["spec"]["containers"][0] |= {
-        "image": images.BASE,
-        "command": ["sh", "-c", f"echo $({look}) $(date +%s.%N); exec sleep infinity"],
-    }
-    asked = time.time()
-    uid = (await cluster.create(trainer))["metadata"]["uid"]
-    (line,) = await eventually(lambda: next(iter(node.logs(uid).values()), None))
-    *alive, started = line.split()
+    seconds, alive = await train(cluster, [each.pid for each in processes], gpus=2, preempts=False)
     assert not alive
-    return float(started) - asked
+    return seconds
 
 
 async def test_a_model_on_a_volume_is_served_with_no_outside_access(
