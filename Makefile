@@ -38,7 +38,7 @@ crds: .venv/dev
 constraints:
 	rm -rf .venv
 	: > constraints.txt
-	$(MAKE) .venv/engine .venv/fuzz
+	$(MAKE) .venv/engine .venv/fuzz .venv/router
 	$(BIN)/pip freeze --exclude-editable > constraints.txt
 
 $(BIN)/pip:
@@ -48,6 +48,7 @@ $(BIN)/pip:
 .venv/dev: EXTRAS = dev
 .venv/engine: EXTRAS = engine
 .venv/fuzz: EXTRAS = fuzz
-.venv/demo .venv/dev .venv/engine .venv/fuzz: pyproject.toml constraints.txt | $(BIN)/pip
+.venv/router: EXTRAS = router
+.venv/demo .venv/dev .venv/engine .venv/fuzz .venv/router: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	@touch $@

@@ -11,19 +11,20 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from gpupoold.api import Json
 from gpupoold.gateway.auth.authenticator import Authenticator
+from gpupoold.gateway.call import Call
 from gpupoold.gateway.errors import RequestError
 from gpupoold.gateway.limits import Limit, Share
 from gpupoold.gateway.metrics import UNKNOWN_MODEL, GatewayMetrics, Outcome
 from gpupoold.gateway.pacer import READ
-from gpupoold.gateway.protocols.base import ApiProtocol, InferenceRequest, cost_of_parsing
+from gpupoold.gateway.protocols.base import ApiProtocol
+from gpupoold.gateway.protocols.request import InferenceRequest
 from gpupoold.gateway.protocols.routes import PROTOCOLS
 from gpupoold.gateway.proxy.exchange import Exchange, ProxyContext
 from gpupoold.gateway.proxy.monitor import StallMonitor
 from gpupoold.net.body import BodyTooLarge, read_capped
 
-_ROUTES = {f"/v1/{protocol.route}": protocol for protocol in PROTOCOLS}
+_ROUTES = {protocol.path: protocol for protocol in PROTOCOLS}
 _POLL = 0.02
 
 
@@ -38,13 +39,12 @@ class Server:
         self.monitor = StallMonitor(context)
         self._context = context
         self._settings = context.settings
-        self._router = context.router
+        self._catalog = context.router.catalog
         self._auth = auth
         self._metrics = metrics
         self._synced = synced
         self._in_flight = Limit(self._settings.max_requests, "requests in flight")
         self._uploads = 0
-        self._started = int(time.time())
         self.app = web.Application(middlewares=[_error_replies])
         self.app.router.add_get("/v1/models", self._models)
         self.app.router.add_get("/v1/models/{model:.+}", self._model)
@@ -72,17 +72,15 @@ class Server:
 
     async def _models(self, http: web.Request) -> web.Response:
         await self._auth.identify(http.headers)
-        listed = [self._describe(model) for model in self._router.models()]
+        listed = await self._catalog.describe(self._catalog.models(), self._context.session)
         return web.json_response({"object": "list", "data": listed})
 
     async def _model(self, http: web.Request) -> web.Response:
         await self._auth.identify(http.headers)
-        if not self._router.knows(model := http.match_info["model"]):
+        if not self._catalog.knows(model := http.match_info["model"]):
             raise _unknown()
-        return web.json_response(self._describe(model))
-
-    def _describe(self, model: str) -> Json:
-        return {"id": model, "object": "model", "created": self._started, "owned_by": "gpupoold"}
+        [card] = await self._catalog.describe([model], self._context.session)
+        return web.json_response(card)
 
     async def _serve(self, protocol: ApiProtocol, http: web.Request) -> web.StreamResponse:
         arrived, metrics = time.monotonic(), self._metrics
@@ -90,16 +88,16 @@ class Server:
         try:
             with self._in_flight.hold(1), self._context.buffered.hold() as memory:
                 key = await self._auth.identify(http.headers)
-                request = await self._parse(protocol, await self._read(http, memory))
+                request = await self._parse(protocol, http, await self._read(http, memory))
                 memory.resize(request.body.size)  # encoding it again can make it longer
-                if self._router.knows(request.model):
+                if self._catalog.knows(request.model):
                     label = request.model
-                elif self._synced() and self._router.models():  # or it may yet turn up
+                elif self._synced() and self._catalog.models():  # or it may yet turn up
                     raise _unknown()
-                exchange = Exchange(self._context, request, http, memory)
+                exchange = Exchange(self._context, request, http, memory, Call())
                 client = exchange.downstream
                 try:
-                    with self.monitor.watching(exchange):
+                    with self.monitor.watching(exchange), self._catalog.requested(request.model):
                         outcome = await exchange.run()
                     await client.finish()
                 finally:
@@ -120,9 +118,15 @@ class Server:
         finally:
             metrics.requests.add(1, {"model": label, "outcome": outcome.value})
 
-    async def _parse(self, protocol: ApiProtocol, data: bytes) -> InferenceRequest:
-        parse = partial(protocol.parse, allow_remote_media=self._settings.allow_remote_media)
-        return await self._context.body_worker.run(cost_of_parsing(data), parse, data)
+    async def _parse(
+        self, protocol: ApiProtocol, http: web.Request, data: bytes
+    ) -> InferenceRequest:
+        parse = partial(
+            protocol.parse,
+            allow_remote_media=self._settings.allow_remote_media,
+            content_type=http.headers.get("Content-Type", ""),
+        )
+        return await self._context.body_worker.run(protocol.cost_of_parsing(data), parse, data)
 
     async def _read(self, http: web.Request, memory: Share) -> bytes:
         async def received(size: int) -> None:

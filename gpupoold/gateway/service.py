@@ -38,7 +38,7 @@ class Gateway:
             name: [self._upstream(fallback) for fallback in model.fallbacks]
             for name, model in settings.models.items()
         }
-        self.router = Router(fallbacks, self.metrics.add_model)
+        self.router = Router(fallbacks, self.metrics)
         self.metrics.gauge("gpupoold_gateway_replicas", "Replicas that take requests.", self._ready)
 
     @asynccontextmanager
@@ -82,4 +82,4 @@ class Gateway:
 
     def _ready(self) -> Iterator[tuple[float, dict[str, str]]]:
         ready = Counter(model for model, replica in self.router.replicas() if replica.in_service)
-        return ((ready[model], {"model": model}) for model in self.router.models())
+        return ((ready[model], {"model": model}) for model in self.router.catalog.models())

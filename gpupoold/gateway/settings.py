@@ -46,6 +46,7 @@ class Fallback:
 @attrs.frozen
 class Model:
     fallbacks: Annotated[tuple[Fallback, ...], "Tried in order.", Field(max_size=16)] = ()
+    hold_back: Annotated[bool, "Keeps what cannot be continued until it is whole."] = False
 
 
 @attrs.frozen

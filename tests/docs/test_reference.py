@@ -83,4 +83,4 @@ def test_every_drain_reason_is_documented():
 
 def test_every_route_of_the_gateway_is_documented():
     page = (DOCS / "reference" / "http.md").read_text()
-    assert [each.route for each in PROTOCOLS if f"/v1/{each.route}`" not in page] == []
+    assert [each.path for each in PROTOCOLS if f"{each.path}`" not in page] == []

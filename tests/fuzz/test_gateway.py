@@ -9,9 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpupoold.gateway.errors import RequestError, UpstreamError, engine_error
-from gpupoold.gateway.protocols.base import ApiProtocol, Progress
+from gpupoold.gateway.protocols.base import ApiProtocol
 from gpupoold.gateway.protocols.chat import ChatCompletions
 from gpupoold.gateway.protocols.chunks import read_event, read_reply
+from gpupoold.gateway.protocols.request import Progress
 from gpupoold.gateway.protocols.routes import PROTOCOLS
 from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.gateway.protocols.stream import ResumableStream

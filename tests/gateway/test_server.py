@@ -71,13 +71,13 @@ async def test_the_clients_own_stream_reader_puts_a_moved_tool_call_together(rig
 async def test_a_model_with_no_replica_is_503_and_an_unknown_one_404(start):
     rig = await start(replicaWait="50ms", models={"listed": {}})
     rig.remove(await rig.engine())
-    rig.gateway.router.workload_changed(None, ["declared"])
+    rig.gateway.router.catalog.workload_changed(None, ["declared"])
     for model in (MODEL, "listed", "declared"):
         with pytest.raises(openai.InternalServerError) as refusal:
             await rig.stream(model=model)
         assert (refusal.value.status_code, refusal.value.code) == (503, "no_replica")
         assert refusal.value.response.headers["Retry-After"] == "5"
-    rig.gateway.router.workload_changed(["declared"], None)
+    rig.gateway.router.catalog.workload_changed(["declared"], None)
     for model in ("declared", "made-up"):
         with pytest.raises(openai.NotFoundError, match="does not exist"):
             await rig.client.chat.completions.create(**{**CHAT, "model": model})

@@ -200,6 +200,8 @@ class EngineTraits:
     continues: bool = True
     health_path: str = "/health"
     load_gauges: tuple[str, ...] = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+    takes_priority: bool = False  # it orders requests by a priority that the gateway sets
+    card_tflops: float = 0  # of each of its cards, or 0 if that is not known
 
 
 @attrs.frozen

@@ -2,11 +2,13 @@ from collections.abc import Mapping
 
 from gpupoold.api import Json
 from gpupoold.gateway.errors import invalid
-from gpupoold.gateway.protocols.base import ApiProtocol, Progress, is_list_of
+from gpupoold.gateway.protocols.base import is_list_of
 from gpupoold.gateway.protocols.encoded import Pieces, encode, extend_last_string, is_truthy
+from gpupoold.gateway.protocols.generation import Generation
+from gpupoold.gateway.protocols.request import Progress
 
 
-class ChatCompletions(ApiProtocol):
+class ChatCompletions(Generation):
     route = "chat/completions"
     empty_choice: Json = {"delta": {}}
     continued_fields = ("messages", "continue_final_message", "add_generation_prompt")

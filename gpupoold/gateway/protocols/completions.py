@@ -1,11 +1,13 @@
 from collections.abc import Mapping
 
 from gpupoold.api import Json
-from gpupoold.gateway.protocols.base import ApiProtocol, Progress, is_list_of
+from gpupoold.gateway.protocols.base import is_list_of
 from gpupoold.gateway.protocols.encoded import Pieces, extend_last_string
+from gpupoold.gateway.protocols.generation import Generation
+from gpupoold.gateway.protocols.request import Progress
 
 
-class Completions(ApiProtocol):
+class Completions(Generation):
     route = "completions"
     token_limits = ("max_tokens",)
     empty_choice: Json = {"text": ""}

@@ -14,10 +14,18 @@ import msgspec
 
 from gpupoold.api import Json
 from gpupoold.gateway.errors import RequestError, UpstreamError
-from gpupoold.gateway.protocols.base import InferenceRequest, Progress
-from gpupoold.gateway.protocols.chunks import DONE, PREEMPTED, Choice, Event, Fields, Usage
+from gpupoold.gateway.protocols.chunks import (
+    DONE,
+    PREEMPTED,
+    Choice,
+    Event,
+    Fields,
+    Usage,
+    read_event,
+)
 from gpupoold.gateway.protocols.encoded import encode, is_truthy
 from gpupoold.gateway.protocols.fast_path import FastPath
+from gpupoold.gateway.protocols.request import InferenceRequest, Progress
 from gpupoold.gateway.protocols.sse import MAX_EVENT
 
 MAX_HELD = 32  # events; more than this go out, and the stream cannot move until a clean place
@@ -155,7 +163,7 @@ class ResumableStream:
         """
         if data == DONE:
             return True
-        for choice in (event or self.request.protocol.read_event(data)).choices:
+        for choice in (event or read_event(data)).choices:
             delta = choice.delta
             if delta.reasoning or delta.reasoning_content:
                 raise RequestError(400, "reasoning_restarted", "The engine began to reason again.")
@@ -168,7 +176,7 @@ class ResumableStream:
         if self.done or self._feed_text(data):
             return
         if data != DONE:
-            self._feed_decoded(data, event or self.request.protocol.read_event(data))
+            self._feed_decoded(data, event or read_event(data))
         elif self._finished and self._finished.issuperset(self._segment.counts):
             self.done = True
         else:

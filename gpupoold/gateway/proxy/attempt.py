@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import aiohttp
+from yarl import URL
 
 from gpupoold.gateway.errors import (
     MAX_ERROR,
@@ -97,23 +98,27 @@ class Attempt:
             self._cause = cause
             self._timeout.reschedule(0)
 
-    async def send(self, session: aiohttp.ClientSession, route: str, body: Pieces) -> None:
+    async def send(
+        self, session: aiohttp.ClientSession, route: str, body: Pieces, headers: dict[str, str]
+    ) -> None:
         if self.shielded:
-            self._sending = self._sending or asyncio.create_task(self._post(session, route, body))
+            self._sending = self._sending or asyncio.create_task(
+                self._post(session, route, body, headers)
+            )
             await asyncio.shield(self._sending)
         else:  # a task would delay the first token by some turns of the loop
-            await self._post(session, route, body)
+            await self._post(session, route, body, headers)
 
-    async def _post(self, session: aiohttp.ClientSession, route: str, body: Pieces) -> None:
-        """None of the client's headers are forwarded, so neither is its key."""
+    async def _post(
+        self, session: aiohttp.ClientSession, route: str, body: Pieces, headers: dict[str, str]
+    ) -> None:
         upstream = self.upstream
-        headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
+        headers = {**headers, "Accept-Encoding": "identity"}
         if not upstream.is_replica:
             headers[FALLBACK_HEADER] = "1"
         if key := upstream.key():
             headers["Authorization"] = f"Bearer {key}"
-        base, mark, query = upstream.url.partition("?")
-        url = f"{base.rstrip('/')}/{route}{mark}{query}"
+        url = upstream.url_of(route)
         proxy = None if upstream.is_replica else proxy_for(url)
         size = sum(map(len, body))
         headers["Content-Length"] = str(size)
@@ -139,7 +144,7 @@ class Attempt:
         if upstream.is_replica and status == 501:
             raise engine_error(400, await self._error_body(response))
         if upstream.is_replica and status == 404 and await self._error_body(response) == _NO_ROUTE:
-            raise invalid("model", f"does not serve /v1/{route}")
+            raise invalid("model", f"does not serve {URL(url).path}")
         failure = UpstreamError if status >= 500 and status != 503 else Unavailable
         raise failure(f"status {status}")
 

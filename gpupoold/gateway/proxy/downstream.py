@@ -5,6 +5,8 @@ import time
 
 from aiohttp import web
 
+from gpupoold.gateway.protocols.request import InferenceRequest
+
 _MAX_UNSENT = 64 << 10
 _SLICE = 128 << 10  # the transport keeps all of one write until the last of it is sent
 _POLL = 0.02
@@ -18,18 +20,19 @@ _STREAM_HEADERS = {
 class Downstream:
     """Raises ConnectionError once the client has gone, or has read nothing for `timeout`."""
 
-    def __init__(self, request: web.Request, stream: bool, timeout: float) -> None:
-        if not request.transport:
+    def __init__(
+        self, http: web.Request, request: InferenceRequest, headers: dict[str, str], timeout: float
+    ) -> None:
+        if not http.transport:
             raise ConnectionResetError
-        self.response = web.StreamResponse(
-            headers=_STREAM_HEADERS if stream else {"Content-Type": "application/json"}
-        )
+        own = _STREAM_HEADERS if request.stream else {"Content-Type": request.reply_type}
+        self.response = web.StreamResponse(headers=own | headers)
         self.first_byte_at: float | None = None
         self.blocked = False
         self._chunking = False
         self._queued = bytearray()  # here, so that an interrupted write loses nothing
-        self._request = request
-        self.transport = request.transport
+        self._request = http
+        self.transport = http.transport
         self._timeout = timeout
         # aiohttp's own wait for a slow reader does not survive being interrupted, and a move must
         # interrupt it. So we raise its limit out of reach, and `write` does the waiting.

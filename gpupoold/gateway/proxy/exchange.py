@@ -9,12 +9,13 @@ import aiohttp
 import structlog
 from aiohttp import web
 
+from gpupoold.gateway.call import Call
 from gpupoold.gateway.errors import RequestError, Unavailable, UpstreamError
 from gpupoold.gateway.limits import Limit, Share
 from gpupoold.gateway.metrics import Outcome
 from gpupoold.gateway.pacer import TURN, Pacer, cost_of_copying
-from gpupoold.gateway.protocols.base import InferenceRequest
-from gpupoold.gateway.protocols.chunks import Event
+from gpupoold.gateway.protocols.chunks import Event, read_event
+from gpupoold.gateway.protocols.request import InferenceRequest
 from gpupoold.gateway.protocols.sse import MAX_EVENT
 from gpupoold.gateway.protocols.stream import ResumableStream
 from gpupoold.gateway.proxy.attempt import FALLBACK_HEADER, SMALL, Attempt, Move
@@ -57,14 +58,20 @@ class ProxyContext:
 
 class Exchange:
     def __init__(
-        self, context: ProxyContext, request: InferenceRequest, http: web.Request, memory: Share
+        self,
+        context: ProxyContext,
+        request: InferenceRequest,
+        http: web.Request,
+        memory: Share,
+        call: Call,
     ) -> None:
         settings, local = context.settings, FALLBACK_HEADER in http.headers
         self.request = request
-        self.downstream = Downstream(http, request.stream, settings.client_timeout)
+        self.downstream = Downstream(http, request, call.response_headers, settings.client_timeout)
         self.attempt: Attempt | None = None
         self._context = context
         self._memory = memory
+        self._call = call
         self._body_size = request.body.size
         self._stream = ResumableStream(request)
         self._retries = RetryState(context.router, settings, self._stream, local)
@@ -95,13 +102,16 @@ class Exchange:
         if self._stream.begun:
             await self._context.pacer.admit(self._stream.cost_of_closing)
             self._stream.close()
-            await self.downstream.write(self._stream.take())
+            await self.downstream.write(self._take())
             return self._outcome if complete else Outcome.TRUNCATED
         if self._retries.exhausted and not self._aborted:
             message = "The request failed on every engine it was given."
             raise RequestError(502, "engine_failed", message)
-        message = "No replica of this model can take the request just now."
-        raise RequestError(503, "no_replica", message, retry_after=5)
+        raise self._context.router.catalog.unavailable(self.request.model)
+
+    def _take(self) -> bytes:
+        frames, translation = self._stream.take(), self.request.translation
+        return translation.events(frames) if translation and frames else frames
 
     def tick(self, seconds: float) -> None:
         attempt, client = self.attempt, self.downstream
@@ -128,6 +138,7 @@ class Exchange:
 
     def _size(self) -> int:
         size = len(self._reply) + self._stream.size + self.downstream.size
+        size += self.request.translation.size if self.request.translation else 0
         for attempt in (self.attempt, self._previous):
             size += attempt.size if attempt else 0
         return self._body_size + max(0, size - _UNCOUNTED)
@@ -189,6 +200,7 @@ class Exchange:
         else:
             upstream = await self._retries.wait_for_upstream(context.waiting)
         if upstream:
+            self._call.moves += bool(last)
             if last and not begun:
                 self._outcome = Outcome.RETRIED
             shielded = not begun and bool(context.router.fallbacks.get(self.request.model))
@@ -233,10 +245,13 @@ class Exchange:
         await pacer.admit(cost + _COST_OF_SENDING)
         progress = stream.progress()
         model = upstream.own_name(self.request.model)
-        body = self.request.upstream_body(progress, model, upstream.continues)
+        priority = self._call.priority if upstream.takes_priority else None
+        body = self.request.upstream_body(progress, model, upstream.continues, priority)
+        headers = {"Content-Type": self.request.content_type}
+        headers |= self._call.engine_headers if upstream.is_replica else {}
         has_reasoned = bool(progress and progress.reasoning)
         del progress  # a copy of the text, which is not counted
-        await attempt.send(self._context.session, self.request.protocol.route, body)
+        await attempt.send(self._context.session, self.request.protocol.route, body, headers)
         while has_reasoned:
             await self._await_events(attempt)
             if stream.resumes_answer(attempt.events[0], await self._large_event(attempt)):
@@ -254,9 +269,10 @@ class Exchange:
         stream, client, upstream = self._stream, self.downstream, attempt.upstream
 
         def flush() -> None:
-            if out := stream.take():
+            if stream.has_output:
                 attempt.idle = 0
-                write_chunk(client.transport, out)
+                if out := self._take():
+                    write_chunk(client.transport, out)
 
         # Most tokens go through the sink, from socket to socket, without waking this task.
         sink = EventSink(lambda: not upstream.draining and client.is_clear(), stream.offer, flush)
@@ -264,8 +280,8 @@ class Exchange:
             while attempt.events:
                 stream.feed(attempt.events[0], await self._large_event(attempt))
                 attempt.events.popleft()
-            if stream.has_output:
-                await client.write(stream.take())
+            if out := self._take():
+                await client.write(out)
             if stream.done:
                 break
             if upstream.evacuating:
@@ -284,7 +300,7 @@ class Exchange:
         """Reads the next event if it is too large for the stream to read by itself."""
         if len(data := attempt.events[0]) <= SMALL:
             return None
-        return await self._decode(TURN + len(data), self.request.protocol.read_event, data)
+        return await self._decode(TURN + len(data), read_event, data)
 
     async def _collect(self, attempt: Attempt) -> None:
         """Buffers the whole reply, so that the request can be retried until its last byte."""
@@ -293,6 +309,8 @@ class Exchange:
         reply = attempt.reply.getvalue()
         cost = len(reply) // 32  # nearly all of it is skipped
         self._reply_tokens = await self._decode(cost, self.request.protocol.read_reply, reply)
+        if translation := self.request.translation:
+            reply = await self._decode(len(reply) // 4, translation.reply, reply)
         self._reply = reply
 
     async def _decode(self, cost: int, read: Callable[[bytes], T], data: bytes) -> T:

@@ -4,7 +4,7 @@ An idle request may only be queued or in a long prefill. So a short wait moves a
 it loses nothing by moving. Giving up takes other evidence, or ten times as long.
 """
 
-from gpupoold.gateway.protocols.base import InferenceRequest
+from gpupoold.gateway.protocols.request import InferenceRequest
 from gpupoold.gateway.routing.upstream import Upstream
 
 # An engine should get through this much in each stall timeout. At the default of 10 s that is

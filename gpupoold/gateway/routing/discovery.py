@@ -26,7 +26,7 @@ class Discovery:
             path_of(names.WORKLOAD_API, "inferenceworkloads", namespace),
             CustomObject,
             _names_of,
-            router.workload_changed,
+            router.catalog.workload_changed,
             optional=True,
         )
         self.jobs = (self._borrowers.run, self._models.run)

@@ -14,6 +14,7 @@ class Upstream:
     # A replica's: each name that clients ask for, and the engine's for it.
     served_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
     continues: bool = True  # it has vLLM's extensions, so it can continue a stream
+    takes_priority: bool = False  # the gateway sets the priority of its requests
     health_path: str = "/health"
     key: Callable[[], str] = str
     ready: bool = True
@@ -23,6 +24,13 @@ class Upstream:
     suspect_until: float = 0  # after a failure, any other upstream is preferred until then
     load: int = 0  # this gateway's open requests to it, weighted by size
     last_used: float = 0
+
+    def url_of(self, route: str) -> str:
+        """A route is below /v1, unless it begins with a slash."""
+        base, mark, query = self.url.partition("?")
+        base = base.rstrip("/")
+        path = base.removesuffix("/v1") + route if route.startswith("/") else f"{base}/{route}"
+        return path + mark + query
 
     def own_name(self, model: str) -> str | None:
         """What to ask it for in place of the client's `model`, if that differs."""

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupoold.gateway.errors import RequestError
-from gpupoold.gateway.protocols.base import Progress
 from gpupoold.gateway.protocols.chat import ChatCompletions
 from gpupoold.gateway.protocols.completions import Completions
 from gpupoold.gateway.protocols.embeddings import Embeddings
+from gpupoold.gateway.protocols.request import Progress
 
 USER = {"role": "user", "content": "Hi"}
 CHAT = {"model": "m", "stream": True, "messages": [USER]}

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupoold.gateway.errors import RequestError, UpstreamError
-from gpupoold.gateway.protocols.base import Progress
 from gpupoold.gateway.protocols.chat import ChatCompletions
+from gpupoold.gateway.protocols.request import Progress
 from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.gateway.protocols.stream import MAX_HELD, ResumableStream
 

@@ -26,7 +26,7 @@ async def test_tokens_that_come_while_a_stream_waits_for_its_turn_need_no_other_
 
     async with RawTestServer(engine) as server, aiohttp.ClientSession() as session:
         attempt = Attempt(Upstream("a", str(server.make_url("/v1"))), 2, False, BusyPacer())
-        await attempt.send(session, "completions", [b"{}"])
+        await attempt.send(session, "completions", [b"{}"], {})
         await attempt.read_events()
         events = list(attempt.events)
         attempt.close()

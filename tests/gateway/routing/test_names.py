@@ -5,6 +5,7 @@ import openai
 import pytest
 
 from gpupoold.api.records import Borrower, Shape
+from gpupoold.gateway.metrics import GatewayMetrics
 from gpupoold.gateway.routing.router import Router
 from tests.contract.pod import SimulatedPod
 from tests.gateway.rig import CHAT, MODEL, Leashed, Reading, client_of, uncut
@@ -34,14 +35,16 @@ async def test_a_replicas_load_counts_under_all_its_names(rig):
 
 
 def test_a_name_gets_its_metrics_once_and_not_at_each_event():
-    router = Router({}, (added := []).append)
-    router.workload_changed(None, ["chat"])
+    metrics = GatewayMetrics()
+    metrics.add_model = (added := []).append
+    router = Router({}, metrics)
+    router.catalog.workload_changed(None, ["chat"])
     for uid in "ab":
         fields = uid, uid, "pool", "pool", "chat", MODEL, "", 0, "node", "gpu", Shape({}), 0, 30
         borrower = Borrower(*fields, served_names=NAMES)
         router.borrower_changed(None, borrower)
         router.borrower_changed(borrower, attrs.evolve(borrower, deleting=True))
-    router.workload_changed(["chat"], NAMES)
+    router.catalog.workload_changed(["chat"], NAMES)
     assert added == ["chat", "other"]
 
 
