@@ -29,6 +29,9 @@ WARMS = "gpupoold.dev/warms"  # keys for the image and the model that a pod leav
 GRACE = "gpupoold.dev/grace-seconds"  # as asked for; admission may give the pod another
 MOVABLE = "gpupoold.dev/movable"  # to a second node; without it, an upgrade would replace pods
 CLOSES_AT = "gpupoold.dev/closes-at"  # RFC 3339; the close that activeDeadlineSeconds was set for
+CARD_TFLOPS = "gpupoold.dev/card-tflops"
+TAKES_PRIORITY = "gpupoold.dev/takes-priority"  # the gateway sets the priority of its requests
+TOKENIZER = "gpupoold.dev/tokenizer"  # equal where the model and its token ids are the same
 # Each is left out where the engine is like vLLM.
 CONTINUES = "gpupoold.dev/continues"
 HEALTH_PATH = "gpupoold.dev/health-path"

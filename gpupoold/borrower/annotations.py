@@ -1,7 +1,6 @@
 """What a borrower's pod tells the gateway, a later operator and people about itself."""
 
 import json
-import math
 
 from gpupoold.api import names
 from gpupoold.api.records import Borrower, EngineTraits
@@ -27,13 +26,15 @@ def borrower_annotations(start: Start, planned: Borrower) -> dict[str, str]:
         names.GRACE: planned.grace,
         names.CLOSES_AT: planned.closes_at and format_time(planned.closes_at),
         names.MOVABLE: "true",
+        names.TAKES_PRIORITY: planned.traits.takes_priority and "true",
+        names.TOKENIZER: planned.traits.tokenizer,
         "gpupoold.dev/profile": workload.profile,
         "gpupoold.dev/qos": workload.qos,
         "gpupoold.dev/allocation": json.dumps(allocation),
         "gpupoold.dev/resources": resources and json.dumps(unstructure(resources)),
         "gpupoold.dev/card": device.product,
         "gpupoold.dev/card-vram": device.vram and f"{device.vram >> 20}Mi",
-        "gpupoold.dev/card-tflops": device.tflops and math.floor(device.tflops),
+        names.CARD_TFLOPS: planned.traits.card_tflops,
         "gpupoold.dev/memory-fraction": size.memory_fraction,
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "true",
     }

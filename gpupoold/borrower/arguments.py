@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start
+from gpupoold.borrower.traits import takes_priority
 from gpupoold.engines import Engine
 from gpupoold.engines.names import engine_names, is_in_object_store
 
@@ -22,6 +23,8 @@ def engine_arguments(start: Start, planned: Borrower, engine: Engine) -> list[st
     # Ours would override the format that a file gives.
     if is_in_object_store(planned.model) and "--config" not in theirs.flags:
         ours |= known.for_object_store
+    if takes_priority(spec):
+        ours |= known.for_priority
     if known.adapters:
         ours[known.adapters.enabling_flag] = any(theirs.flags.get(known.adapters.flag, ()))
     arguments = [] if known.model_flag else [planned.model]

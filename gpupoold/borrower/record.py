@@ -9,8 +9,8 @@ from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.start import Start, Workload
 from gpupoold.borrower.prefetch import as_prefetch
 from gpupoold.borrower.template import shape_with_template
+from gpupoold.borrower.traits import planned_traits
 from gpupoold.borrower.warmth import cache_key, image_key
-from gpupoold.engines.choice import engine_of
 
 # For each card. The clouds' smallest GPU machines have this much to spare.
 _CPU = 2000
@@ -60,7 +60,7 @@ def as_borrower(start: Start, wall: float) -> Borrower:
         created=math.floor(wall),
         grace=math.ceil(pool.spec.preemption.grace_period),
         closes_at=start.closes_at,
-        traits=engine_of(workload.spec).traits,
+        traits=planned_traits(start),
         movable=True,
     )
     return as_prefetch(replica, start.fetch) if start.fetch else replica

@@ -48,6 +48,7 @@ class Flags:
     memory_fraction_flag: str = ""
     always: Mapping[str, str | bool] = attrs.Factory(dict)  # True stands for a switch
     for_object_store: Mapping[str, str] = attrs.Factory(dict)
+    for_priority: Mapping[str, str] = attrs.Factory(dict)  # to order requests by their priority
     adapters: Adapters | None = None
 
     # The other ways to spread a model over cards, each with the switch, if any, with which it
@@ -56,6 +57,8 @@ class Flags:
     local_sizes: Mapping[str, str] = attrs.Factory(dict)  # each is one node's part of a size
     memory_overrides: tuple[str, ...] = ()  # with these, the memory fraction limits nothing
     gauge_removers: tuple[str, ...] = ()  # with these, there are no load gauges
+    scheduler_flags: tuple[str, ...] = ()  # these may choose another order for requests
+    tokenizer_flags: tuple[str, ...] = ()  # with the model, they decide what a token id means
 
     # What a workload may not set, each with the reason to give.
     reserved_flags: Mapping[str, str] = attrs.Factory(dict)

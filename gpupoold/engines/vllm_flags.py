@@ -22,6 +22,7 @@ VLLM_FLAGS = flags.Flags(
     tensor_parallel_flag="--tensor-parallel-size",
     memory_fraction_flag="--gpu-memory-utilization",
     for_object_store={"--load-format": "runai_streamer"},
+    for_priority={"--scheduling-policy": "priority"},  # equal ones go in the order of arrival
     adapters=flags.Adapters("--lora-modules", "--enable-lora", _adapter_name),
     other_parallel_flags=dict.fromkeys(
         ("--pipeline-parallel-size", "--data-parallel-size", "--prefill-context-parallel-size"), ""
@@ -29,6 +30,11 @@ VLLM_FLAGS = flags.Flags(
     local_sizes={"--data-parallel-size-local": "--data-parallel-size"},
     memory_overrides=("--kv-cache-memory-bytes", "--num-gpu-blocks-override"),
     gauge_removers=("--disable-log-stats",),
+    scheduler_flags=("--scheduler-cls", "--config"),
+    tokenizer_flags=(
+        *("--revision", "--code-revision", "--hf-config-path"),
+        *("--tokenizer", "--tokenizer-mode", "--tokenizer-revision"),
+    ),
     reserved_flags={
         "--model": "set spec.model",
         "--served-model-name": "set spec.servedNames",

@@ -2,6 +2,7 @@
 
 import json
 
+import attrs
 import pytest
 
 from gpupoold.api import names
@@ -78,8 +79,55 @@ def test_sglang_is_started_by_name_where_the_gateway_can_reach_and_measure_it():
 def test_a_vllm_borrower_says_nothing_like_one_from_before_there_was_a_choice():
     pod = manifest()
     assert ANNOTATIONS.isdisjoint(pod["metadata"]["annotations"])
-    assert read_back(pod).traits == VLLM.traits
     assert "command" not in pod["spec"]["containers"][0]
+    for added in (names.TAKES_PRIORITY, names.TOKENIZER, names.CARD_TFLOPS):
+        del pod["metadata"]["annotations"][added]
+    assert read_back(pod).traits == VLLM.traits
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, True),
+        ({"image": "mirror:5000/vllm:v0.10.1"}, True),
+        ({"image": "vllm/vllm-openai:v0.8.5.post1"}, False),
+        ({"args": ["--scheduling_policy", "fcfs"]}, False),
+        ({"args": ["--scheduling-policy", "priority"]}, False),
+        ({"args": ["--config=/etc/vllm.yaml"]}, False),
+        ({"engine": "sglang"}, False),
+    ],
+)
+def test_the_gateway_sets_priorities_only_where_we_choose_the_policy(fields, expected):
+    pod = manifest(resolved(**fields))
+    assert read_back(pod).traits.takes_priority is expected
+    assert ("--scheduling-policy=priority" in pod["spec"]["containers"][0]["args"]) is expected
+
+
+@pytest.mark.parametrize(
+    ("model", "change", "same"),
+    [
+        ("org/chat", {"args": ["--seed=1"], "qos": "high"}, True),
+        ("org/chat", {"model": "org/other"}, False),
+        ("org/chat", {"args": ["--tokenizer=org/other"]}, False),
+        ("org/chat", {"args": ["--revision", "v2"]}, False),
+        ("/models/chat", {"replicas": 3}, True),
+        ("/models/chat", {"image": "example.com/with-weights:2"}, False),
+    ],
+)
+def test_borrowers_say_whether_their_token_ids_mean_the_same(model, change, same):
+    one, other = (
+        read_back(manifest(resolved(**{"model": model, **fields}))).traits.tokenizer
+        for fields in ({}, change)
+    )
+    assert one
+    assert (one == other) is same
+
+
+@pytest.mark.parametrize(("text", "tflops"), [("989", 989), ("-1", 0), ("nan", 0), ("9" * 400, 0)])
+def test_a_cards_speed_is_read_only_if_it_is_plausible(text, tflops):
+    pod = manifest()
+    pod["metadata"]["annotations"][names.CARD_TFLOPS] = text
+    assert read_back(pod).traits.card_tflops == tflops
 
 
 @pytest.mark.parametrize(
@@ -99,11 +147,12 @@ def test_a_vllm_borrower_says_nothing_like_one_from_before_there_was_a_choice():
 def test_another_engine_reads_back_as_it_was_planned(fields, expected):
     workload = resolved(**fields)
     planned = as_borrower(start_of(workload), NOW)
-    assert read_back(manifest(workload)).traits == planned.traits == expected
+    assert read_back(manifest(workload)).traits == planned.traits
+    assert planned.traits == attrs.evolve(expected, card_tflops=989)
 
 
 @pytest.mark.parametrize("text", ["@example.org/", "a|.*", "/a b", "/a\n", "a," * 9 + "a", ""])
 def test_a_spoiled_annotation_promises_nothing(text):
     pod = manifest()
     pod["metadata"]["annotations"] |= dict.fromkeys(ANNOTATIONS, text)
-    assert read_back(pod).traits == EngineTraits(False, "/health", ())
+    assert attrs.astuple(read_back(pod).traits)[:3] == (False, "/health", ())

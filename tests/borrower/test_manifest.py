@@ -89,6 +89,7 @@ def test_the_engines_arguments_follow_the_size():
         "--port=8000",
         "--tensor-parallel-size=2",
         "--gpu-memory-utilization=0.5",
+        "--scheduling-policy=priority",
         "--max-model-len=8192",
     ]
 

@@ -202,6 +202,7 @@ class EngineTraits:
     load_gauges: tuple[str, ...] = ("vllm:num_requests_running", "vllm:num_requests_waiting")
     takes_priority: bool = False  # it orders requests by a priority that the gateway sets
     card_tflops: float = 0  # of each of its cards, or 0 if that is not known
+    tokenizer: str = ""  # equal where the model and its token ids are the same; empty if unknown
 
 
 @attrs.frozen

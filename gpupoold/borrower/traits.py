@@ -1,0 +1,47 @@
+"""What a new borrower tells the gateway that its engine can do."""
+
+import hashlib
+import json
+import math
+import re
+
+import attrs
+
+from gpupoold.api.records import EngineTraits
+from gpupoold.api.resources.workload import WorkloadSpec
+from gpupoold.api.start import Start
+from gpupoold.engines.choice import engine_of
+
+# Some of these releases of vLLM schedule by priority only with their older, slower engine.
+_EARLY_IMAGE = re.compile(r":v?0\.[0-9]\.[^/]*\Z")
+
+
+def planned_traits(start: Start) -> EngineTraits:
+    spec = start.workload.spec
+    return attrs.evolve(
+        engine_of(spec).traits,
+        takes_priority=takes_priority(spec),
+        card_tflops=math.floor(start.size.device.tflops or 0),
+        tokenizer=_tokenizer(start),
+    )
+
+
+def takes_priority(spec: WorkloadSpec) -> bool:
+    """Only where we choose the policy. Under a workload's own, priorities are its clients'."""
+    flags = engine_of(spec).flags
+    theirs = flags.parser.parse(spec.args).flags
+    chosen = any(flag in theirs for flag in (*flags.for_priority, *flags.scheduler_flags))
+    return bool(flags.for_priority) and not (chosen or _EARLY_IMAGE.search(spec.image or ""))
+
+
+def _tokenizer(start: Start) -> str:
+    workload = start.workload
+    flags = engine_of(workload.spec).flags
+    if not flags.tokenizer_flags:
+        return ""
+    theirs = flags.parser.parse(workload.spec.args)
+    sources = [workload.model, *(theirs.value(flag) for flag in flags.tokenizer_flags)]
+    # What a file holds depends on the image and on the volumes.
+    if "--config" in theirs.flags or any(each.startswith(("/", ".")) for each in sources):
+        sources += [workload.revision, start.pool.name]
+    return hashlib.sha256(json.dumps(sources).encode()).hexdigest()[:16]
