@@ -21,6 +21,9 @@ class Upstream:
     draining: bool = False
     gone: bool = False
     reachable: bool = True  # cleared by a failed connection or probe, set again by a probe
+    heard: bool = False  # it has sent output since the monitor last looked
+    silent: bool = False  # it has yet to answer a probe for one token, so others are preferred
+    hung_since: float | None = None  # it passes its health check, and generates nothing
     suspect_until: float = 0  # after a failure, any other upstream is preferred until then
     load: int = 0  # this gateway's open requests to it, weighted by size
     last_used: float = 0
@@ -38,9 +41,13 @@ class Upstream:
         return None if own == model else own
 
     @property
+    def hung(self) -> bool:
+        return self.hung_since is not None
+
+    @property
     def evacuating(self) -> bool:
         """Whether its requests should move as soon as they can."""
-        return self.draining or not self.reachable
+        return self.draining or not self.reachable or self.hung_since is not None
 
     @property
     def in_service(self) -> bool:
