@@ -4,11 +4,11 @@ The tests in tests/contract hold it and the real one to the same behaviour.
 """
 
 import asyncio
-import random
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -16,10 +16,10 @@ from aiohttp.typedefs import Handler
 
 from gpupoold.api import Json
 from gpupoold.engines.vllm import VLLM
-from gpupoold.sandbox.engine_model import Token, count_tokens
+from gpupoold.sandbox.engine_model import Token
 from gpupoold.sandbox.engine_reply import MAX_MODEL_LEN, Reply
+from gpupoold.sandbox.engine_tasks import TASKS, Task, tokenize
 
-_EMBEDDING_SIZE = 8
 _PREFILL_RATE = 20_000  # tokens a second
 _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
@@ -71,7 +71,9 @@ class SimulatedEngine:
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_post("/v1/completions", self._complete)
-        app.router.add_post("/v1/embeddings", self._embed)
+        app.router.add_post("/tokenize", self._tokenize)
+        for path, task in TASKS.items():
+            app.router.add_post(path, partial(self._in_one_step, task))
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
 
     @property
@@ -161,7 +163,7 @@ class SimulatedEngine:
             return _json(_SHUTTING_DOWN, 500)
         self._handling += 1
         try:
-            if (model := (await request.json()).get("model") or self.model) not in self._names:
+            if (model := (await _body_of(request)).get("model") or self.model) not in self._names:
                 return _json(_error(404, f"The model `{model}` does not exist.", "model"), 404)
             return await handler(request)
         except _Stopped:
@@ -213,18 +215,14 @@ class SimulatedEngine:
         self._tokens["prompt"] += tokens
         return due
 
-    async def _embed(self, request: web.Request) -> web.Response:
-        body = await request.json()
-        given = body["input"]
-        texts = [given] if isinstance(given, str) else given
-        tokens = sum(map(count_tokens, texts))
+    async def _in_one_step(self, task: Task, request: web.Request) -> web.Response:
+        body = await _body_of(request)
+        tokens, reply = task(body, self._name_in(body))
         await self._prefill(tokens)
-        data = [
-            {"object": "embedding", "index": index, "embedding": _embedding(text)}
-            for index, text in enumerate(texts)
-        ]
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return _json({"object": "list", "model": self._name_in(body), "data": data, "usage": usage})
+        return _json(reply)
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        return _json(tokenize(await request.json()))
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()
@@ -253,9 +251,9 @@ class SimulatedEngine:
         return web.Response(text="".join(lines))
 
 
-def _embedding(text: str) -> list[float]:
-    numbers = random.Random(text)
-    return [numbers.uniform(-1, 1) for _ in range(_EMBEDDING_SIZE)]
+async def _body_of(request: web.Request) -> Json:
+    is_form = request.path == "/v1/audio/transcriptions"
+    return dict(await request.post() if is_form else await request.json())
 
 
 def _frames(events: list[Json]) -> bytes:

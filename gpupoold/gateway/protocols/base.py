@@ -9,13 +9,19 @@ from gpupoold.api import Json
 from gpupoold.gateway.errors import RequestError, invalid
 from gpupoold.gateway.protocols import chunks
 from gpupoold.gateway.protocols.encoded import EncodedObject, Pieces
-from gpupoold.gateway.protocols.media import has_remote_media
+from gpupoold.gateway.protocols.media import has_remote_media, remote_media
 from gpupoold.gateway.protocols.request import InferenceRequest, Progress
 
 MAX_VALUES = 2_000_000  # in one body, which bounds the time and the memory of decoding it
 _MAX_MODEL = 2048
 _LONG_BODY = 1 << 17  # whose length alone is too much for one turn
-_EXPECTED = {int: "a whole number", bool: "true or false", dict: "an object", str: "a string"}
+_EXPECTED = {
+    int: "a whole number",
+    bool: "true or false",
+    dict: "an object",
+    list: "a list",
+    str: "a string",
+}
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
@@ -53,21 +59,18 @@ class ApiProtocol:
     ) -> InferenceRequest:
         """Checks only what the gateway itself relies on. The engine judges the rest."""
         try:
-            return self._parse(_decode(data), allow_remote_media)
+            return self.accept(_decode(data), allow_remote_media)
         except RecursionError:  # nothing decodes the body again, so a move cannot meet this
             raise RequestError(400, "invalid_json", "The body is nested too deeply.") from None
 
-    def _parse(self, body: Json, allow_remote_media: bool) -> InferenceRequest:
-        if not (model := field(body, "model", str)):
-            raise invalid("model", "is required")
-        if len(model) > _MAX_MODEL:
-            raise invalid("model", f"is longer than {_MAX_MODEL} characters")
+    def accept(self, body: Json, allow_remote_media: bool) -> InferenceRequest:
+        model = model_of(body)
         self.prepare(body)
         if body.get("encoding_format") in ("bytes", "bytes_only"):  # the reply would not be JSON
             raise invalid("encoding_format", "must be float or base64")
-        if not allow_remote_media and has_remote_media([*map(body.get, self.media_fields)]):
-            cause = "Remote media URLs are switched off here. Send the media as a data: URL."
-            raise RequestError(400, "remote_media", cause, "messages")
+        for name in () if allow_remote_media else self.media_fields:
+            if has_remote_media(body.get(name), is_content=name != "messages"):
+                raise remote_media(name)
         return self.request(model, body)
 
     def request(self, model: str, body: Json) -> InferenceRequest:
@@ -75,13 +78,21 @@ class ApiProtocol:
         return InferenceRequest(self, model, EncodedObject.of(body, ("model", "priority")))
 
 
+def model_of(body: Json) -> str:
+    if not (model := field(body, "model", str)):
+        raise invalid("model", "is required")
+    if len(model) > _MAX_MODEL:
+        raise invalid("model", f"is longer than {_MAX_MODEL} characters")
+    return str(model)
+
+
 def is_list_of(items: Any, kind: type) -> bool:
     return isinstance(items, list) and all(isinstance(item, kind) for item in items)
 
 
-def cost_of_parsing(data: bytes) -> int:
+def cost_of_parsing(data: bytes, per_value: int = 1) -> int:
     """As the pacer counts. The slowest bytes are those of a number with thousands of digits."""
-    return len(data) // 8 + (_most_values(data) if len(data) < _LONG_BODY else 0)
+    return len(data) // 8 + (per_value * _most_values(data) if len(data) < _LONG_BODY else 0)
 
 
 def _most_values(data: bytes) -> int:
@@ -100,12 +111,13 @@ def _decode(data: bytes) -> Json:
     raise RequestError(400, "invalid_json", f"The body is not a JSON object: {cause}.")
 
 
-def field(body: Json, name: str, kind: type) -> Any:
+def field(body: Json, name: str, kind: type, within: str = "") -> Any:
+    """`within` is the path to `body`, with its last dot."""
     value = body.get(name)
     if kind is int and type(value) is float and value.is_integer():
         value = body[name] = int(value)
     if value is not None and type(value) is not kind:
-        raise invalid(name, f"must be {_EXPECTED[kind]}")
+        raise invalid(within + name, f"must be {_EXPECTED[kind]}")
     if isinstance(value, int) and abs(value) >= 1 << 31:
-        raise invalid(name, "is out of range")
+        raise invalid(within + name, "is out of range")
     return value

@@ -4,12 +4,23 @@ import re
 from itertools import repeat
 from typing import Any
 
+from gpupoold.gateway.errors import RequestError
+
 _SCHEME = re.compile(r"[\x00-\x20]*[a-z][a-z0-9+.\-\t\r\n]*:", re.IGNORECASE)
+_MEDIA_KEYS = ("url", "data", "image", "video")  # the last two are in SGLang's embeddings
 
 
-def has_remote_media(messages: list[Any]) -> bool:
-    """Engines accept many shapes of content part, so this looks at every one, at any depth."""
-    pending: list[tuple[str, Any, bool]] = [("", messages, False)]
+def remote_media(param: str) -> RequestError:
+    cause = "Remote media URLs are switched off here. Send the media in the request, as base64."
+    return RequestError(400, "remote_media", cause, param)
+
+
+def has_remote_media(field: Any, is_content: bool) -> bool:
+    """Engines accept many shapes of content part, so this looks at every one, at any depth.
+
+    Unless all of the field `is_content`, only what is under a key `content` counts.
+    """
+    pending: list[tuple[str, Any, bool]] = [("", [field], is_content)]
     while pending:
         key, value, in_content = pending.pop()
         for name, item in value.items() if type(value) is dict else zip(repeat(key), value):
@@ -23,6 +34,6 @@ def has_remote_media(messages: list[Any]) -> bool:
 
 
 def _is_remote(key: str, value: str) -> bool:
-    if not key.endswith(("url", "data")) or value[:5].lower() == "data:":
+    if not key.endswith(_MEDIA_KEYS) or value[:5].lower() == "data:":
         return False
     return key.endswith("url") or bool(_SCHEME.match(value))

@@ -6,9 +6,12 @@ from abc import ABC, abstractmethod
 class Translation(ABC):
     """One request's replies. It must pickle, since a child process may parse the request."""
 
-    @abstractmethod
     def events(self, frames: bytes) -> bytes:
-        """Takes whole server-sent events or comments, of a stream that ends in [DONE]."""
+        """Takes whole server-sent events or comments, of a stream that ends in [DONE].
+
+        It never raises, and may return nothing.
+        """
+        return frames
 
     @abstractmethod
     def reply(self, data: bytes) -> bytes:
