@@ -4,7 +4,7 @@ import asyncio
 import fcntl
 import os
 import sys
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -26,14 +26,19 @@ async def find_binaries(folder: Path | None = None) -> Path:
     """The folder of the control plane's programs. One that we fetched has kubectl and helm too."""
     if named := folder or os.environ.get(VARIABLE):
         return _checked(Path(named))
+    return await fetched(f"kubernetes-{KUBERNETES}", _PACKAGES)
+
+
+async def fetched(name: str, packages: Sequence[str]) -> Path:
+    """The folder of these conda-forge packages' programs, which are cached under `name`."""
     cache = _cache()
-    prefix = cache / f"kubernetes-{KUBERNETES}"
+    prefix = cache / name
     complete = prefix / ".complete"  # an interrupted fetch leaves programs, but not this
     try:
         if not complete.exists():
             async with _locked(cache):
                 if not complete.exists():
-                    await _fetch(prefix, cache / "downloads")
+                    await _fetch(prefix, cache / "downloads", packages)
                     complete.touch()
     except OSError as error:
         raise UserError(f"cannot write to {cache}: {error.strerror}; set XDG_CACHE_HOME") from None
@@ -63,22 +68,22 @@ async def _locked(folder: Path) -> AsyncIterator[None]:
         yield
 
 
-async def _fetch(prefix: Path, downloads: Path) -> None:
+async def _fetch(prefix: Path, downloads: Path, packages: Sequence[str]) -> None:
     try:
         import rattler
     except ImportError:
         raise UserError(
             f"the sandbox fetches Kubernetes with py-rattler: pip install py-rattler, or {_ADVICE}"
         ) from None
-    print(f"Fetching Kubernetes {KUBERNETES} from conda-forge into {prefix}", file=sys.stderr)
+    print(f"Fetching {prefix.name} from conda-forge into {prefix}", file=sys.stderr)
     try:
         records = await rattler.solve(
             ["conda-forge"],
-            _PACKAGES,
+            packages,
             gateway=rattler.Gateway(cache_dir=downloads / "index", show_progress=True),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
         await rattler.install(records, prefix, cache_dir=downloads, show_progress=True)
     except Exception as error:  # rattler's errors have no common base
         cause = " ".join(str(error).split())[:300]
-        raise UserError(f"cannot fetch Kubernetes: {cause}; try again, or {_ADVICE}") from None
+        raise UserError(f"cannot fetch {prefix.name}: {cause}; try again, or {_ADVICE}") from None
