@@ -1,0 +1,1 @@
+"""What the gateway adds to direct calls, beside vllm-router."""
