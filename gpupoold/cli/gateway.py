@@ -1,4 +1,5 @@
 import asyncio
+from functools import partial
 from pathlib import Path
 
 import click
@@ -29,6 +30,7 @@ from gpupoold.telemetry.probes import probe_app
     help="A line is KEY or NAME:KEY. Read again on change.",
 )
 @options.option("--allow-anonymous", is_flag=True, help="Serve anyone, even off loopback.")
+@options.option("--redis-url", metavar="URL", help="Shares teams' limits through Valkey or Redis.")
 @options.config_dir
 @options.log_level
 def command(
@@ -39,10 +41,12 @@ def command(
     http_address: Address,
     api_keys_file: Path | None,
     allow_anonymous: bool,
+    redis_url: str | None,
     config_dir: Path | None,
 ) -> None:
     """Serve the OpenAI API from borrowers, moving requests off those that drain."""
-    settings = read_settings(load_overlay(config_dir), "gateway", Settings)
+    overlay = load_overlay(config_dir)
+    settings = read_settings(overlay, "gateway", Settings)
     authenticated = bool(api_keys_file or settings.oidc)
     if authenticated and allow_anonymous:
         raise UserError("--allow-anonymous contradicts --api-keys-file and gateway.oidc: drop one")
@@ -51,7 +55,8 @@ def command(
             f"--listen {listen} is not loopback: "
             "give --api-keys-file, set gateway.oidc, or pass --allow-anonymous"
         )
-    gateway = Gateway(settings, api_keys_file)
+    gateway = Gateway(settings, api_keys_file, redis_url)
+    following = [partial(gateway.follow, overlay)] if config_dir else []
 
     async def serve() -> None:
         async with Client.connect(kubeconfig, context) as client:
@@ -63,7 +68,7 @@ def command(
 
             async with (
                 serving(probe_app(gateway.metrics, unready=unready), http_address, "probes"),
-                gateway.serving(listen, discovery.jobs, discovery.synced),
+                gateway.serving(listen, [*discovery.jobs, *following], discovery.synced),
             ):
                 try:
                     await asyncio.Future()

@@ -1,6 +1,10 @@
 """What the server and the proxy tell each other about one request, besides its body."""
 
+import time
+
 import attrs
+
+from gpupoold.gateway.metrics import UNKNOWN_MODEL, Outcome
 
 
 @attrs.define
@@ -9,3 +13,16 @@ class Call:
     response_headers: dict[str, str] = attrs.field(factory=dict)
     priority: int = 0  # as vLLM takes it: lower goes first
     moves: int = 0  # how often it went on to another upstream
+    team: str = ""  # whose share of the gateway's own limits it takes
+    # The rest is for the log, the metrics and the team's account.
+    id: str = ""
+    trace_id: str | None = None
+    arrived: float = attrs.field(factory=time.monotonic)
+    team_name: str | None = None
+    team_label: str = ""
+    model: str = UNKNOWN_MODEL
+    refusal: str = ""  # if it says more than the error's code
+    outcome: Outcome | None = None
+    first_byte_after: float | None = None
+    tokens: tuple[int, int] = (0, 0)  # of the prompt and of the completion
+    cut_short: bool = False  # it ended before the engine need have reported its tokens

@@ -1,30 +1,30 @@
 """The HTTP routes of the API, and the handler that every inference request goes through."""
 
 import asyncio
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 import aiohttp
-import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from gpupoold.gateway.auth.authenticator import Authenticator
+from gpupoold.gateway.auth.authenticator import Authenticator, Caller
 from gpupoold.gateway.call import Call
 from gpupoold.gateway.errors import RequestError
 from gpupoold.gateway.limits import Limit, Share
-from gpupoold.gateway.metrics import UNKNOWN_MODEL, GatewayMetrics, Outcome
+from gpupoold.gateway.metrics import GatewayMetrics, Outcome
+from gpupoold.gateway.middleware import CALL, CLIENT_GONE, HEALTH_ROUTES, around_requests
 from gpupoold.gateway.pacer import READ
 from gpupoold.gateway.protocols.base import ApiProtocol
 from gpupoold.gateway.protocols.request import InferenceRequest
 from gpupoold.gateway.protocols.routes import PROTOCOLS
 from gpupoold.gateway.proxy.exchange import Exchange, ProxyContext
 from gpupoold.gateway.proxy.monitor import StallMonitor
+from gpupoold.gateway.teams.account import RateLimited
+from gpupoold.gateway.teams.admission import Teams
+from gpupoold.gateway.teams.membership import Member
 from gpupoold.net.body import BodyTooLarge, read_capped
 
-_ROUTES = {protocol.path: protocol for protocol in PROTOCOLS}
 _POLL = 0.02
 
 
@@ -33,6 +33,7 @@ class Server:
         self,
         context: ProxyContext,
         auth: Authenticator,
+        teams: Teams,
         metrics: GatewayMetrics,
         synced: Callable[[], bool],
     ) -> None:
@@ -41,15 +42,20 @@ class Server:
         self._settings = context.settings
         self._catalog = context.router.catalog
         self._auth = auth
+        self._teams = teams
         self._metrics = metrics
         self._synced = synced
         self._in_flight = Limit(self._settings.max_requests, "requests in flight")
         self._uploads = 0
-        self.app = web.Application(middlewares=[_error_replies])
+        self._stopping = False
+        middleware = around_requests(self._settings.cors_origins, metrics)
+        self.app = web.Application(middlewares=[middleware])
+        for path in HEALTH_ROUTES:
+            self.app.router.add_get(path, self._health)
         self.app.router.add_get("/v1/models", self._models)
         self.app.router.add_get("/v1/models/{model:.+}", self._model)
-        for path, protocol in _ROUTES.items():
-            self.app.router.add_post(path, partial(self._serve, protocol))
+        for protocol in PROTOCOLS:
+            self.app.router.add_post(protocol.path, partial(self._serve, protocol))
         self.app.on_shutdown.append(self._finish_requests)
         self.app.on_cleanup.append(self._close_workers)
         metrics.gauge(
@@ -60,6 +66,7 @@ class Server:
 
     async def finish_uploads(self) -> None:
         """Await this before stopping the server, which reads nothing more once it stops."""
+        self._stopping = True
         await _until(lambda: not self._uploads, min(5, self._settings.shutdown_timeout))
 
     async def _finish_requests(self, _: web.Application) -> None:
@@ -70,53 +77,90 @@ class Server:
         await self._context.body_worker.close()
         await self._context.event_worker.close()
 
+    async def _health(self, _: web.Request) -> web.Response:
+        """Says nothing of models, or one without a replica would take the others out of service."""
+        problem = "stopping" if self._stopping else None if self._synced() else "starting"
+        return web.Response(status=503 if problem else 200, text=f"{problem or 'ok'}\n")
+
+    async def _identify(self, http: web.Request) -> tuple[Caller, Member]:
+        caller, call = await self._auth.identify(http.headers), http[CALL]
+        member = self._teams.member(caller)
+        call.team, call.team_name = member.account, member.name
+        call.team_label = member.label if member.account else ""
+        return caller, member
+
     async def _models(self, http: web.Request) -> web.Response:
-        await self._auth.identify(http.headers)
-        listed = await self._catalog.describe(self._catalog.models(), self._context.session)
+        _, member = await self._identify(http)
+        models = list(filter(member.may_use, self._catalog.models()))
+        listed = await self._catalog.describe(models, self._context.session)
         return web.json_response({"object": "list", "data": listed})
 
     async def _model(self, http: web.Request) -> web.Response:
-        await self._auth.identify(http.headers)
-        if not self._catalog.knows(model := http.match_info["model"]):
-            raise _unknown()
+        _, member = await self._identify(http)
+        self._check_model(model := http.match_info["model"], member, http[CALL], may_turn_up=False)
         [card] = await self._catalog.describe([model], self._context.session)
         return web.json_response(card)
 
+    def _check_model(self, model: str, member: Member, call: Call, may_turn_up: bool) -> None:
+        """Another team's model gets the very answer of one that does not exist."""
+        if known := self._catalog.knows(model):
+            call.model = model
+        if not (member.may_use(model) and (known or may_turn_up)):
+            call.refusal = "model_not_allowed" if known else ""
+            message = "That model does not exist. /v1/models lists those that do."
+            raise RequestError(404, "model_not_found", message, "model")
+
     async def _serve(self, protocol: ApiProtocol, http: web.Request) -> web.StreamResponse:
-        arrived, metrics = time.monotonic(), self._metrics
-        label, outcome = UNKNOWN_MODEL, Outcome.CANCELLED
+        call, metrics = http[CALL], self._metrics
+        call.outcome = Outcome.CANCELLED
         try:
-            with self._in_flight.hold(1), self._context.buffered.hold() as memory:
-                key = await self._auth.identify(http.headers)
+            caller, member = await self._identify(http)
+            with (
+                self._in_flight.hold(1, call.team),
+                self._context.buffered.hold(0, call.team) as memory,
+            ):
                 request = await self._parse(protocol, http, await self._read(http, memory))
                 memory.resize(request.body.size)  # encoding it again can make it longer
-                if self._catalog.knows(request.model):
-                    label = request.model
-                elif self._synced() and self._catalog.models():  # or it may yet turn up
-                    raise _unknown()
-                exchange = Exchange(self._context, request, http, memory, Call())
-                client = exchange.downstream
-                try:
-                    with self.monitor.watching(exchange), self._catalog.requested(request.model):
-                        outcome = await exchange.run()
-                    await client.finish()
-                finally:
-                    if client.first_byte_at is not None:
-                        label = request.model  # it was served, so it exists
-                        metrics.count_tokens(key, label, *exchange.tokens)
-                        if request.stream:
-                            waited = client.first_byte_at - arrived
-                            metrics.first_token.record(waited, {"model": label})
-                return client.response
+                settled = self._catalog.knows(request.model) or (
+                    self._synced() and self._catalog.models()
+                )
+                self._check_model(request.model, member, call, may_turn_up=not settled)
+                async with self._teams.admitted(member, request, call) as place:
+                    exchange = Exchange(self._context, request, http, memory, call)
+                    if place:
+                        place.begun = partial(getattr, exchange.downstream, "first_byte_at")
+                    await self._run(exchange, caller, call)
+                await exchange.downstream.finish()
+                return exchange.downstream.response
         except ConnectionError:
-            return web.Response(status=499)  # the client has gone
+            return web.Response(status=CLIENT_GONE)
         except RequestError as error:
-            outcome = Outcome.FAILED if error.status == 502 else Outcome.REFUSED
+            call.outcome = Outcome.FAILED if error.status == 502 else Outcome.REFUSED
+            if isinstance(error, RateLimited):
+                call.refusal = error.reason
             if error.status == 503:
-                metrics.unavailable.add(1, {"model": label, "code": error.code})
+                metrics.unavailable.add(1, {"model": call.model, "code": error.code})
             raise
         finally:
-            metrics.requests.add(1, {"model": label, "outcome": outcome.value})
+            metrics.requests.add(1, {"model": call.model, "outcome": call.outcome.value})
+
+    async def _run(self, exchange: Exchange, caller: Caller, call: Call) -> None:
+        request, client = exchange.request, exchange.downstream
+        try:
+            with self.monitor.watching(exchange), self._catalog.requested(request.model):
+                call.outcome = await exchange.run()
+            call.cut_short = call.outcome is Outcome.TRUNCATED
+        except (asyncio.CancelledError, ConnectionError):
+            call.cut_short = True
+            raise
+        finally:
+            call.tokens = exchange.tokens
+            if client.first_byte_at is not None:
+                call.model = request.model  # it was served, so it exists
+                call.first_byte_after = client.first_byte_at - call.arrived
+                if request.stream:
+                    self._metrics.first_token.record(call.first_byte_after, {"model": call.model})
+            self._metrics.count_tokens(caller.name, call.model, *call.tokens)
 
     async def _parse(
         self, protocol: ApiProtocol, http: web.Request, data: bytes
@@ -148,35 +192,6 @@ class Server:
             raise RequestError(400, "invalid_request", "The body cannot be decoded.") from None
         finally:
             self._uploads -= 1
-
-
-def _unknown() -> RequestError:
-    message = "That model does not exist. /v1/models lists those that do."
-    return RequestError(404, "model_not_found", message, "model")
-
-
-@web.middleware
-async def _error_replies(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except web.HTTPClientError as cause:
-        routes = "".join(f"POST {path}, " for path in _ROUTES)
-        message = f"The routes are {routes}GET /v1/models."
-        return _error_reply(request, RequestError(cause.status, "unknown_url", message))
-    except RequestError as error:  # kept past this block, it would hold the body in a cycle
-        return _error_reply(request, error)
-
-
-def _error_reply(request: web.Request, error: RequestError) -> web.Response:
-    body = msgspec.json.encode(_ROUTES.get(request.path, ApiProtocol).error_body(error))
-    response = web.Response(status=error.status, body=body, content_type="application/json")
-    if error.retry_after:
-        response.headers["Retry-After"] = str(error.retry_after)
-    if error.status == 502:  # OpenAI's clients would retry it, and so crash six more engines
-        response.headers["X-Should-Retry"] = "false"
-    if error.status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
 
 
 async def _until(condition: Callable[[], bool], timeout: float) -> None:

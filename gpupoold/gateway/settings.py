@@ -1,7 +1,7 @@
 """The `gateway` section of the overlay."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Literal
 
 import attrs
 from yarl import URL
@@ -32,6 +32,14 @@ _Url = Annotated[
     Field(rules=(Rule("must be an http(s) URL with no password", lambda v: bool(_parsed(v))),)),
 ]
 _SecureUrl = Annotated[_Text, Field(rules=(Rule("must be an https URL", is_secure),))]
+_Limit = Annotated[int, Field(minimum=1, maximum=10**12)]
+_Origin = Annotated[
+    _Text,
+    Field(
+        pattern=r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:_\[\]-]+",
+        expects="* or an origin in lower case with no path, such as https://chat.example.com",
+    ),
+]
 
 
 @attrs.frozen
@@ -54,12 +62,28 @@ class Oidc:
     issuer: Annotated[_SecureUrl, "Exactly as in the tokens' iss."]
     audience: Annotated[_Text, "Must be among the tokens' aud."]
     jwks_url: Annotated[_SecureUrl | None, "Default: from the issuer's discovery."] = None
+    team_claim: Annotated[_Text | None, "The claim that names a token's team."] = None
+
+
+@attrs.frozen
+class Team:
+    models: Annotated[tuple[_Text, ...] | None, "Globs. Default: all.", Field(max_size=256)] = None
+    requests_per_minute: _Limit | None = None
+    tokens_per_minute: _Limit | None = None
+    max_requests: Annotated[_Limit | None, "In flight at once."] = None
+    only: Annotated[Literal["keys", "tokens"] | None, "Who can be in it. Default: both."] = None
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute or self.max_requests)
 
 
 @attrs.frozen
 class Settings:
     models: Mapping[str, Model] = attrs.field(factory=dict)
+    teams: Mapping[str, Team] = attrs.field(factory=dict)
     oidc: Oidc | None = None
+    cors_origins: Annotated[tuple[_Origin, ...], Field(max_size=256)] = ()
     allow_remote_media: bool = False
     max_body_size: Bytes = 16 << 20
     max_buffered_size: Bytes = 256 << 20

@@ -198,7 +198,7 @@ def test_an_authorization_header_names_its_owner_or_is_refused_unquoted(header):
     async def main():
         gate = Authenticator(KEYS, KnownProvider(ISSUER, None))
         try:
-            name = await gate.identify({"Authorization": text})
+            name = (await gate.identify({"Authorization": text})).name
         except RequestError as error:
             assert error.status == 401 and "s3cret" not in error.message
             assert header not in HEADERS

@@ -32,10 +32,10 @@ async def test_requests_go_to_the_ready_replica_of_their_model_with_the_least_wo
     rig.change(unready, ready=False)
     rig.drain(draining)
     long = rig.stream(messages=[{"role": "user", "content": "x" * 200_000}])
-    await eventually(lambda: engines[0].held)
+    await eventually(lambda: any(engine.held for engine in engines))
     short = [rig.stream() for _ in range(6)]
 
-    await eventually(lambda: [engine.held for engine in engines], [1, 3, 3])
+    await eventually(lambda: sorted(engine.held for engine in engines), [1, 3, 3])
 
     assert other.taken == unready.taken == draining.taken == 0
     for engine in engines:

@@ -5,8 +5,14 @@ from collections.abc import Mapping
 import attrs
 
 from gpupoold.gateway.auth.keys import ClientKeys
-from gpupoold.gateway.auth.oidc import Provider
+from gpupoold.gateway.auth.oidc import InvalidToken, Provider
 from gpupoold.gateway.errors import RequestError
+
+
+@attrs.frozen
+class Caller:
+    name: str  # a key's. All tokens have one, since a label for each subject would be unbounded
+    claimed: tuple[str, ...] | None = None  # the values of a token's team claim
 
 
 @attrs.frozen
@@ -16,19 +22,27 @@ class Authenticator:
     keys: ClientKeys | None
     provider: Provider | None
 
-    async def identify(self, headers: Mapping[str, str]) -> str:
+    async def identify(self, headers: Mapping[str, str]) -> Caller:
         if not (self.keys or self.provider):
-            return "anonymous"
-        scheme, _, token = headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not (token := token.strip()):
-            raise _unauthorized("Send a key as `Authorization: Bearer KEY`.")
-        if self.keys and (name := self.keys.name_of(token)):
-            return name
+            return Caller("anonymous")
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        # Anthropic's clients send both if they have both, and one may be meant for elsewhere.
+        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        secrets = [secret for secret in map(str.strip, offered) if secret]
+        if not secrets:
+            raise _unauthorized("Send a key as `Authorization: Bearer KEY` or `x-api-key: KEY`.")
+        for secret in secrets:
+            if self.keys and (name := self.keys.name_of(secret)):
+                return Caller(name)
         if not self.provider:
             raise _unauthorized("The API key is not valid.")
-        if problem := await self.provider.problem(token):
-            raise _unauthorized(f"The token is not valid: {problem}.")
-        return "oidc"  # a label for each subject would be unbounded
+        problems = []
+        for secret in secrets:
+            try:
+                return Caller("oidc", await self.provider.teams_of(secret))
+            except InvalidToken as error:
+                problems.append(str(error))
+        raise _unauthorized(f"The token is not valid: {problems[0]}.")
 
 
 def _unauthorized(message: str) -> RequestError:

@@ -25,6 +25,7 @@ _ALGORITHMS = ["EdDSA", *(f"{kind}{n}" for kind in ("RS", "PS", "ES") for n in (
 _REFRESH = 300.0  # bounds how long a withdrawn key is honoured
 _COOLDOWN = 5.0  # between fetches for unknown key ids, which anyone can make up
 _CLOCK_SKEW = 30
+_MAX_TEAM = 256  # characters
 _MAX_DOCUMENT = 1 << 20
 _SHOWN_ISSUER = re.compile(r"https?://[!-~]{1,200}")
 # PyJWT's own texts can quote parts of the token.
@@ -37,6 +38,10 @@ _PROBLEMS: dict[type[Exception], str] = {
     jwt.InvalidAlgorithmError: "its alg is not that of the issuer's key",
     jwt.MissingRequiredClaimError: "it must have exp, iss and aud",
 }
+
+
+class InvalidToken(Exception):
+    """Says why, without quoting the token."""
 
 
 class Provider:
@@ -53,16 +58,16 @@ class Provider:
                 fetched = await self._fetch()
             await asyncio.sleep(_REFRESH if fetched else _COOLDOWN)
 
-    async def problem(self, token: str) -> str:
-        """Returns why the token is not valid, or "" if it is."""
+    async def teams_of(self, token: str) -> tuple[str, ...]:
+        """The values of its team claim. Raises InvalidToken."""
         try:
             key_id = jwt.get_unverified_header(token).get("kid")
         except (jwt.PyJWTError, ValueError, RecursionError):
-            return "it is neither a known API key nor a JWT"
+            raise InvalidToken("it is neither a known API key nor a JWT") from None
         problem = "its signing key is not one of the issuer's"
         for key in self._matching(key_id) or await self._after_rotation(key_id):
             try:
-                jwt.decode(
+                claims = jwt.decode(
                     token,
                     key,
                     _ALGORITHMS,
@@ -71,10 +76,11 @@ class Provider:
                     issuer=[self._settings.issuer],
                     leeway=_CLOCK_SKEW,
                 )
-                return ""
             except Exception as error:  # PyJWT lets others through, as for an exp of Infinity
                 problem = _PROBLEMS.get(type(error), "its header or its claims are malformed")
-        return problem
+            else:
+                return _values(claims, name) if (name := self._settings.team_claim) else ()
+        raise InvalidToken(problem)
 
     def _matching(self, key_id: str | None) -> list[jwt.PyJWK]:
         return [key for key in self._keys if key_id in (None, key.key_id)]
@@ -128,6 +134,16 @@ class Provider:
             return msgspec.json.decode(data, type=dict[str, Any])
         except (ValueError, RecursionError):
             raise ValueError(f"{shown} is not a JSON object") from None
+
+
+def _values(claims: dict[str, Any], name: str) -> tuple[str, ...]:
+    """A name with dots is a path, such as realm_access.roles, unless a claim has that very name."""
+    found: Any = claims
+    for step in [name] if name in claims else name.split("."):
+        found = found.get(step) if isinstance(found, dict) else None
+    values = found if isinstance(found, list) else [found]
+    texts = (str(value) for value in values if type(value) in (str, int))
+    return tuple(text for text in texts if 0 < len(text) <= _MAX_TEAM and text.isprintable())
 
 
 def _signing_keys(document: dict[str, Any]) -> list[jwt.PyJWK]:

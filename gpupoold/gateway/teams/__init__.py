@@ -1,0 +1,1 @@
+"""Teams' models, limits and fair shares. Start at `admission.py`."""

@@ -1,0 +1,110 @@
+"""Admits a team's request within its limits, and charges the team when the request ends."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from gpupoold.gateway.auth.authenticator import Caller
+from gpupoold.gateway.call import Call
+from gpupoold.gateway.metrics import GatewayMetrics
+from gpupoold.gateway.protocols.request import InferenceRequest
+from gpupoold.gateway.settings import Team
+from gpupoold.gateway.teams.account import Account
+from gpupoold.gateway.teams.fair_queue import FairQueue, Place
+from gpupoold.gateway.teams.membership import DEFAULT, Member, member_of
+
+if TYPE_CHECKING:
+    from gpupoold.gateway.teams.shared import SharedCounts
+
+_BYTES_IN_A_TOKEN = 4
+_MAX_ESTIMATE = 32_768  # an image takes far fewer tokens than its bytes suggest
+_MAX_WEIGHT = 1024  # `n` is the client's number
+_MAX_TOKENS = 1 << 31  # and the counts are an engine's
+
+
+class Teams:
+    def __init__(
+        self, teams: Mapping[str, Team], shared: "SharedCounts | None", metrics: GatewayMetrics
+    ) -> None:
+        self._shared = shared
+        self._metrics = metrics
+        self._accounts: dict[str, Account] = {}
+        self._prune_at = 0
+        self._queues = defaultdict[str, FairQueue](FairQueue)  # by model
+        self._open = Counter[str]()  # by label
+        self.change(teams)
+        metrics.gauge(
+            "gpupoold_gateway_team_requests_in_flight",
+            "A team's requests that were admitted and have not ended.",
+            lambda: [(self._open[label], {"team": label}) for label in self._labels],
+        )
+
+    def change(self, teams: Mapping[str, Team]) -> None:
+        """Counts are kept, and so are open requests."""
+        self._teams = teams
+        self._labels = {*teams, DEFAULT} if teams else set()
+        for label in self._labels:
+            self._metrics.add_team(label)
+
+    def member(self, caller: Caller) -> Member:
+        return member_of(self._teams, caller)
+
+    @asynccontextmanager
+    async def admitted(
+        self, member: Member, request: InferenceRequest, call: Call
+    ) -> AsyncIterator[Place | None]:
+        """Raises RateLimited. At its end it charges for `call.tokens`."""
+        if not member.account:
+            yield None
+            return
+        account, estimate = self._account(member), _estimate(request)
+        shared = self._shared if member.team.is_limited else None
+        if shared:
+            await shared.consult(account, estimate)
+        try:
+            account.take(estimate)
+        finally:
+            call.response_headers |= account.headers()
+        queue = self._queues[request.model]
+        place = queue.join(member.account, min(max(1, request.choices), _MAX_WEIGHT), time.time())
+        call.priority = place.priority
+        self._open[member.label] += 1
+        try:
+            yield place
+        finally:
+            self._open[member.label] -= 1
+            queue.leave(place)
+            if not queue:
+                del self._queues[request.model]
+            prompt, completion = (min(max(0, count), _MAX_TOKENS) for count in call.tokens)
+            prompt = prompt or (estimate if call.cut_short else 0)
+            account.advance(time.monotonic())
+            account.settle(estimate, prompt + completion)
+            self._metrics.count_team_tokens(member.label, call.model, prompt, completion)
+            if shared:
+                shared.settled(account)
+
+    def _account(self, member: Member) -> Account:
+        now = time.monotonic()
+        if not (account := self._accounts.get(member.account)):
+            if len(self._accounts) >= self._prune_at:
+                self._prune(now)
+            account = self._accounts[member.account] = Account(member.account, member.team, now)
+        account.advance(now)
+        account.team = member.team
+        return account
+
+    def _prune(self, now: float) -> None:
+        """A claim can have a value for each user that there ever was."""
+        for account in self._accounts.values():
+            account.advance(now)
+        self._accounts = {name: each for name, each in self._accounts.items() if not each.idle}
+        self._prune_at = 2 * len(self._accounts) + 256
+
+
+def _estimate(request: InferenceRequest) -> int:
+    """Of its prompt's tokens. An upload's size says nothing about them."""
+    is_text = request.content_type == "application/json"
+    return min(request.body.size // _BYTES_IN_A_TOKEN, _MAX_ESTIMATE) if is_text else 0

@@ -1,0 +1,64 @@
+"""Gives each request its place in the engines' queues, so that teams share a scarce model.
+
+vLLM starts the waiting request with the lowest priority, and of equals the earliest. Ours is a
+time, so gateways agree with no shared state, and whatever waits long enough comes first.
+"""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+
+import attrs
+
+# Priorities are whole seconds since 2026, which fit vLLM's 32 bits until 2094. They stay above 0,
+# which is the priority of probes.
+_EPOCH = 1_767_225_600
+_LAST = 2**31 - 1
+
+
+@attrs.define(eq=False)
+class Place:
+    team: str
+    weight: int
+    arrived: float
+    priority: int
+    begun: Callable[[], object] = bool  # whether its reply has
+
+
+class FairQueue:
+    """One model's open requests. The engines hold the queue itself."""
+
+    def __init__(self) -> None:
+        self._open = Counter[str]()
+        self._waiting = OrderedDict[Place, None]()  # some that have begun are dropped only later
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def join(self, team: str, weight: int, now: float) -> Place:
+        """The busiest team joins at the back, and one with nothing open at the front.
+
+        A team with half as many requests open waits half as long, so both get as many served.
+        """
+        own, most = self._open[team], max(self._open.values(), default=1)
+        skipped = self._longest_wait(now) * (1 - own / most)
+        # This spreads out a burst, and tells a flood apart to gateways that see none of it.
+        delay = math.sqrt(own)
+        priority = min(_LAST, max(1, int(now - skipped + delay) - _EPOCH))
+        place = Place(team, weight, now, priority)
+        self._open[team] += weight
+        self._waiting[place] = None
+        return place
+
+    def leave(self, place: Place) -> None:
+        self._waiting.pop(place, None)
+        self._open[place.team] -= place.weight
+        if not self._open[place.team]:
+            del self._open[place.team]
+
+    def _longest_wait(self, now: float) -> float:
+        while self._waiting:
+            if not (first := next(iter(self._waiting))).begun():
+                return now - first.arrived
+            del self._waiting[first]
+        return 0
