@@ -154,7 +154,7 @@ async def main(options: argparse.Namespace) -> None:
         engines = [
             group.create_task(Engine().run(each, n / len(direct))) for n, each in enumerate(direct)
         ]
-        router = await start_router(cluster, direct, cores[-1])
+        router = await start_router(cluster, direct, options.policy, cores[-1])
         os.sched_setaffinity(0, cores[:-1] or cores)
         await compare({DIRECT: Route(direct), GATEWAY: gateway, ROUTER: router}, options)
         for engine in engines:
@@ -168,6 +168,7 @@ if __name__ == "__main__":
     parser.add_argument("--requests", type=int, default=500, help="for the time to first token")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--policy", default="cache_aware", help="vllm-router's")
     arguments = parser.parse_args()
     files = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)[1]
     psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (files, files))

@@ -1,4 +1,4 @@
-"""Engines that replay vLLM's streams, and their clients. Both are bare protocols, to cost little."""
+"""Engines that replay vLLM's streams, and their clients: bare protocols, which cost little."""
 
 import asyncio
 import json
@@ -16,6 +16,7 @@ _PREFILL = 0.002  # seconds between the headers and the first token, which no fi
 _OPENING, _CLOSING = 2, 3  # events: the role and a token; the last token, the usage and [DONE]
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: %b\r\nTransfer-Encoding: chunked\r\n\r\n"
 _END = b"0\r\n\r\n"
+_FORBIDDEN = b"HTTP/1.1 403 Forbidden\r\nContent-Length: 2\r\n\r\n{}"
 _MODELS = json.dumps({"data": [{"id": recordings.MODEL, "max_model_len": 2048}]}).encode()
 
 
@@ -80,6 +81,9 @@ class EngineConnection(asyncio.Protocol):
         self._request = b""
         if not body:
             self._transport.write(_HEAD % b"application/json" + _chunk(_MODELS) + _END)
+            return
+        if b"/render " in head:  # vllm-router asks for token ids, which vLLM refuses by default
+            self._transport.write(_FORBIDDEN)
             return
         script, self._name = self._engine.script, re.search(rb"Case (\d+)", body)[1]
         if not (client := script.clients.get(self._name)):

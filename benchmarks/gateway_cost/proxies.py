@@ -92,15 +92,15 @@ class _Router(Program):
         raise self.failure("has exited")
 
 
-async def start_router(cluster: Cluster, engines: list[Address], core: int) -> Route:
-    """It has its default policy, which routes by prefix, and logs nothing."""
+async def start_router(cluster: Cluster, engines: list[Address], policy: str, core: int) -> Route:
+    """It logs nothing, and checks no key."""
     group = cluster.plane.processes
     address = Address(_LOOPBACK, group.reserve_port(_LOOPBACK))
     command = [
         str(Path(sys.executable).with_name("vllm-router")),
         *("--host", _LOOPBACK, "--port", str(address.port), "--log-level", "error"),
         *("--prometheus-host", _LOOPBACK, "--prometheus-port", str(group.reserve_port(_LOOPBACK))),
-        *("--worker-startup-check-interval", "1"),
+        *("--worker-startup-check-interval", "1", "--policy", policy),
         *("--worker-urls", *(f"http://{each}" for each in engines)),
     ]
     router = _Router(group, "vllm-router", command)

@@ -10,7 +10,6 @@ import aiohttp
 from benchmarks.gateway_cost import recordings
 from tests.real_engine.vllm_pod import VllmPod
 
-
 # SmolLM2 does not reason. But OLMo 3's parser takes all that precedes </think> for reasoning.
 _ARGS = {"plain": [], "reasoning": ["--reasoning-parser=olmo3"]}
 
