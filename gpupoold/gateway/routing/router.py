@@ -9,8 +9,10 @@ from contextlib import suppress
 from gpupoold.api.records import Borrower
 from gpupoold.gateway.metrics import GatewayMetrics
 from gpupoold.gateway.protocols.request import InferenceRequest
+from gpupoold.gateway.routing import balance
 from gpupoold.gateway.routing.catalog import Catalog
-from gpupoold.gateway.routing.upstream import Upstream
+from gpupoold.gateway.routing.conversations import Conversations
+from gpupoold.gateway.routing.upstream import Upstream, load_of
 
 
 class Router:
@@ -19,23 +21,37 @@ class Router:
         self.on_change: Callable[[str], None] = lambda _: None
         self._replicas: defaultdict[str, dict[str, Upstream]] = defaultdict(dict)  # by model, UID
         self._waiters: dict[str, asyncio.Event] = {}
+        self._conversations = Conversations()
         self.catalog = Catalog(fallbacks.keys(), self.replicas_of, metrics)
 
     def pick(
         self, request: InferenceRequest, avoid: Container[Upstream], *, resumes: bool, local: bool
     ) -> Upstream | None:
-        """The least loaded replica, or else a fallback unless the request must stay `local`."""
+        """A replica, or else a fallback unless the request must stay `local`."""
         now = time.monotonic()
         replicas = self.replicas_of(request.model)
         able = (each for each in replicas if each.continues) if resumes else replicas
         if ready := [each for each in able if each.in_service and each not in avoid]:
-            return min(ready, key=lambda u: (u.suspect_until > now, u.load, u.last_used))
+            trusted = [each for each in ready if not each.is_suspect(now)]
+            return self._choose(request, trusted or ready, first=not avoid)
         fallbacks = [
             fallback
             for fallback in self.fallbacks.get(request.model, ())
             if not local and fallback not in avoid and (fallback.continues or not resumes)
         ]
         return min(fallbacks, key=lambda each: each.suspect_until > now, default=None)
+
+    def _choose(self, request: InferenceRequest, replicas: list[Upstream], first: bool) -> Upstream:
+        """Only a request's `first` choice is sure to be taken, so only that is recorded."""
+        if len(replicas) == 1:
+            return replicas[0]
+        shares, load = balance.shares_of(replicas), load_of(request.body.size)
+        if not request.prefix:
+            return balance.least_loaded(replicas, shares)
+        chosen = balance.by_key(replicas, shares, self._conversations.key_of(request.prefix), load)
+        if first:
+            balance.record(replicas, shares, chosen, load)
+        return chosen
 
     def replicas_of(self, model: str) -> Collection[Upstream]:
         return self._replicas.get(model, {}).values()
@@ -71,6 +87,8 @@ class Router:
             replica.url = f"http://{new.address}/v1"
             replica.continues, replica.health_path = new.traits.continues, new.traits.health_path
             replica.takes_priority = new.traits.takes_priority
+            replica.weights, replica.tokenizer = new.model, new.traits.tokenizer
+            replica.cards, replica.card_tflops = max(1, new.gpus), new.traits.card_tflops
             replica.ready = new.ready and bool(new.address)
             replica.draining = new.deleting or new.preempted or new.failed
             for model in new.served_names:

@@ -1,6 +1,13 @@
 from collections.abc import Callable, Mapping
+from hashlib import blake2b
 
 import attrs
+
+_BYTES_PER_LOAD = 16 << 10  # a prompt of this size weighs as much as one more request
+
+
+def load_of(size: int) -> int:
+    return 1 + size // _BYTES_PER_LOAD
 
 
 @attrs.define(eq=False)
@@ -15,6 +22,8 @@ class Upstream:
     served_names: Mapping[str, str] = attrs.field(factory=dict, kw_only=True)
     continues: bool = True  # it has vLLM's extensions, so it can continue a stream
     takes_priority: bool = False  # the gateway sets the priority of its requests
+    weights: str = ""  # where they come from; a begun stream moves only to the same
+    tokenizer: str = ""  # equal where token ids mean the same; empty if that is not known
     health_path: str = "/health"
     key: Callable[[], str] = str
     ready: bool = True
@@ -27,6 +36,15 @@ class Upstream:
     suspect_until: float = 0  # after a failure, any other upstream is preferred until then
     load: int = 0  # this gateway's open requests to it, weighted by size
     last_used: float = 0
+    cards: int = 1
+    card_tflops: float = 0  # of each, if that is known
+    sent: float = 0  # the load that this gateway gave it of late
+    due: float = 0  # its share of all load over that time
+    seed: int = attrs.field(init=False)  # for hashing, the same on every gateway
+
+    @seed.default
+    def _seed(self) -> int:
+        return int.from_bytes(blake2b(self.name.encode(), digest_size=8).digest())
 
     def url_of(self, route: str) -> str:
         """A route is below /v1, unless it begins with a slash."""
@@ -43,6 +61,9 @@ class Upstream:
     @property
     def hung(self) -> bool:
         return self.hung_since is not None
+
+    def is_suspect(self, now: float) -> bool:
+        return self.silent or self.suspect_until > now
 
     @property
     def evacuating(self) -> bool:
