@@ -2809,6 +2809,44 @@ spec:
                     message:
                       description: What is wrong with it, and what is done instead.
                       type: string
+              models:
+                description: 'Under a control plane: its workloads, for the gateways.'
+                type: array
+                items:
+                  type: object
+                  required:
+                  - workload
+                  - reason
+                  properties:
+                    workload:
+                      description: The workload.
+                      type: string
+                    reason:
+                      description: Ready, Starting, Asleep, NoGPU, Failing, Closed or Stopped.
+                      type: string
+                    revision:
+                      description: Of the spec that this describes.
+                      type: string
+                    servedNames:
+                      description: 'In a pool''s status: the names that clients ask for.'
+                      type: array
+                      items:
+                        type: string
+                    asleep:
+                      description: Whether only a request starts a replica.
+                      type: boolean
+                    startupTime:
+                      description: The least time that a recent start took.
+                      type: string
+                    startedAt:
+                      description: 'While it is starting: when that began.'
+                      type: string
+                    opensAt:
+                      description: 'While its pools are closed: when the first opens.'
+                      type: string
+                    maxModelLen:
+                      description: The least that its engines reported, in tokens.
+                      type: integer
               conditions:
                 description: Lending names what keeps the next GPU from being lent.
                 type: array
@@ -5171,10 +5209,21 @@ spec:
                     - auto
                     - recommend
                   minReplicas:
-                    description: 'The fewest replicas to scale down to. Default: 1.'
+                    description: 'The fewest to scale down to. At 0, a request wakes it. Default: 1.'
                     type: integer
-                    minimum: 1
+                    minimum: 0
                     maximum: 100000
+                  sleepAfter:
+                    description: 'With minReplicas: 0, how long the last replica stays without a request.
+                      Default: 5m.'
+                    type: string
+                    maxLength: 32
+                    pattern: "^(0|(([0-9]+\\.?[0-9]*|\\.[0-9]+)(ns|us|\xB5s|ms|s|m|h))+)$"
+                    x-kubernetes-validations:
+                    - rule: duration('5s') <= duration(self)
+                      message: must be at least 5s
+                    - rule: duration(self) <= duration('168h')
+                      message: must be at most 168h
                   targetRequests:
                     description: 'Running and waiting requests to aim for on a replica. Default: 16.'
                     type: integer
@@ -5241,6 +5290,42 @@ spec:
                 type: object
                 additionalProperties:
                   x-kubernetes-preserve-unknown-fields: true
+              serving:
+                description: What the gateways tell its clients.
+                type: object
+                required:
+                - workload
+                - reason
+                properties:
+                  workload:
+                    description: The workload.
+                    type: string
+                  reason:
+                    description: Ready, Starting, Asleep, NoGPU, Failing, Closed or Stopped.
+                    type: string
+                  revision:
+                    description: Of the spec that this describes.
+                    type: string
+                  servedNames:
+                    description: 'In a pool''s status: the names that clients ask for.'
+                    type: array
+                    items:
+                      type: string
+                  asleep:
+                    description: Whether only a request starts a replica.
+                    type: boolean
+                  startupTime:
+                    description: The least time that a recent start took.
+                    type: string
+                  startedAt:
+                    description: 'While it is starting: when that began.'
+                    type: string
+                  opensAt:
+                    description: 'While its pools are closed: when the first opens.'
+                    type: string
+                  maxModelLen:
+                    description: The least that its engines reported, in tokens.
+                    type: integer
               conditions:
                 description: Ready names the cause when no replica serves.
                 type: array
@@ -7581,10 +7666,21 @@ spec:
                     - auto
                     - recommend
                   minReplicas:
-                    description: 'The fewest replicas to scale down to. Default: 1.'
+                    description: 'The fewest to scale down to. At 0, a request wakes it. Default: 1.'
                     type: integer
-                    minimum: 1
+                    minimum: 0
                     maximum: 100000
+                  sleepAfter:
+                    description: 'With minReplicas: 0, how long the last replica stays without a request.
+                      Default: 5m.'
+                    type: string
+                    maxLength: 32
+                    pattern: "^(0|(([0-9]+\\.?[0-9]*|\\.[0-9]+)(ns|us|\xB5s|ms|s|m|h))+)$"
+                    x-kubernetes-validations:
+                    - rule: duration('5s') <= duration(self)
+                      message: must be at least 5s
+                    - rule: duration(self) <= duration('168h')
+                      message: must be at most 168h
                   targetRequests:
                     description: 'Running and waiting requests to aim for on a replica. Default: 16.'
                     type: integer

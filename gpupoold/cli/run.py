@@ -50,6 +50,13 @@ from gpupoold.settings.overlay import load_overlay
     " One without a zone is in the zone of the pools' schedules.",
 )
 @options.option("--once", is_flag=True, help="With --dry-run: end as soon as all is placed.")
+@options.option(
+    "--gateway-metrics",
+    type=Address.parse,
+    multiple=True,
+    metavar="HOST:PORT",
+    help="A gateway's --http-address. Every address of the name is read.",
+)
 @remote_options.remote_flags
 def command(
     kubeconfig: Path | None,
@@ -63,6 +70,7 @@ def command(
     filename: tuple[Path, ...],
     at: Moment | None,
     once: bool,
+    gateway_metrics: tuple[Address, ...],
     **flags: Any,
 ) -> None:
     """Run the operator."""
@@ -80,6 +88,7 @@ def command(
         None if no_leader_elect or dry_run else lease_duration,
         given=_given(filename, namespace) if filename else (),
         remote=remote,
+        gateways=gateway_metrics,
     )
 
     async def operate() -> None:

@@ -2,12 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import Sequence
 
 import structlog
 
 from gpupoold.controller.creator import Creator
+from gpupoold.controller.gateways import watch_gateways
 from gpupoold.controller.informers import Informers
 from gpupoold.controller.load import measure_load
+from gpupoold.controller.max_model_len import measure_max_model_len
 from gpupoold.controller.metrics import OperatorMetrics
 from gpupoold.controller.preemption import PreemptionEngine
 from gpupoold.controller.recheck import recheck_admission
@@ -20,6 +23,7 @@ from gpupoold.controller.writer import Writer
 from gpupoold.kube.client import Client
 from gpupoold.policy import actions
 from gpupoold.policy.core import Core
+from gpupoold.settings.address import Address
 
 log = structlog.get_logger(__name__)
 
@@ -35,6 +39,7 @@ class Leader:
         writer: Writer,
         metrics: OperatorMetrics,
         syncer: Syncer | None,
+        gateways: Sequence[Address],
     ) -> None:
         self._client = client
         self._dry_run = writer.dry_run
@@ -42,6 +47,7 @@ class Leader:
         self._informers = informers
         self._metrics = metrics
         self._syncer = syncer
+        self._gateways = gateways
         self._preemption = PreemptionEngine(core, writer, self._act, self._carry_out_reclaim)
         self._reconciler = Reconciler(core, self._preemption, self._carry_out)
         self._creator = Creator(core, informers, writer, self._act)
@@ -66,6 +72,8 @@ class Leader:
                     tasks.create_task(self._syncer.run(self._act))
                 tasks.create_task(measure_load(core, self._act))
                 if not self._dry_run:
+                    tasks.create_task(watch_gateways(self._gateways, core, self._act))
+                    tasks.create_task(measure_max_model_len(core, self._act))
                     tasks.create_task(recheck_admission(self._client, core, self._act))
                 for part in (self._secrets, self._creator, self._status, self._reconciler):
                     tasks.create_task(part.run())

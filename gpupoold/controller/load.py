@@ -10,15 +10,11 @@ import aiohttp
 
 from gpupoold.api.records import Borrower
 from gpupoold.controller.informers import Act
+from gpupoold.controller.pages import AT_ONCE, page_session, read_page
 from gpupoold.engines.sglang import data_parallel_rank
-from gpupoold.net.body import BodyTooLarge, read_capped
-from gpupoold.net.client import FAILURES, new_session
 from gpupoold.policy.core import Core
 
 _INTERVAL = 5.0
-_TIMEOUT = 2.0
-_AT_ONCE = 32
-_MAX_BYTES = 2 << 20
 _MAX_REQUESTS = 1e9
 
 
@@ -33,14 +29,13 @@ async def measure_load(core: Core, act: Act) -> None:
 
 async def scrape(engines: list[Borrower]) -> dict[str, list[float | None]]:
     """The requests on each engine, by workload. None stands for no usable answer."""
-    loads, turn = defaultdict[str, list[float | None]](list), asyncio.Semaphore(_AT_ONCE)
+    loads, turn = defaultdict[str, list[float | None]](list), asyncio.Semaphore(AT_ONCE)
 
     async def measure(engine: Borrower) -> None:
         async with turn:
             loads[engine.workload].append(await _requests(session, engine))
 
-    timeout = aiohttp.ClientTimeout(total=_TIMEOUT)
-    async with new_session(timeout=timeout, auto_decompress=False) as session:
+    async with page_session() as session:
         await asyncio.gather(*map(measure, engines))
     return loads
 
@@ -48,17 +43,8 @@ async def scrape(engines: list[Borrower]) -> dict[str, list[float | None]]:
 async def _requests(session: aiohttp.ClientSession, borrower: Borrower) -> float | None:
     if not (gauges := borrower.traits.load_gauges):
         return None
-    try:
-        async with session.get(
-            f"http://{borrower.address}/metrics",
-            headers={"Accept-Encoding": "identity"},
-            allow_redirects=False,
-            raise_for_status=True,
-        ) as response:
-            page = await read_capped(response.content, _MAX_BYTES)
-    except (*FAILURES, BodyTooLarge):
-        return None
-    return read_load(page, gauges)
+    page = await read_page(session, borrower.address, "/metrics")
+    return None if page is None else read_load(page, gauges)
 
 
 def read_load(page: bytes, gauges: tuple[str, ...]) -> float | None:

@@ -45,6 +45,7 @@ class Options:
     dry_run: DryRun | None = None
     given: tuple[CustomResource, ...] = ()  # in place of the cluster's own, for a dry run
     remote: RemoteOptions | None = None
+    gateways: tuple[Address, ...] = ()  # where their metrics are
 
 
 class Operator:
@@ -77,6 +78,7 @@ class Operator:
             writer,
             OperatorMetrics(self._metrics, core, informers),
             Syncer(remote, allowed, core, self._metrics) if remote else None,
+            options.gateways,
         )
 
     async def run(self) -> None:

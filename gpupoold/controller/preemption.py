@@ -90,7 +90,7 @@ class PreemptionEngine:
             attributes = {"borrower": name, "reason": drain.reason or ""}
             try:
                 with tracer.start_as_current_span("drain", attributes=attributes):
-                    await self._writer.delete(drain.borrower, force=force, timeout=sender.timeout)
+                    await self._writer.delete(drain, force=force, timeout=sender.timeout)
             finally:
                 twice = round(2 * (time.monotonic() - began))
                 sender.timeout = min(max(_SHORTEST_TIMEOUT, twice), _LONGEST_TIMEOUT)

@@ -7,7 +7,6 @@ from typing import Protocol
 import msgspec
 
 from gpupoold.api import Json
-from gpupoold.api.records import Borrower
 from gpupoold.api.resources.crds import POOL, WORKLOAD
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
@@ -16,6 +15,7 @@ from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.controller.env_sources import check_env_sources
 from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.objects.resources import CustomObject, read_pool
+from gpupoold.policy.state.ledger import Drain
 from gpupoold.policy.state.resources import same_but_for_status
 
 
@@ -25,7 +25,7 @@ class Writer(Protocol):
     async def is_current(self, pool: GPUPool) -> bool: ...
     async def create(self, start: Start, still_right: Callable[[], bool]) -> None: ...
     async def exists(self, borrower: str) -> bool: ...
-    async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> None: ...
+    async def delete(self, drain: Drain, *, force: bool, timeout: float) -> None: ...
     async def status(self, resource: GPUPool | InferenceWorkload, status: Json) -> None: ...
     async def event(self, event: Json) -> None: ...
 
@@ -56,12 +56,12 @@ class ClusterWriter:
     async def exists(self, borrower: str) -> bool:
         return bool(await self._unless_gone("GET", f"{self._pods}/{borrower}"))
 
-    async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> None:
+    async def delete(self, drain: Drain, *, force: bool, timeout: float) -> None:
         """It names the UID, so that it cannot hit another pod that has taken the name."""
-        options: Json = {"preconditions": {"uid": borrower.uid}}
-        if force:
-            options["gracePeriodSeconds"] = 0
-        path = f"{self._pods}/{borrower.name}"
+        options: Json = {"preconditions": {"uid": drain.borrower.uid}}
+        if force or drain.grace:
+            options["gracePeriodSeconds"] = 0 if force else drain.grace
+        path = f"{self._pods}/{drain.borrower.name}"
         await self._unless_gone("DELETE", path, options, timeout)
 
     async def status(self, resource: GPUPool | InferenceWorkload, status: Json) -> None:

@@ -6,12 +6,13 @@ are in the ledger before a call returns, so the next decision sees them whatever
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 import attrs
 
+from gpupoold.api.gateway_report import GatewayReport
 from gpupoold.api.names import DrainReason
 from gpupoold.api.priority_classes import PriorityClass
 from gpupoold.api.records import Borrower, RuntimeClass
@@ -142,10 +143,38 @@ class Core:
     def observe_load(self, loads: Mapping[str, Load], now: float) -> list[Action]:
         """Takes in the load on those engines, by workload."""
         desired = self.leadership.desired
-        workloads = (each.workload for each in desired.wanted.values())
-        if changes := list[Action](desired.autoscaler.observe(workloads, loads, now)):
+        desired.sleep.observe_load(loads, now)
+        # So that one which has slept begins again with one replica.
+        awake = (e.workload for n, e in desired.wanted.items() if not desired.sleep.is_asleep(n))
+        if changes := list[Action](desired.autoscaler.observe(awake, loads, now)):
             self._replan()
         return changes
+
+    def observe_max_model_len(self, lengths: Mapping[str, int]) -> bool:
+        """Takes them by workload, and returns whether a plan is due."""
+        desired = self.leadership.desired
+        if changed := not lengths.items() <= desired.max_model_len.items():
+            self._replan()
+        desired.max_model_len = lengths
+        return changed
+
+    def observe_gateways(self, reports: Sequence[GatewayReport], now: float) -> bool:
+        """Takes an empty report for a gateway that gave none. Returns whether a plan is due."""
+        if changed := self.leadership.desired.sleep.observe(reports, now):
+            self._replan()
+        return changed
+
+    def engines_reported_hung(self, reports: Sequence[GatewayReport]) -> list[Borrower]:
+        """Those that have hung for longest come first."""
+        live = self.ledger.live
+        found = sorted((-age, n) for r in reports for n, age in r.hung.items() if n in live)
+        return [live[name] for name in dict.fromkeys(n for _, n in found) if live[name].ready]
+
+    def observe_hangs(self, tokens: Mapping[str, float | None], now: float) -> list[Action]:
+        """Takes how many tokens each of those engines has counted so far, if it tells."""
+        if drains := self.leadership.hangs.observe(tokens, now):
+            self._replan()
+        return self._drain(drains, now)
 
     # Decisions.
 

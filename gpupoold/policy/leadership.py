@@ -11,6 +11,7 @@ from gpupoold.policy.lending.availability import (
     Secrets,
 )
 from gpupoold.policy.lending.desired import Desired, SyncState
+from gpupoold.policy.lending.hangs import Hangs
 from gpupoold.policy.observed import Observed
 from gpupoold.policy.prefetch.prefetcher import Prefetcher
 from gpupoold.policy.reasons import Cause
@@ -25,6 +26,7 @@ class Leadership:
     drains: Drains
     desired: Desired
     prefetcher: Prefetcher
+    hangs: Hangs
     sync: SyncState | None = None
     secrets: Secrets = attrs.Factory(dict)
     availability: Mapping[str, Availability] = attrs.Factory(dict)
@@ -38,4 +40,5 @@ class Leadership:
     def of(cls, observed: Observed, settings: OperatorSettings) -> "Leadership":
         reclaimer = Reclaimer(observed, settings.reclaim)
         prefetcher = Prefetcher(observed.runtime_classes)
-        return cls(reclaimer, Drains(observed), Desired(observed), prefetcher)
+        hangs = Hangs(observed.ledger, settings.replace_hung_after)
+        return cls(reclaimer, Drains(observed), Desired(observed), prefetcher, hangs)

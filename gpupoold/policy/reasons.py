@@ -87,6 +87,7 @@ class Why(Enum):
     ENGINE_ENDED = "the engine ended", Reason.UNHEALTHY
     NEVER_READY = "not ready in {}", Reason.UNHEALTHY
     NO_LONGER_READY = "no longer ready", Reason.UNHEALTHY
+    HUNG = "its engine passes its health check, but has generated nothing for {}", Reason.UNHEALTHY
     ALTERED = (
         "something, such as a mutating webhook, changed the pod's {}; exempt namespace {} from it",
         Reason.UNHEALTHY,

@@ -1,8 +1,11 @@
 """The `operator` section of the overlay directory."""
 
+from typing import Annotated
+
 import attrs
 
 from gpupoold.api.borrower_settings import BorrowerSettings
+from gpupoold.api.schema.fields import Duration, Field
 from gpupoold.policy.cards import Card
 from gpupoold.policy.reclaim.settings import ReclaimSettings
 from gpupoold.policy.specs.allowlist import RemoteSettings
@@ -16,3 +19,4 @@ class OperatorSettings:
     nodes: NodeSettings = attrs.Factory(NodeSettings)
     reclaim: ReclaimSettings = attrs.Factory(ReclaimSettings)
     remote: RemoteSettings = attrs.Factory(RemoteSettings)
+    replace_hung_after: Annotated[Duration, Field(maximum="24h")] = 60.0  # 0 replaces none

@@ -1,13 +1,27 @@
 """OpenTelemetry metrics, read in Prometheus' format."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+import attrs
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import Counter, Histogram, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
-from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
 Samples = Callable[[], Iterable[tuple[float, Mapping[str, str]]]]
+
+
+@attrs.frozen
+class _Gauge:
+    name: str
+    description: str
+    samples: Samples
+
+    def collect(self) -> Iterable[Metric]:
+        family = Metric(self.name, self.description, "gauge")
+        for value, labels in self.samples():
+            family.add_sample(self.name, dict(labels), value)
+        return [family]
 
 
 class Metrics:
@@ -22,6 +36,7 @@ class Metrics:
         self._meter = MeterProvider(
             [reader], exemplar_filter=AlwaysOffExemplarFilter(), shutdown_on_exit=False
         ).get_meter("gpupoold")
+        self._gauges: dict[str, _Gauge] = {}
 
     def counter(self, name: str, description: str, outcomes: Iterable[str] = ()) -> Counter:
         """Each outcome starts at 0, since Prometheus sees no increase in what appears at 1."""
@@ -41,6 +56,9 @@ class Metrics:
             self._meter.create_observable_counter(name, callbacks, description=description)
         else:
             self._meter.create_observable_gauge(name, callbacks, description=description)
+            self._gauges[name] = _Gauge(name, description, samples)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, only: Collection[str] = ()) -> bytes:
+        """With `only`, just those gauges: a whole page takes too long to be read every second."""
+        chosen = (generate_latest(each) for name, each in self._gauges.items() if name in only)
+        return b"".join(chosen) if only else generate_latest(self._registry)

@@ -20,9 +20,10 @@ def probe_app(
 
         return handle
 
-    async def scrape(_: web.Request) -> web.Response:
+    async def scrape(request: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=metrics.render(), headers=headers)
+        page = metrics.render(request.query.getall("name[]", ()))
+        return web.Response(body=page, headers=headers)
 
     app = web.Application()
     app.router.add_get("/healthz", probe(unhealthy))

@@ -27,7 +27,7 @@ def engine(port, workload="chat", traits=VLLM.traits):
 @pytest.fixture
 async def serve(monkeypatch):
     """Starts an engine that is nothing but a page of metrics."""
-    monkeypatch.setattr("gpupoold.controller.load._TIMEOUT", 60)  # a slow machine is no silence
+    monkeypatch.setattr("gpupoold.controller.pages.TIMEOUT", 60)  # a slow machine is no silence
     async with AsyncExitStack() as servers:
 
         async def start(page, status=200, **options):
@@ -65,7 +65,7 @@ async def test_an_unusable_answer_is_not_taken_for_no_load(serve, page, status):
 
 
 async def test_a_hung_engine_does_not_stop_the_measuring(monkeypatch):
-    monkeypatch.setattr("gpupoold.controller.load._TIMEOUT", 0.1)
+    monkeypatch.setattr("gpupoold.controller.pages.TIMEOUT", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as hung:
         assert await scrape([engine(hung.getsockname()[1])]) == {"chat": [None]}
 

@@ -29,7 +29,7 @@ async def test_a_named_folder_must_hold_every_program(tmp_path, monkeypatch):
 async def test_callers_share_one_fetch_and_an_interrupted_one_does_not_count(monkeypatch):
     fetches = []
 
-    async def fetch(prefix, _):
+    async def fetch(prefix, *_):
         fetches.append(prefix)
         (prefix / "bin").mkdir(parents=True, exist_ok=True)
         await asyncio.sleep(0)

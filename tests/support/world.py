@@ -11,7 +11,7 @@ from gpupoold.api.priority_classes import PRIORITY_CLASSES
 from gpupoold.api.records import Node, Shape, Tenant, Waiting
 from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.workload import InferenceWorkload, WorkloadSpec
-from gpupoold.api.schema.convert import structure
+from gpupoold.api.schema.convert import structure, unstructure
 from gpupoold.policy import actions
 from gpupoold.policy.core import Core
 from gpupoold.policy.drains import DrainRequest
@@ -145,6 +145,12 @@ class World:
             else:
                 self.act(self.core.deleted(name, self.now))
         return sent
+
+    def store_statuses(self):
+        """Shows in the watch what the core last asked to be written."""
+        for name, status in list(self.statuses.items()):
+            self.change(name, status=unstructure(status))
+        return self
 
     def view(self):
         return self.core.view(self.now, MONDAY_NOON + self.now)

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import attrs
 
+from gpupoold.api.resources.serving import Serving
+
 
 @attrs.frozen
 class Condition:
@@ -81,6 +83,9 @@ class PoolStatus:
     set_aside: Annotated[
         tuple[ObjectNote, ...] | None, "The cluster's first 20 objects that are set aside."
     ] = None
+    models: Annotated[
+        tuple[Serving, ...] | None, "Under a control plane: its workloads, for the gateways."
+    ] = None
     conditions: Annotated[
         tuple[Condition, ...], "Lending names what keeps the next GPU from being lent."
     ] = ()
@@ -108,6 +113,7 @@ class WorkloadStatus:
     stable_spec: Annotated[
         Mapping[str, Any] | None, "The last spec rolled out whole, which held replicas start from."
     ] = None
+    serving: Annotated[Serving | None, "What the gateways tell its clients."] = None
     conditions: Annotated[
         tuple[Condition, ...], "Ready names the cause when no replica serves."
     ] = ()

@@ -134,7 +134,12 @@ class Autoscaling:
         "With recommend, the count is only shown in status. Default: auto.",
     ] = None
     min_replicas: Annotated[
-        _Replicas | None, "The fewest replicas to scale down to. Default: 1.", Field(minimum=1)
+        _Replicas | None, "The fewest to scale down to. At 0, a request wakes it. Default: 1."
+    ] = None
+    sleep_after: Annotated[
+        Duration | None,
+        "With minReplicas: 0, how long the last replica stays without a request. Default: 5m.",
+        Field(minimum="5s", maximum="168h"),
     ] = None
     target_requests: Annotated[
         int | None,

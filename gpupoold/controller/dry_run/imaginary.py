@@ -144,11 +144,11 @@ class DryRunWriter:
     async def exists(self, borrower: str) -> bool:
         return False
 
-    async def delete(self, borrower: Borrower, *, force: bool, timeout: float) -> None:
-        if not force and (drain := self._core.ledger.drains.get(borrower.name)):
+    async def delete(self, drain: Drain, *, force: bool, timeout: float) -> None:
+        if not force:
             self._core.tally.drained(drain)
-        if borrower.uid == IMAGINARY:
-            self._observe(borrower, None)
+        if drain.borrower.uid == IMAGINARY:
+            self._observe(drain.borrower, None)
 
     async def status(self, resource: GPUPool | InferenceWorkload, status: Json) -> None:
         kind = type(resource).__name__

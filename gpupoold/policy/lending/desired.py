@@ -10,6 +10,7 @@ from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload,
 from gpupoold.api.schema.convert import Invalid, Problem, structure
 from gpupoold.api.start import Workload
 from gpupoold.policy.lending.autoscale import Autoscaler
+from gpupoold.policy.lending.sleep import Sleep
 from gpupoold.policy.observed import Observed
 from gpupoold.policy.specs.allowlist import Assignment, forbidden_name
 from gpupoold.policy.specs.workloads import resolve, resolve_share
@@ -44,6 +45,8 @@ class Desired:
         self.known = True  # if not, every borrower stays
         self.stable: dict[str, Workload] = {}  # each one's last revision that was rolled out whole
         self.autoscaler = Autoscaler(observed.ledger)
+        self.sleep = Sleep(observed)
+        self.max_model_len: Mapping[str, int] = {}  # of those with an engine that has said
         self._observed = observed
         self._resolved: dict[str, Workload] = {}
         self._source: object = None
@@ -53,16 +56,18 @@ class Desired:
         if source != self._source:
             self._source = source
             self._resolve(sync)
+            self.sleep.track(self._resolved.values(), now)
         self.wanted = {}
         totals = sync.assignment.totals if sync and sync.assignment else {}
         for name, workload in self._resolved.items():
             stable = self.stable.get(name, workload)
             rolling = stable.revision != workload.revision
+            asleep = self.sleep.is_asleep(name)
             self.wanted[name] = Wanted(
                 workload,
-                self.autoscaler.replicas(workload, now),
+                0 if asleep else self.autoscaler.replicas(workload, now),
                 attrs.evolve(stable, pool=workload.pool) if rolling else None,
-                self.autoscaler.recommended(workload),
+                0 if asleep else self.autoscaler.recommended(workload),
                 totals.get(name, 0),
             )
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from gpupoold.api.names import Connection
 from gpupoold.api.resources.pool import GPUPool
+from gpupoold.api.resources.serving import Serving
 from gpupoold.api.resources.status import Condition, NodeNote, ObjectNote, PoolStatus, TenantNote
 from gpupoold.policy.actions import Progress
 from gpupoold.policy.lending.availability import paused
@@ -16,6 +17,7 @@ from gpupoold.policy.report.gpus import held, nodes_with_pending, pool_gpus
 from gpupoold.policy.report.overlap import lost_nodes
 from gpupoold.policy.report.preemption_safe import preemption_safe
 from gpupoold.policy.report.progress import EXPECTED, stalled_among
+from gpupoold.policy.report.serving import models_of
 from gpupoold.policy.report.tenants import PUT_OFF, describe_wait
 from gpupoold.policy.report.warm import prefetch_condition, warm_nodes
 from gpupoold.policy.state.errors import ReplicaError
@@ -25,7 +27,9 @@ from gpupoold.settings.units import format_time
 _NODES, _TENANTS, _OBJECTS = 50, 20, 20  # the most that a status lists
 
 
-def pool_statuses(snapshot: Snapshot, progress: Mapping[str, Progress]) -> dict[str, PoolStatus]:
+def pool_statuses(
+    snapshot: Snapshot, progress: Mapping[str, Progress], serving: Mapping[str, Serving]
+) -> dict[str, PoolStatus]:
     """By UID."""
     namespace = snapshot.resources.namespace
     borrowers = Counter(each.pool_uid for each in snapshot.ledger.live.values() if each.uid)
@@ -37,7 +41,13 @@ def pool_statuses(snapshot: Snapshot, progress: Mapping[str, Progress]) -> dict[
         if isinstance(each, GPUPool) and each.namespace != namespace
     } | {
         pool.record.uid: _status(
-            snapshot, pool, pool_gpus(pool, pending), borrowers[pool.record.uid], waiting, progress
+            snapshot,
+            pool,
+            pool_gpus(pool, pending),
+            borrowers[pool.record.uid],
+            waiting,
+            progress,
+            serving,
         )
         for pool in snapshot.pools.values()
     }
@@ -50,6 +60,7 @@ def _status(
     borrowers: int,
     waiting: list[WaitingTenant],
     progress: Mapping[str, Progress],
+    serving: Mapping[str, Serving],
 ) -> PoolStatus:
     gpus, availability, sync = pool.gpus, snapshot.availability[pool.name], snapshot.sync
     if pool.record.problem:
@@ -87,6 +98,7 @@ def _status(
         tenants=tuple(TenantNote(each.demand.name, describe_wait(each)) for each in first),
         warm=warm_nodes(snapshot, pool),
         set_aside=tuple(ObjectNote(each.name, str(each.cause)) for each in set_aside) or None,
+        models=models_of(snapshot, pool, serving),
         conditions=(
             _ready(snapshot, pool),
             _lending(snapshot, pool, states, progress),

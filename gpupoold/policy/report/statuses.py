@@ -4,6 +4,7 @@ from gpupoold.policy.actions import SetStatus
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.report.pool_status import pool_statuses
 from gpupoold.policy.report.progress import progress_of_workloads
+from gpupoold.policy.report.serving import servings
 from gpupoold.policy.report.workload_status import workload_statuses
 
 
@@ -11,5 +12,6 @@ def report(snapshot: Snapshot) -> SetStatus:
     if snapshot.sync and not snapshot.sync.tried:  # a restart is no failed sync, so status stands
         return SetStatus({})
     progress = progress_of_workloads(snapshot)
-    statuses = pool_statuses(snapshot, progress) | workload_statuses(snapshot, progress)
-    return SetStatus(statuses, progress)
+    serving = servings(snapshot, progress)
+    pools = pool_statuses(snapshot, progress, serving)
+    return SetStatus(pools | workload_statuses(snapshot, progress, serving), progress)

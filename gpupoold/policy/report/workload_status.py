@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from gpupoold.api import names
+from gpupoold.api.resources.serving import Serving
 from gpupoold.api.resources.status import Condition, WorkloadStatus
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import unstructure
@@ -16,10 +17,18 @@ from gpupoold.settings.units import format_duration, format_time
 
 NOT_PLACED_YET = "no replica is placed yet"
 _REMOTE = condition("Ready", False, "NotServed", "a remote control plane sets the workloads")
+_ASLEEP = condition("Ready", True, "Asleep", "a request for the model starts a replica")
+_UNWATCHED = condition(
+    "CanSleep",
+    False,
+    "GatewayUnread",
+    "the operator cannot tell from every gateway whether the model is asked for;"
+    " see its --gateway-metrics and its log",
+)
 
 
 def workload_statuses(
-    snapshot: Snapshot, progress: Mapping[str, Progress]
+    snapshot: Snapshot, progress: Mapping[str, Progress], serving: Mapping[str, Serving]
 ) -> dict[str, WorkloadStatus]:
     """By UID."""
     resources, statuses = snapshot.resources, {}
@@ -29,7 +38,7 @@ def workload_statuses(
             why = wrong_namespace(resources.namespace) if foreign else _REMOTE
             statuses[uid] = WorkloadStatus(each.generation, _selector(each), conditions=(why,))
     for name, each in resources.served(InferenceWorkload).items() if not snapshot.sync else ():
-        statuses[each.uid] = _status(snapshot, each, progress[name])
+        statuses[each.uid] = _status(snapshot, each, progress[name], serving[name])
     return statuses
 
 
@@ -37,12 +46,19 @@ def _selector(workload: InferenceWorkload) -> str:
     return f"{names.MANAGED_BY}={names.MANAGER},{names.WORKLOAD_LABEL}={workload.name}"
 
 
-def _status(snapshot: Snapshot, resource: InferenceWorkload, progress: Progress) -> WorkloadStatus:
+def _status(
+    snapshot: Snapshot, resource: InferenceWorkload, progress: Progress, serving: Serving
+) -> WorkloadStatus:
     name, desired = resource.name, snapshot.desired
     wanted, stable = desired.wanted.get(name), desired.stable.get(name)
     unplaced, error = snapshot.unplaced.get(name), snapshot.health.errors.get(name)
     if wanted:
-        conditions = [_ready(progress, unplaced), _updated(snapshot, wanted.workload, progress)]
+        ready = (
+            _ASLEEP if serving.asleep and wanted.workload.replicas else _ready(progress, unplaced)
+        )
+        conditions = [ready, _updated(snapshot, wanted.workload, progress)]
+        if desired.sleep.is_watched(name) is False:
+            conditions.append(_UNWATCHED)
     else:
         conditions = [condition("Ready", False, "Invalid", desired.broken[name])]
     if failure := progress.failure:
@@ -64,6 +80,7 @@ def _status(snapshot: Snapshot, resource: InferenceWorkload, progress: Progress)
         last_error=str(error.cause) if error else None,
         last_error_time=format_time(error.time) if error and error.time else None,
         stable_spec=unstructure(stable.spec) if stable else None,
+        serving=serving,
         conditions=tuple(conditions),
     )
 

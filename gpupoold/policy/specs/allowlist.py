@@ -81,9 +81,6 @@ class Allowlist:
     def _admit(self, entry: Entry) -> WorkloadSpec | str:
         if not NAME.fullmatch(entry["name"]):
             return f"name: {NAME_RULE}"
-        match entry:  # an older hub lowers the floor to the share, even when that is none
-            case {"replicas": 0, "autoscaling": {"minReplicas": 0, **rest}}:
-                entry = {**entry, "autoscaling": rest}
         try:
             spec = structure(entry, WorkloadSpec, ignore_unknown=True)
         except Invalid as error:

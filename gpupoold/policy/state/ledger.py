@@ -19,7 +19,7 @@ from gpupoold.api.records import (
     Tenant,
 )
 from gpupoold.api.records.demand import PodSet
-from gpupoold.policy.reasons import Cause
+from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.storage import Storage
 
 # A terminating tenant's room counts as being released for this long. After that (a long grace
@@ -44,6 +44,11 @@ class Drain:
     @property
     def reason(self) -> DrainReason | None:
         return self.cause.why.drain if self.cause else None
+
+    @property
+    def grace(self) -> int | None:
+        """In place of the pod's own. A hung engine's hook would wait for it to the end."""
+        return 1 if self.cause and self.cause.why is Why.HUNG and self.borrower.grace else None
 
 
 @attrs.frozen

@@ -61,7 +61,7 @@ class World:
         if self._task:
             self._task.cancel()
             view = self.core.view(now(), self.wall())
-            status = unstructure(pool_statuses(view, progress_of_workloads(view))["pool"])
+            status = unstructure(pool_statuses(view, progress_of_workloads(view), {})["pool"])
         self.core, self.metrics = Core("ours", OperatorSettings()), Metrics()
         self.core.observe(None, GPUPool("pool", "ours", "pool", status=status), now())
         options = RemoteOptions(self, "here", ("acme/*",))
