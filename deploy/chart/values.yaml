@@ -68,6 +68,11 @@ gateway:
   # A Secret whose key `keys` has lines of KEY or NAME:KEY. Nobody gets in until it exists.
   keysSecret: gpupoold-gateway-keys
   allowAnonymous: false
+  # A Valkey or Redis, through which the replicas share the limits of settings.gateway.teams.
+  redis:
+    url: ""  # such as redis://valkey:6379
+    secret: ""  # instead, for a URL with a password: a Secret with the key `url`
+    port: 6379  # of that Secret's URL, for networkPolicy.defaultDeny
   service: {type: ClusterIP, port: 80, annotations: {}}
   ingress:
     enabled: false

@@ -13,7 +13,7 @@ from gpupoold.gateway.cors import cors_headers, is_preflight
 from gpupoold.gateway.errors import RequestError
 from gpupoold.gateway.ids import new_call
 from gpupoold.gateway.metrics import GatewayMetrics
-from gpupoold.gateway.protocols.routes import PROTOCOLS
+from gpupoold.gateway.protocols.routes import PROTOCOLS, error_body
 
 log = structlog.get_logger(__name__)
 
@@ -57,7 +57,7 @@ def around_requests(cors_origins: Collection[str], metrics: GatewayMetrics) -> M
 
 
 def _error_reply(request: web.Request, error: RequestError) -> web.Response:
-    body = msgspec.json.encode(PROTOCOLS[0].error_body(error))
+    body = msgspec.json.encode(error_body(request.path, request.headers, error))
     response = web.Response(status=error.status, body=body, content_type="application/json")
     if error.retry_after:
         response.headers["Retry-After"] = str(error.retry_after)

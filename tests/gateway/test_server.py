@@ -11,6 +11,7 @@ import openai
 import pytest
 from aiohttp import web
 
+from gpupoold.gateway.protocols.routes import PROTOCOLS
 from gpupoold.gateway.proxy.attempt import FALLBACK_HEADER
 from tests.gateway.rig import CHAT, MODEL, TOOLS, Rig, uncut
 from tests.support import eventually
@@ -146,10 +147,7 @@ async def test_bad_requests_are_refused_in_openais_format(start):
         (400, "invalid_request"),
     ]
     assert all(set(body["error"]) == {"message", "type", "param", "code"} for _, body in replies)
-    assert replies[-2][1]["error"]["message"] == (
-        "The routes are POST /v1/chat/completions, POST /v1/completions, POST /v1/embeddings, "
-        "GET /v1/models."
-    )
+    assert all(f"POST {each.path}, " in replies[-2][1]["error"]["message"] for each in PROTOCOLS)
     assert replies[-1][1]["error"]["message"].startswith("max_tokens must be from 1 to")
 
 

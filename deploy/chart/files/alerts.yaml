@@ -112,3 +112,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The hub has refused its changed settings and still serves the earlier ones.
+      - alert: GpupooldGatewaySettingsInvalid
+        expr: min without (instance, pod) (gpupoold_gateway_config_valid) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The gateway has refused its changed settings, and could not start again with them.
+      - alert: GpupooldLimitsNotShared
+        expr: min without (instance, pod) (gpupoold_gateway_redis_up) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A gateway cannot use Valkey or Redis, so it gives each team the whole of its limits.

@@ -1,7 +1,7 @@
 {{/*
 One component's Deployment. Takes a dict of root, component and `own`, which is YAML with what
-only that component has: args, and optionally port, lifecycle, volumes, volumeMounts and
-secretSettings.
+only that component has: args, and optionally port, env, lifecycle, volumes, volumeMounts
+and secretSettings.
 */}}
 {{- define "gpupoold.deployment" -}}
 {{- $values := .root.Values -}}
@@ -12,6 +12,10 @@ secretSettings.
 {{- $image := $values.image -}}
 {{- $podLabels := include "gpupoold.textMap" (list $chosen.podLabels (print .component ".podLabels")) -}}
 {{- $env := include "gpupoold.textValues" (list $chosen.extraEnv (print .component ".extraEnv")) | fromYamlArray -}}
+{{- $env = concat ($own.env | default list) $env -}}
+{{- $restartsOn := get (include "gpupoold.settings" .root | fromYaml) .component -}}
+{{- /* The gateway follows its teams as it runs. */ -}}
+{{- if and $restartsOn (eq .component "gateway") }}{{ $restartsOn = omit $restartsOn "teams" }}{{ end -}}
 {{- /* The hub calls nobody. */ -}}
 {{- $calls := ne .component "hub" -}}
 {{- $caBundle := and $calls ($values.caBundle).configMap -}}
@@ -44,7 +48,7 @@ spec:
     metadata:
       labels: {{- include "gpupoold.labels" (append $this $podLabels) | nindent 8 }}
       annotations:
-        checksum/settings: {{ get (include "gpupoold.settings" .root | fromYaml) .component | toJson | sha256sum }}
+        checksum/settings: {{ $restartsOn | default "" | toJson | sha256sum }}
         {{- if $chosen.podAnnotations }}
         {{- include "gpupoold.textMap" (list $chosen.podAnnotations (print .component ".podAnnotations")) | nindent 8 }}
         {{- end }}

@@ -18,6 +18,11 @@ of the proxy and of the URLs in VALUES. Takes (list $ NAME VALUES).
 {{- $port := regexFind ":[0-9]+$" . | trimPrefix ":" | default (hasPrefix "https" . | ternary "443" "80") -}}
 {{- $ports = append $ports (dict "protocol" "TCP" "port" (atoi $port)) -}}
 {{- end -}}
+{{- $redis := $values.gateway.redis | default dict -}}
+{{- if and (eq $name "gateway") (or $redis.url $redis.secret) -}}
+{{- $port := regexFind ":[0-9]+(/|$)" ($redis.url | default "") | trimAll ":/" | default (empty $redis.url | ternary $redis.port nil) | default 6379 -}}
+{{- $ports = append $ports (dict "protocol" "TCP" "port" (int $port)) -}}
+{{- end -}}
 {{ list (dict "ports" (uniq $ports)) | toYaml }}
 {{- end -}}
 {{- end }}
@@ -47,6 +52,11 @@ spec:
       from: {{- toYaml . | nindent 8 }}
     {{- end }}
     {{- if eq $component "gateway" }}
+    {{- if $.Values.operator.enabled }}
+    - ports: [{protocol: TCP, port: metrics}]
+      from:
+        - podSelector: {{- include "gpupoold.podsOf" (list $ "operator") | nindent 12 }}
+    {{- end }}
     - ports: [{protocol: TCP, port: http}]
       {{- with $policy.clients }}
       from: {{- toYaml . | nindent 8 }}
@@ -66,12 +76,17 @@ spec:
       to:
         - podSelector:
             matchLabels: {app.kubernetes.io/managed-by: gpupoold}
+    {{- if and (eq $component "operator") $.Values.gateway.enabled }}
+    - ports: [{protocol: TCP, port: metrics}]
+      to:
+        - podSelector: {{- include "gpupoold.podsOf" (list $ "gateway") | nindent 12 }}
+    {{- end }}
     {{- if and (eq $component "operator") $.Values.hub.enabled }}
     - ports: [{protocol: TCP, port: sync}]
       to:
         - podSelector: {{- include "gpupoold.podsOf" (list $ "hub") | nindent 12 }}
     {{- end }}
-    {{- $named := list ($chosen.controlPlane).url $chosen.extraEnv (get ($.Values.settings | default dict) $component) }}
+    {{- $named := list ($chosen.controlPlane).url $chosen.extraEnv (omit (get ($.Values.settings | default dict) $component | default dict) "corsOrigins" "teams") }}
     {{- with include "gpupoold.outside" (list $ $component $named) | fromYamlArray | concat $dns $apiServer }}
     {{- toYaml . | nindent 4 }}
     {{- end }}

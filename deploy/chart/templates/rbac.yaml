@@ -69,6 +69,7 @@ metadata: {{- include "gpupoold.metadata" $gateway | nindent 2 }}
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [gpupoold.dev], resources: [inferenceworkloads], verbs: [list, watch]}
+  - {apiGroups: [gpu.getlilac.com], resources: [gpupools], verbs: [list, watch]}
 ---
 {{ include "gpupoold.binding" (append $gateway "Role") }}
 {{- end }}

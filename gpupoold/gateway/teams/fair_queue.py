@@ -36,12 +36,12 @@ class FairQueue:
         return bool(self._open)
 
     def join(self, team: str, weight: int, now: float) -> Place:
-        """The busiest team joins at the back, and one with nothing open at the front.
+        """The busiest team joins at the back, and one with nothing open near the front.
 
         A team with half as many requests open waits half as long, so both get as many served.
         """
-        own, most = self._open[team], max(self._open.values(), default=1)
-        skipped = self._longest_wait(now) * (1 - own / most)
+        own, most = self._open[team], max(self._open.values(), default=0)
+        skipped = self._longest_wait(now) * (1 - (own + 1) / (most + 1))
         # This spreads out a burst, and tells a flood apart to gateways that see none of it.
         delay = math.sqrt(own)
         priority = min(_LAST, max(1, int(now - skipped + delay) - _EPOCH))

@@ -127,6 +127,25 @@ async def test_only_the_issuers_current_tokens_for_us_are_accepted(start, issuer
     )
 
 
+@pytest.mark.parametrize(
+    ("claim", "claims", "in_team"),
+    [
+        ("groups", {"groups": ["staff", None, "research"]}, True),
+        ("realm.roles", {"realm": {"roles": "research"}}, True),
+        ("https://a.invalid/team", {"https://a.invalid/team": "research"}, True),
+        ("groups", {"groups": {"research": True}, "sub": "research"}, False),
+        (None, {"groups": "research", "sub": "research"}, False),
+    ],
+)
+async def test_a_token_is_in_the_team_that_the_chosen_claim_names(
+    start, issuer, claim, claims, in_team
+):
+    teams = {"research": {}, "default": {"models": []}}
+    rig = await start(oidc={**issuer.settings, "teamClaim": claim}, teams=teams, models={"m": {}})
+    models = await (await rig.client_with(issuer.token(**claims))).models.list()
+    assert bool(models.data) == in_team
+
+
 async def test_a_new_signing_key_is_fetched_once_and_outlasts_an_outage(start, issuer, monkeypatch):
     monkeypatch.setattr("gpupoold.gateway.auth.oidc._COOLDOWN", 600)
     rig = await start(oidc=issuer.settings)
