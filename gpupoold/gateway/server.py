@@ -91,24 +91,27 @@ class Server:
 
     async def _models(self, http: web.Request) -> web.Response:
         _, member = await self._identify(http)
-        models = list(filter(member.may_use, self._catalog.models()))
-        listed = await self._catalog.describe(models, self._context.session)
+        listed = self._catalog.describe(list(filter(member.may_use, self._catalog.models())))
         return web.json_response({"object": "list", "data": listed})
 
     async def _model(self, http: web.Request) -> web.Response:
         _, member = await self._identify(http)
-        self._check_model(model := http.match_info["model"], member, http[CALL], may_turn_up=False)
-        [card] = await self._catalog.describe([model], self._context.session)
+        self._check_model(model := http.match_info["model"], member, http[CALL], waits=False)
+        [card] = self._catalog.describe([model])
         return web.json_response(card)
 
-    def _check_model(self, model: str, member: Member, call: Call, may_turn_up: bool) -> None:
+    def _check_model(self, model: str, member: Member, call: Call, waits: bool) -> None:
         """Another team's model gets the very answer of one that does not exist."""
         if known := self._catalog.knows(model):
             call.model = model
-        if not (member.may_use(model) and (known or may_turn_up)):
+        if not (member.may_use(model) and (known or (waits and self._may_turn_up()))):
             call.refusal = "model_not_allowed" if known else ""
             message = "That model does not exist. /v1/models lists those that do."
             raise RequestError(404, "model_not_found", message, "model")
+
+    def _may_turn_up(self) -> bool:
+        """Whether there may be models that we have not heard of yet."""
+        return not (self._synced() and (self._catalog.informed or self._catalog.models()))
 
     async def _serve(self, protocol: ApiProtocol, http: web.Request) -> web.StreamResponse:
         call, metrics = http[CALL], self._metrics
@@ -121,10 +124,7 @@ class Server:
             ):
                 request = await self._parse(protocol, http, await self._read(http, memory))
                 memory.resize(request.body.size)  # encoding it again can make it longer
-                settled = self._catalog.knows(request.model) or (
-                    self._synced() and self._catalog.models()
-                )
-                self._check_model(request.model, member, call, may_turn_up=not settled)
+                self._check_model(request.model, member, call, waits=True)
                 async with self._teams.admitted(member, request, call) as place:
                     exchange = Exchange(self._context, request, http, memory, call)
                     if place:

@@ -103,6 +103,7 @@ ALWAYS = {
     *(f"{who} borrower 8000" for who in ("operator", "gateway", "prometheus")),
     *(f"prometheus {whom} 8080" for whom in ("operator", "gateway", "hub")),
     "operator hub 8443",
+    "operator gateway 8080",
     "ingress gateway 8000",
 }
 BY_DEFAULT = {
@@ -129,6 +130,21 @@ def test_default_deny_allows_what_is_needed_and_no_more(allowed):
 def test_without_it_only_calls_to_borrowers_are_limited(allowed):
     blocked = EVERY_FLOW - allowed({}, EVERY_FLOW, others=())
     assert blocked == {flow for flow in NEVER if " borrower " in flow}
+
+
+@pytest.mark.parametrize(
+    ("redis", "port"),
+    [
+        ({"url": "redis://valkey"}, 6379),
+        ({"url": "rediss://valkey:6380/2"}, 6380),
+        ({"secret": "valkey", "port": 6381}, 6381),
+        ({}, None),
+    ],
+)
+def test_only_the_gateway_may_reach_the_port_of_its_redis(allowed, redis, port):
+    values = {"networkPolicy": {"defaultDeny": True}, "gateway": {"redis": redis}}
+    flows = {f"{who} outside {n}" for who in ("gateway", "borrower") for n in (6379, 6380, 6381)}
+    assert allowed(values, flows) == ({f"gateway outside {port}"} if port else set())
 
 
 def test_the_ports_of_the_urls_in_the_values_are_opened_for_whoever_calls_them(allowed):

@@ -66,6 +66,7 @@ async def test_every_metric_and_label_that_we_use_exists(cluster, tmp_path):
 async def check_that_all_we_ask_has_data(query):
     used = " ".join([*shown_queries(), *(rule["expr"] for rule in rules()), METRICS.read_text()])
     selectors = set(re.findall(r"gpupoold_\w+(?:\{[^}]*\})?", used))
+    selectors.discard("gpupoold_gateway_replica_hung_seconds")  # only while an engine hangs
     selectors.add('gpupoold_drains_total{reason="TenantReclaim"} > 0')
 
     # A histogram has no series under its own name.
@@ -100,7 +101,12 @@ async def start_everything(cluster, folder):
         "--sync-interval=2s",
         overlay={"operator": {"remote": {"allowFields": ["servedNames"]}}},
     )
-    return [hub, operator, await cluster.gateway()]
+    nowhere = f"--redis-url=redis://127.0.0.1:{cluster.plane.processes.reserve_port('127.0.0.1')}"
+    return [
+        hub,
+        operator,
+        await cluster.gateway(nowhere, overlay={"gateway": {"teams": {"a": {}}}}),
+    ]
 
 
 async def ask_for_a_stream(gateway):

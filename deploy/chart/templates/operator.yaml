@@ -1,9 +1,12 @@
 {{- define "gpupoold.operator" }}
+{{- with .Values.operator }}
 args:
   - run
   - --lease-duration={{ .leaseDuration }}
   {{- if .dryRun }}
   - --dry-run
+  {{- else if $.Values.gateway.enabled }}
+  - --gateway-metrics=gpupoold-gateway-metrics.{{ $.Release.Namespace }}.svc:8080
   {{- end }}
 {{- with .controlPlane }}
 {{- if .url }}
@@ -31,10 +34,11 @@ volumeMounts:
 {{- end }}
 {{- end }}
 {{- end }}
+{{- end }}
 
 {{- if .Values.operator.enabled }}
 {{- if and .Values.operator.dryRun .Values.operator.controlPlane.url }}
 {{- fail "operator.dryRun cannot be combined with operator.controlPlane.url" }}
 {{- end }}
-{{ include "gpupoold.deployment" (dict "root" $ "component" "operator" "own" (include "gpupoold.operator" .Values.operator)) }}
+{{ include "gpupoold.deployment" (dict "root" $ "component" "operator" "own" (include "gpupoold.operator" $)) }}
 {{- end }}

@@ -7,8 +7,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import aiohttp
-
 from gpupoold.api import Json
 from gpupoold.api.gateway_report import HUNG_SECONDS, IDLE_SECONDS, LONGEST_IDLE
 from gpupoold.api.resources.serving import Serving
@@ -64,7 +62,7 @@ class Catalog:
         named = {*self._served, *self._listed, *self._declared, *self._last_seen}
         return sorted(filter(self.knows, named))
 
-    async def describe(self, models: list[str], session: aiohttp.ClientSession) -> list[Json]:
+    def describe(self, models: list[str]) -> list[Json]:
         """As in /v1/models. Nothing in it is this gateway's own, so all gateways agree."""
         created, lengths = dict[str, int](), dict[str, int]()
         for status in self._statuses.values():
