@@ -36,9 +36,11 @@ class Sleep:
         self._workloads = {each.name: each for each in workloads if _may_sleep(each)}
         before, self._states = self._states, {}
         stored = self._observed.resources.servings() if self._workloads else {}
+        running = {each.workload for each in self._observed.ledger.live.values()}
         for name, workload in self._workloads.items():
             state, told = before.get(name), stored.get(name)
-            if not state and told and told.asleep:  # as an earlier leader left it
+            # An earlier leader may have woken it, and ended before it could say so.
+            if not state and told and told.asleep and name not in running:
                 state = _State(told.revision or "", True, -math.inf, now)
             if not state or state.revision != workload.revision:
                 state = _State(workload.revision, False, now, now)

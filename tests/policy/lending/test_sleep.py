@@ -87,6 +87,15 @@ def test_a_new_leader_lets_it_sleep_unless_it_was_asked_for_meanwhile(idle, repl
     assert (world.settle().lent(), read(world, 1001, idle)) == (0, replicas)
 
 
+def test_a_new_leader_keeps_a_start_that_the_status_does_not_show_yet():
+    world = asleep().store_statuses()
+    assert read(world, 1001, 0) == 1
+    world.update(*world.ledger.live, bound=True)
+    world.core.stand_by()
+    world.act(world.core.take_over(world.now))
+    assert (world.think(), world.lent()) == ([], 1)
+
+
 def test_a_changed_spec_runs_once_and_a_change_of_scale_does_not():
     world = asleep().store_statuses()
     assert world.workload("chat", 6, **SLEEPS).settle().lent() == 0
