@@ -23,7 +23,9 @@ REPLICAS = 8
 _LOOPBACK = "127.0.0.1"
 # Every limit is counted, and none is reached.
 _TEAMS = """
-gateway: {}
+gateway:
+  teams:
+    benchmark: {requestsPerMinute: 1000000, tokensPerMinute: 1000000000, maxRequests: 10000}
 """
 
 
