@@ -1,9 +1,22 @@
 """Structured logs: one JSON object a line on standard error, libraries' lines included."""
 
 import logging
+import sys
 import traceback
+from contextlib import suppress
 
 import structlog
+
+
+class _StandardError:
+    """Takes our own lines. Through `logging`, the gateway's line for a request costs much more."""
+
+    def info(self, line: str) -> None:
+        with suppress(OSError, ValueError):  # a log that cannot be written must not fail the work
+            sys.stderr.write(f"{line}\n")
+            sys.stderr.flush()
+
+    debug = warning = error = critical = info
 
 
 def configure_logs(level: str) -> None:
@@ -11,9 +24,13 @@ def configure_logs(level: str) -> None:
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper(fmt="iso", key="time"),
     ]
+    render: list[structlog.typing.Processor] = [
+        structlog.processors.format_exc_info,
+        structlog.processors.JSONRenderer(),
+    ]
     structlog.configure(
-        processors=[*stamps, structlog.stdlib.ProcessorFormatter.wrap_for_formatter],
-        logger_factory=structlog.stdlib.LoggerFactory(),
+        processors=[*stamps, *render],
+        logger_factory=lambda *_: _StandardError(),
         wrapper_class=structlog.make_filtering_bound_logger(level),
     )
     handler = logging.StreamHandler()
@@ -21,16 +38,11 @@ def configure_logs(level: str) -> None:
     handler.setFormatter(
         structlog.stdlib.ProcessorFormatter(
             foreign_pre_chain=[*stamps, _without_quotes],
-            processors=[
-                structlog.stdlib.ProcessorFormatter.remove_processors_meta,
-                structlog.processors.format_exc_info,
-                structlog.processors.JSONRenderer(),
-            ],
+            processors=[structlog.stdlib.ProcessorFormatter.remove_processors_meta, *render],
         )
     )
     # Libraries stay at warning whatever the level: their debug lines can hold request bodies.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("gpupoold").setLevel(level.upper())
 
 
 def _without_arguments(record: logging.LogRecord) -> bool:

@@ -41,3 +41,17 @@ def test_a_librarys_message_quotes_no_text_such_as_a_header_that_it_cannot_read(
     }
     log = subprocess.run([sys.executable, "-c", program], capture_output=True, env=env).stderr
     assert b"Header format invalid" in log and b"a-token" not in log
+
+
+def test_our_own_lines_are_json_with_their_exception_and_a_full_disk_fails_no_work():
+    program = (
+        "import os, structlog; from gpupoold.telemetry import logs; logs.configure_logs('info')\n"
+        "log = structlog.get_logger(); log.debug('unwanted')\n"
+        "try: 1 / 0\n"
+        "except Exception: log.exception('failed', count=1)\n"
+        "os.dup2(os.open('/dev/full', os.O_WRONLY), 2); log.warning('lost'); print('went on')"
+    )
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True)
+    line = json.loads(result.stderr)
+    assert (line["event"], line["level"], line["count"]) == ("failed", "error", 1)
+    assert "ZeroDivisionError" in line["exception"] and result.stdout == b"went on\n"

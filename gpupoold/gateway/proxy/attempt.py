@@ -22,7 +22,7 @@ from gpupoold.gateway.pacer import READ, Pacer, cost_of_copying
 from gpupoold.gateway.protocols.base import cost_of_parsing
 from gpupoold.gateway.protocols.encoded import Pieces
 from gpupoold.gateway.protocols.sse import EventParser
-from gpupoold.gateway.routing.upstream import Upstream
+from gpupoold.gateway.routing.upstream import Upstream, load_of
 from gpupoold.net.aiohttp_internals import EventSink, intercept_events
 from gpupoold.net.body import BodyTooLarge, read_capped
 from gpupoold.net.client import FAILURES, cause_of
@@ -38,7 +38,6 @@ SMALL = 16 << 10  # bytes of a stream that are read at once, and of an event tha
 _COST_OF_A_LINE = 4
 _FEW_TOKENS = 2 << 10  # bytes
 _SOCKET_READ = 256 << 10  # the most that one read or write of a socket moves
-_BYTES_PER_LOAD = 16 << 10  # a prompt of this size weighs as much as one more request
 
 
 class Move(Exception):
@@ -59,7 +58,7 @@ class Attempt:
         self._parser = EventParser()
         self._unparsed = b""
         self._read = 0  # bytes
-        self._load = 1 + size // _BYTES_PER_LOAD
+        self._load = load_of(size)
         self._response: aiohttp.ClientResponse | None = None
         self._sending: asyncio.Task[None] | None = None
         self._timeout: asyncio.Timeout | None = None
@@ -171,7 +170,7 @@ class Attempt:
     async def read_reply(self) -> bool:
         """Adds to `reply`, and returns whether there may be more."""
         size = self.reply.write(await self.read(_SOCKET_READ))
-        self.idle = 0
+        self.idle, self.upstream.heard = 0, True
         await self._pacer.admit(READ if self._read_ahead else cost_of_copying(size))
         return bool(size)
 
