@@ -10,9 +10,15 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 import attrs
-from aiohttp import ClientResponse
+from aiohttp import ClientResponse, web
 
 _CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,5})\r\ndata: ")
+
+
+class CoalescedResponse(web.StreamResponse):
+    """Sends its headers along with its first bytes, which saves both ends a system call."""
+
+    _send_headers_immediately = False
 
 
 def write_chunk(transport: asyncio.Transport, data: bytes) -> None:

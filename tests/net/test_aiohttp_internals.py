@@ -6,10 +6,12 @@ from pathlib import Path
 
 import aiohttp
 from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupoold.net.aiohttp_internals import (
+    CoalescedResponse,
     EventInterceptor,
     EventSink,
     intercept_events,
@@ -60,6 +62,22 @@ async def test_chunks_can_bypass_aiohttps_writer_and_its_reader_on_a_connection_
                     steps.put_nowait(None)
                     assert await response.read() == b"data: last\n\n"
     assert peers[0] == peers[1]
+
+
+async def test_headers_wait_for_the_first_write_and_go_out_even_with_an_empty_one():
+    unsent = []
+
+    async def handle(request):
+        response = CoalescedResponse()
+        writer = await response.prepare(request)
+        unsent.append(writer.output_size == 0)
+        await response.write(b"")
+        write_chunk(request.transport, b"direct")
+        return response
+
+    async with RawTestServer(handle) as server, aiohttp.ClientSession() as session:
+        assert await (await session.get(server.make_url("/"))).read() == b"direct"
+    assert unsent == [True]
 
 
 class Wire(asyncio.Protocol):

@@ -6,6 +6,7 @@ import time
 from aiohttp import web
 
 from gpupoold.gateway.protocols.request import InferenceRequest
+from gpupoold.net.aiohttp_internals import CoalescedResponse
 
 _MAX_UNSENT = 64 << 10
 _SLICE = 128 << 10  # the transport keeps all of one write until the last of it is sent
@@ -26,7 +27,7 @@ class Downstream:
         if not http.transport:
             raise ConnectionResetError
         own = _STREAM_HEADERS if request.stream else {"Content-Type": request.reply_type}
-        self.response = web.StreamResponse(headers=own | headers)
+        self.response = CoalescedResponse(headers=own | headers)
         self.first_byte_at: float | None = None
         self.blocked = False
         self._chunking = False
