@@ -84,7 +84,7 @@ def _score_id() -> str:
 def _transcribe(body: Json, _: str) -> tuple[int, Json]:
     """Its words are made up from a checksum of the sound. Like vLLM it gives JSON for `text`."""
     try:
-        with wave.open(body["file"].file) as sound:
+        with wave.open(body["file"].file, "rb") as sound:
             duration = sound.getnframes() / sound.getframerate()
             checksum = zlib.crc32(sound.readframes(sound.getnframes()))
     except (wave.Error, EOFError, ZeroDivisionError):
