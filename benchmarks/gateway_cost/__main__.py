@@ -2,7 +2,7 @@
 
     python -m benchmarks.gateway_cost
 
-It needs the `router` extra. Both proxies are pinned to one core and take turns, in several runs.
+It needs the `router` extra. The proxies are pinned to one core and take turns, in several runs.
 Engines and clients have the other cores. The engines replay streams recorded from real vLLM.
 """
 
@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import os
 from collections import defaultdict
+from operator import truediv
 from statistics import median
 
 import psutil
@@ -31,6 +32,10 @@ CASES = {
     "reasoning": ("reasoning", False),
     "new fields": ("plain", True),
 }
+# Its default, which routes by prefix as the gateway does, and its cheapest, which does not.
+POLICIES = {ROUTER: "cache_aware", "vllm-router, round robin": "round_robin"}
+TARGETS = {"Added to the first token, p50": 0.5, **{f"CPU for a token, {c}": 1 for c in CASES}}
+CORES = sorted(os.sched_getaffinity(0))
 _RAMP = 2  # seconds in which the streams start
 
 # Each measurement's value in each run, by its name and unit and then by route.
@@ -111,6 +116,7 @@ async def compare(routes: dict[str, Route], options: argparse.Namespace) -> None
                         delay = percentile(times, percent)
                         runs[f"A token's delay, p{percent}", "ms"][name].append(delay)
 
+    os.sched_setaffinity(0, CORES)  # which the report names
     memory = [Figure(f"Memory: {name}", routes[name].memory(), "MiB") for name in (GATEWAY, ROUTER)]
     details = {title: values for (title, _), values in runs.items()}
     report("gateway_cost", [*figures(runs, options.streams), *memory], details)
@@ -125,38 +131,36 @@ async def compare(routes: dict[str, Route], options: argparse.Namespace) -> None
 
 
 def figures(runs: Runs, streams: int) -> list[Figure]:
-    """The median run of each route, and for a target the gateway's share of vllm-router's."""
+    """Each route's median run. Where there is a target, the gateway's ratio to its rivals too."""
     rows = []
     for (title, unit), values in runs.items():
         for name, each in values.items():
             least = 0.99 * streams * TOKENS_PER_SECOND if (unit, name) == ("/s", GATEWAY) else None
             rows.append(Figure(f"{title}: {name}", median(each), unit, at_least=least))
-        if most := {"Added to the first token, p50": 0.5, "CPU for a token": 1}.get(
-            title.partition(", ")[0] if unit == "µs" else title
-        ):
-            ratios = [
-                ours / theirs for ours, theirs in zip(values[GATEWAY], values[ROUTER], strict=True)
-            ]
-            rows.append(Figure(f"{title}: ratio", median(ratios), at_most=most))
-            rows.append(Figure(f"{title}: ratio in the worst run", max(ratios)))
+        for rival in POLICIES if title in TARGETS else ():
+            ratios = list(map(truediv, values[GATEWAY], values[rival]))
+            most = TARGETS[title] if rival == ROUTER else None
+            rows.append(Figure(f"{title}: ratio to {rival}", median(ratios), at_most=most))
+            rows.append(Figure(f"{title}: ratio to {rival}, worst run", max(ratios)))
     return rows
 
 
 async def main(options: argparse.Namespace) -> None:
-    cores = sorted(os.sched_getaffinity(0))
     async with (
         ControlPlane(await find_binaries()) as plane,
         Cluster.on(plane) as cluster,
         asyncio.TaskGroup() as group,
     ):
-        gateway = await start_gateway(cluster, cores[-1])
+        gateway = await start_gateway(cluster, CORES[-1])
         direct = [Address(pod.ip, 8000) for pod in cluster.kubelets.pods.values()]
         engines = [
             group.create_task(Engine().run(each, n / len(direct))) for n, each in enumerate(direct)
         ]
-        router = await start_router(cluster, direct, options.policy, cores[-1])
-        os.sched_setaffinity(0, cores[:-1] or cores)
-        await compare({DIRECT: Route(direct), GATEWAY: gateway, ROUTER: router}, options)
+        routes = {DIRECT: Route(direct), GATEWAY: gateway}
+        for name, policy in POLICIES.items():
+            routes[name] = await start_router(cluster, direct, policy, CORES[-1])
+        os.sched_setaffinity(0, CORES[:-1] or CORES)
+        await compare(routes, options)
         for engine in engines:
             engine.cancel()
 
@@ -164,11 +168,10 @@ async def main(options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--streams", type=int, default=1000)
-    parser.add_argument("--seconds", type=float, default=10, help="of each turn with many streams")
+    parser.add_argument("--seconds", type=float, default=6, help="of each turn with many streams")
     parser.add_argument("--requests", type=int, default=500, help="for the time to first token")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--policy", default="cache_aware", help="vllm-router's")
     arguments = parser.parse_args()
     files = psutil.Process().rlimit(psutil.RLIMIT_NOFILE)[1]
     psutil.Process().rlimit(psutil.RLIMIT_NOFILE, (files, files))

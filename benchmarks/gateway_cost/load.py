@@ -13,6 +13,7 @@ from gpupoold.settings.address import Address
 KEY = "benchmark-key"
 TOKENS_PER_SECOND = 30
 _PREFILL = 0.002  # seconds between the headers and the first token, which no figure includes
+_REFUSAL = float(recordings.REFUSAL_MS.read_text()) / 1000
 _OPENING, _CLOSING = 2, 3  # events: the role and a token; the last token, the usage and [DONE]
 _HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: %b\r\nTransfer-Encoding: chunked\r\n\r\n"
 _END = b"0\r\n\r\n"
@@ -82,8 +83,8 @@ class EngineConnection(asyncio.Protocol):
         if not body:
             self._transport.write(_HEAD % b"application/json" + _chunk(_MODELS) + _END)
             return
-        if b"/render " in head:  # vllm-router asks for token ids, which vLLM refuses by default
-            self._transport.write(_FORBIDDEN)
+        if recordings.RENDER.encode() in head:
+            self._refuse(arrived + _REFUSAL)
             return
         script, self._name = self._engine.script, re.search(rb"Case (\d+)", body)[1]
         if not (client := script.clients.get(self._name)):
@@ -94,6 +95,12 @@ class EngineConnection(asyncio.Protocol):
         self._chunks = deque(chunks[:-_CLOSING][: _OPENING + client.more] + chunks[-_CLOSING:])
         self._transport.write(_HEAD % b"text/event-stream; charset=utf-8")
         asyncio.get_running_loop().call_later(_PREFILL, self._begin)
+
+    def _refuse(self, due: float) -> None:
+        """Only a request that is alone is timed, so among others it need not wait."""
+        while len(self._engine.script.clients) == 1 and time.monotonic() < due:
+            pass  # the loop's timers count whole milliseconds
+        self._transport.write(_FORBIDDEN)
 
     def _begin(self) -> None:
         if self._transport.is_closing():

@@ -105,7 +105,7 @@ async def start_router(cluster: Cluster, engines: list[Address], policy: str, co
         *("--worker-startup-check-interval", "1", "--policy", policy),
         *("--worker-urls", *(f"http://{each}" for each in engines)),
     ]
-    router = _Router(group, "vllm-router", command)
+    router = _Router(group, f"vllm-router-{policy}", command)
     router.address = address
     with on_core(core):
         router.spawn()

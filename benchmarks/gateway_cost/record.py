@@ -4,6 +4,7 @@ python -m benchmarks.gateway_cost.record
 """
 
 import asyncio
+import time
 
 import aiohttp
 
@@ -23,12 +24,25 @@ async def record(pod: VllmPod, kind: str, asker: str) -> None:
         recordings.save(kind, asker, await reply.read())
 
 
+async def time_refusals(pod: VllmPod) -> None:
+    times = []
+    async with pod.session() as http:
+        for _ in range(1000):
+            began = time.monotonic()
+            async with http.post(recordings.RENDER, json=recordings.REQUEST) as reply:
+                times.append(time.monotonic() - began)
+                assert reply.status == 403, await reply.text()
+                await reply.read()
+    recordings.REFUSAL_MS.write_text(f"{1000 * min(times):.2f}\n")
+
+
 async def main() -> None:
     for kind in recordings.KINDS:
         pod = VllmPod(servedNames=[recordings.MODEL], args=_ARGS[kind], max_model_len=2048)
         try:
             await pod.start()
             await asyncio.gather(*(record(pod, kind, asker) for asker in recordings.ASKERS))
+            await time_refusals(pod)
         finally:
             await pod.kill()
 

@@ -12,9 +12,14 @@ ASKERS = {
     "gateway": {
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
         "return_token_ids": True,
+        "timings_per_token": True,
     },
 }
 _FOLDER = Path(__file__).with_name("events")
+# vllm-router's default policy asks each engine in turn for a prompt's token ids, which vLLM refuses
+# unless it has --enable-scale-out. This file holds the time of its fastest refusal.
+REFUSAL_MS = _FOLDER / "refusal-ms.txt"
+RENDER = "/v1/chat/completions/render"
 _NOTES = (
     "Our team trains models on a shared cluster. Jobs wait in a queue, and many cards are idle "
     "at night or between experiments. We would like to serve a chat model on those cards. "
