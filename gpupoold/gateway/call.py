@@ -4,7 +4,7 @@ import time
 
 import attrs
 
-from gpupoold.gateway.metrics import UNKNOWN_MODEL, Outcome
+from gpupoold.gateway.metrics import NO_TEAM, UNKNOWN_MODEL, Outcome
 
 
 @attrs.define
@@ -19,7 +19,7 @@ class Call:
     trace_id: str | None = None
     arrived: float = attrs.field(factory=time.monotonic)
     team_name: str | None = None
-    team_label: str = ""
+    team_label: str = NO_TEAM
     model: str = UNKNOWN_MODEL
     refusal: str = ""  # if it says more than the error's code
     outcome: Outcome | None = None

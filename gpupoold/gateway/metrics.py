@@ -7,6 +7,7 @@ from opentelemetry.metrics import Counter
 from gpupoold.telemetry.metrics import Metrics
 
 UNKNOWN_MODEL = "unknown"
+NO_TEAM = "none"
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _REFUSALS = ("model_not_found", "invalid_request")
 _REFUSALS_WITHOUT_A_KEY = ("invalid_api_key", "unknown_url")
@@ -53,7 +54,7 @@ class GatewayMetrics(Metrics):
         )
         self._add_codes(UNKNOWN_MODEL, "identity_provider_unavailable")
         for reason in _REFUSALS + _REFUSALS_WITHOUT_A_KEY:
-            self._refused.add(0, {"team": "", "reason": reason})
+            self._refused.add(0, {"team": NO_TEAM, "reason": reason})
 
     def add_team(self, team: str) -> None:
         for reason in _REFUSALS + _REFUSALS_OF_A_TEAM:

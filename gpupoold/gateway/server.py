@@ -86,7 +86,8 @@ class Server:
         caller, call = await self._auth.identify(http.headers), http[CALL]
         member = self._teams.member(caller)
         call.team, call.team_name = member.account, member.name
-        call.team_label = member.label if member.account else ""
+        if member.account:
+            call.team_label = member.label
         return caller, member
 
     async def _models(self, http: web.Request) -> web.Response:

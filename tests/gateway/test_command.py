@@ -26,6 +26,23 @@ def test_it_does_not_start_open_by_accident(flags, message, monkeypatch):
     assert (result.exit_code, message in result.stderr) == (1, True)
 
 
+async def test_it_follows_its_teams_and_logs_requests_but_no_redis_password(cluster, tmp_path):
+    (teams := tmp_path / "teams.yaml").write_text("gateway: {models: {m: {}}}")
+    port = cluster.plane.processes.reserve_port("127.0.0.1")
+    url = f"redis://:hunter2@127.0.0.1:{port}"
+    gateway = await cluster.gateway("--config-dir", tmp_path, "--redis-url", url)
+    async with client_of(gateway.urls["gateway"] + "/v1") as client:
+
+        async def models():
+            return [model.id async for model in client.models.list()]
+
+        assert await models() == ["m"]
+        teams.write_text("gateway: {models: {m: {}}, teams: {anonymous: {models: [other]}}}")
+        await eventually(models, [])
+    await eventually(lambda: "counts alone" in gateway.output and "/v1/models" in gateway.output)
+    assert "hunter2" not in gateway.output and "need a restart" not in gateway.output
+
+
 async def test_streams_outlive_a_reclaim_and_the_gateways_own_shutdown(cluster, tmp_path):
     cluster.kubelets.engines = lambda pod: Leashed(steps=10)
     (keys := tmp_path / "keys").write_text("team:sk-secret\n")

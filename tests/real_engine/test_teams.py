@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from gpupoold.objects.engines import read_traits
 from tests.gateway.rig import PLAIN, Rig
 from tests.real_engine.vllm_pod import VllmPod
 from tests.support import eventually
@@ -17,6 +18,7 @@ FLOOD = 64  # of which the engine runs 8 at a time
 async def served_before_a_quiet_team(stack, pod, keys, teams):
     rig, ended = await Rig.start(stack, keys_file=keys, teams=teams), []
     pod.lend(rig)
+    rig.change(pod, traits=read_traits(pod.manifest["metadata"]["annotations"]))
 
     async def ask(key, priority):
         reply = await (await rig.client_with(key)).completions.create(

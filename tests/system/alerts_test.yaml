@@ -232,3 +232,26 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: The hub has refused its changed settings and still serves the earlier ones.
+
+  - name: one gateway that refuses its settings, or counts alone, is told
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_gateway_config_valid{pod="a"}', values: 1 0x5}
+      - {series: 'gpupoold_gateway_config_valid{pod="b"}', values: 1x6}
+      - {series: 'gpupoold_gateway_redis_up{pod="a"}', values: 1 0x5}
+      - {series: 'gpupoold_gateway_redis_up{pod="b"}', values: 1x6}
+    alert_rule_test:
+      - {alertname: GpupooldGatewaySettingsInvalid, eval_time: 5m}
+      - {alertname: GpupooldLimitsNotShared, eval_time: 5m}
+      - alertname: GpupooldGatewaySettingsInvalid
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: The gateway has refused its changed settings, and could not start again with them.
+      - alertname: GpupooldLimitsNotShared
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A gateway cannot use Valkey or Redis, so it gives each team the whole of its limits.

@@ -7,9 +7,10 @@ local own, lease = 'gateway:' .. ARGV[1], tonumber(ARGV[2])
 local replies = {}
 
 -- The gateway's own count is a floor, which makes up for a lost sync or a restarted server.
+-- It is up to a second old, and taken as it is would undo that much leaking at every sync.
 local function leaked(count, limit, minutes, added, floor)
   if limit == 0 then return 0 end
-  return math.max(floor, math.max(0, (tonumber(count) or 0) - limit * minutes) + added)
+  return math.max(floor - limit / 60, math.max(0, (tonumber(count) or 0) - limit * minutes) + added)
 end
 
 for index, key in ipairs(KEYS) do

@@ -3,6 +3,7 @@
 import asyncio
 
 import aiohttp
+import anthropic
 import openai
 import pytest
 from aiohttp import web
@@ -60,7 +61,7 @@ async def test_another_teams_model_is_as_if_it_did_not_exist(start, keys):
         ("model_not_allowed", "a", 2),
         ("model_not_found", "a", 1),
         ("model_not_allowed", "b", 1),
-        ("invalid_api_key", "", 1),
+        ("invalid_api_key", "none", 1),
     }
 
 
@@ -75,6 +76,19 @@ async def test_past_its_rate_a_team_gets_429_and_others_do_not(start, keys):
     assert second.json()["error"]["code"] == "rate_limit_exceeded"
     assert [await status(rig, key) for key in "bbcdcd"] == [200] * 4 + [429] * 2
     assert rig.metric(REFUSED, reason="requests_per_minute", team="default") == 2
+
+
+async def test_anthropics_client_gets_its_own_errors_with_the_request_id(start, keys):
+    rig = await start(keys_file=keys, teams={"a": {"requestsPerMinute": 1}})
+    await rig.engine()
+    options = {"base_url": f"http://{rig.address}", "api_key": "a", "max_retries": 0}
+    async with anthropic.AsyncAnthropic(**options) as client:
+        reply = await client.messages.create(**CHAT, max_tokens=5)
+        with pytest.raises(anthropic.RateLimitError) as refusal:
+            await client.messages.create(**CHAT, max_tokens=5)
+    assert refusal.value.request_id and refusal.value.body["type"] == "error"
+    assert refusal.value.body["error"]["type"] == "rate_limit_error"
+    assert rig.metric(TOKENS) == reply.usage.input_tokens + reply.usage.output_tokens
 
 
 async def test_a_hang_up_frees_its_place_and_is_charged_though_no_usage_was_asked(start, keys):
