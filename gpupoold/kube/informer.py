@@ -56,10 +56,10 @@ class Informer(Generic[R]):
     """Calls `on_change(old, new)` for each change to a record; None stands for no record.
 
     Objects are decoded as `wire` and turned into records by `record`, which may return None for
-    those of no interest. An `optional` collection that is not served counts as empty. If the
-    path depends on which versions are served, `discover` gives it before each list. An object
-    that cannot be read is logged once. `unreadable` makes its record from its JSON and the cause;
-    without that it keeps its last record.
+    those of no interest. An `optional` collection that is not served counts as empty, or with
+    `keep` as unchanged. If the path depends on which versions are served, `discover` gives it
+    before each list. An object that cannot be read is logged once. `unreadable` makes its record
+    from its JSON and the cause; without that it keeps its last record.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class Informer(Generic[R]):
         *,
         query: Query | None = None,
         optional: bool = False,
+        keep: bool = False,
         on_health: Callable[[], None] = lambda: None,
         discover: Callable[[], Awaitable[str]] | None = None,
         unreadable: Callable[[msgspec.Raw, str], R] | None = None,
@@ -92,6 +93,7 @@ class Informer(Generic[R]):
         self._on_health = on_health
         self._query = query or {}
         self._optional = optional
+        self._keep = keep
         self._discover = discover
         self._read_unreadable = unreadable
         self._listed = False
@@ -129,7 +131,7 @@ class Informer(Generic[R]):
                 pause = backoff.after(began, error)
                 if self._optional and error.status in (403, 404):
                     self._unreadable.clear()
-                    for uid in list(self.records):
+                    for uid in () if self._keep else list(self.records):
                         self._store(uid, None)
                     self.synced.set()
                     pause = _ABSENT_RETRY

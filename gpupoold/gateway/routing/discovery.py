@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -44,17 +44,14 @@ class Discovery:
             router.borrower_changed,
             query={"labelSelector": f"{names.MANAGED_BY}={names.MANAGER}"},
         )
-        workloads = Informer(
-            client,
-            path_of(names.WORKLOAD_API, "inferenceworkloads", namespace),
-            CustomObject,
-            _of_workload,
-            self._changed,
-            optional=True,
+        # An API server that has just restarted refuses everyone, until it has read the roles.
+        watch = partial(Informer, client, on_change=self._changed, optional=True, keep=True)
+        workloads = path_of(names.WORKLOAD_API, "inferenceworkloads", namespace)
+        self._all: tuple[Informer[Any], ...] = (
+            self._borrowers,
+            watch(workloads, CustomObject, _of_workload),
+            watch(path_of(names.POOL_API, "gpupools", namespace), _Pool, _of_pool),
         )
-        path = path_of(names.POOL_API, "gpupools", namespace)
-        pools = Informer(client, path, _Pool, _of_pool, self._changed, optional=True)
-        self._all = self._borrowers, workloads, pools
         self.jobs = tuple(each.run for each in self._all)
 
     def synced(self) -> bool:

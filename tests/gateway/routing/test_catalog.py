@@ -1,3 +1,5 @@
+import math
+
 import openai
 import pytest
 
@@ -7,8 +9,10 @@ from gpupoold.controller.gateways import read_report
 from gpupoold.gateway.routing.catalog import Status
 from gpupoold.gateway.routing.unavailable import no_replica
 from gpupoold.settings.units import format_time
+from tests.controller.test_sleep import cards
 from tests.gateway.rig import MODEL
-from tests.support import eventually
+from tests.support import eventually, workload
+from tests.support.proxy import Proxy, refuse
 
 NOW = 1_800_000_000
 
@@ -79,3 +83,25 @@ async def test_workloads_that_share_a_name_promise_the_shorter_context(rig):
         catalog.status_changed(str(uid), status)
     card = await rig.client.models.retrieve(MODEL)
     assert (card.max_model_len, card.created) == (4096, NOW)
+
+
+async def test_the_list_needs_no_right_to_pools_and_outlasts_an_api_server_that_refuses(cluster):
+    def refusals():
+        return sum(call.path.endswith("workloads") for call in refused)
+
+    def note(call):
+        refused.append(call)
+        return True
+
+    refused, chat = [], await cluster.create(workload("chat"))
+    told = {"workload": "chat", "reason": "Asleep", "maxModelLen": 8192}
+    await cluster.patch(chat, status={"serving": told})
+    async with Proxy(cluster.plane) as proxy:
+        proxy.inject(refuse(403), lambda call: call.path.endswith("gpupools"), math.inf)
+        gateway = await cluster.gateway(kubeconfig=proxy.kubeconfig())
+        (card,) = await cards(gateway)
+        assert (card["id"], card["max_model_len"]) == (MODEL, 8192)
+        proxy.inject(refuse(403), note, math.inf)
+        proxy.cut()
+        await eventually(lambda: refusals() >= 2)
+        assert await cards(gateway) == [card]
