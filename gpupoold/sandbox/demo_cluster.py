@@ -57,8 +57,14 @@ async def running(binaries: Path) -> AsyncIterator[DemoCluster]:
         cluster.kubelets.engines = default_engine
         await cluster.install()
         identity = "--kubeconfig", plane.kubeconfig_for("gpupoold")
-        operator = cluster.daemon("run", *identity, "--no-leader-elect")
-        gateway = cluster.daemon("gateway", *identity, "--listen", ANY_PORT)
+        port = plane.processes.reserve_port("127.0.0.1")
+        metrics = f"127.0.0.1:{port}"
+        operator = cluster.daemon(
+            "run", *identity, "--no-leader-elect", "--gateway-metrics", metrics
+        )
+        gateway = cluster.daemon(
+            "gateway", *identity, "--listen", ANY_PORT, "--http-address", metrics
+        )
         nodes = (objects.node(name, GPUS_PER_NODE) for name in NODES)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(operator.start())

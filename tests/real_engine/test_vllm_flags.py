@@ -91,6 +91,7 @@ def test_it_takes_the_arguments_that_we_render(vllm):
         "--tensor-parallel-size": 2,
         "--gpu-memory-utilization": pytest.approx(0.5, abs=0.01),
         "--load-format": "runai_streamer",
+        "--scheduling-policy": "priority",
         "--enable-lora": True,
         LORA: ["sql"],
     }

@@ -24,6 +24,7 @@ if __name__ == "__main__":
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--tensor-parallel-size", type=int)
     parser.add_argument("--gpu-memory-utilization", type=float)
+    parser.add_argument("--scheduling-policy", choices=["fcfs", "priority"])
     parser.add_argument("--enable-lora", action="store_true")
     if seconds := os.environ.get("IMPORT_SECONDS"):  # in which vLLM has no handler for SIGTERM
         print("importing", flush=True)
