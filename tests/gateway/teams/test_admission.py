@@ -121,7 +121,7 @@ async def test_a_prompt_is_charged_by_its_size_if_the_client_leaves_before_any_r
     [
         ({"maxRequests": 10}, 1, 8),
         ({"maxWaiting": 10}, 1, 8),
-        ({"maxBufferedSize": "1M"}, 95_000, 8),
+        ({"maxBufferedSize": "1Mi"}, 100_000, 8),
     ],
 )
 async def test_a_flood_leaves_room_in_the_gateways_own_limits(start, keys, limit, size, admitted):
