@@ -62,7 +62,7 @@ def _score(body: Json, model: str) -> tuple[int, Json]:
     tokens, scores = _scores(_texts(body[first]), _texts(body[second]))
     data = [{"index": i, "object": "score", "score": score} for i, score in enumerate(scores)]
     usage = _usage(tokens) | {"completion_tokens": 0}
-    usage |= nulls("prompt_tokens_details completion_tokens_details")
+    usage |= nulls("completion_tokens_details")
     head = {"id": _score_id(), "object": "list", "created": int(time.time()), "model": model}
     return tokens, head | {"data": data, "usage": usage}
 

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Literal
 
 import aiohttp
 import anthropic
@@ -24,16 +25,17 @@ from tests.support import eventually
 
 pytestmark = pytest.mark.timeout(1800)
 
-PARSERS = ["--reasoning-parser=qwen3", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
-CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
-WEATHER = {"name": "get_weather", "description": "The weather in a city."}
+# SmolLM2 neither reasons nor calls tools. But OLMo 3's parser takes all that precedes </think> for
+# reasoning, which a budget ends, and a call that is forced follows its schema.
+PLAIN = ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
+REASONING = ("--reasoning-parser=olmo3",)
 GREEDY = {"model": MODEL, "extra_body": {"temperature": 0}}
-QUICK = {**GREEDY, "max_tokens": 40, "thinking": {"type": "disabled"}}
-BRIEF = {**GREEDY, "max_output_tokens": 40, "reasoning": {"effort": "none"}}
+QUICK = {**GREEDY, "max_tokens": 40}
+BRIEF = {**GREEDY, "max_output_tokens": 40}
 
 
-class Capital(pydantic.BaseModel):
-    city: str
+class Place(pydantic.BaseModel, extra="forbid"):
+    city: Literal["Oslo"]
 
 
 def user(text):
@@ -74,11 +76,13 @@ async def simulated(rig):
     return f"127.0.0.1:{engine.port}"
 
 
-class TestChat:
+class Chatting:
+    """One engine serves all the tests of a subclass."""
+
     @pytest.fixture(scope="class")
     @classmethod
     def pod(cls):
-        pod = VllmPod(model="Qwen/Qwen3-0.6B", args=PARSERS, max_model_len=768)
+        pod = VllmPod(args=cls.args)
         try:
             _run(pod.start())
             yield pod
@@ -90,35 +94,83 @@ class TestChat:
         async with gateway_of(pod) as rig:
             yield rig
 
-    async def test_a_message_thinks_within_its_budget_as_in_vllms_own_api(self, rig, pod):
-        thinking = {"type": "enabled", "budget_tokens": 8}
-        asked = {"max_tokens": 20, "thinking": thinking, "system": "Be brief."}
-        asked["messages"] = user("What is the capital of France?")
-        message = await rig.anthropic.messages.create(**GREEDY, **asked)
-        streamed = await Streaming(rig.anthropic.messages.stream(**GREEDY, **asked))
+    @pytest.mark.parametrize("api", ["messages", "responses"])
+    async def test_a_stream_that_moves_reads_as_one_that_did_not(self, rig, pod, api):
+        def stream():
+            asked = user("Tell me a long story about a lighthouse.")
+            if api == "messages":
+                return Streaming(rig.anthropic.messages.stream(**QUICK, messages=asked))
+            return Streaming(rig.openai.responses.stream(**BRIEF, input=asked))
+
+        uncut, moved = summary(await stream()), stream()
+        await eventually(lambda: len(moved.deltas) > 3)
+        rig.lend("second", 1)  # the same engine, as another replica
+        rig.change("second", address=f"{pod.ip}:{pod.port}")
+        rig.drain(pod)
+        assert summary(await moved) == uncut
+        await rig.counted(completed=1, continued=1)
+
+
+class TestReasoning(Chatting):
+    args = REASONING
+
+    async def test_a_message_thinks_within_its_budget(self, rig):
+        asked = {
+            "thinking": {"type": "enabled", "budget_tokens": 8},
+            "messages": user("Who are you?"),
+        }
+        message = await rig.anthropic.messages.create(**QUICK, **asked)
+        streamed = await Streaming(rig.anthropic.messages.stream(**QUICK, **asked))
         assert [block.type for block in message.content] == ["thinking", "text"]
-        assert streamed.content[1].text.strip() == message.content[1].text.strip()
-        assert streamed.usage == message.usage
+        assert summary(streamed) == summary(message)
 
-        del asked["max_tokens"]
-        counted = await rig.anthropic.messages.count_tokens(model=MODEL, **asked)
-        assert counted.input_tokens == message.usage.input_tokens
+    async def test_a_responses_reasoning_is_taken_back(self, rig):
+        asked = {**BRIEF, "extra_body": {"thinking_token_budget": 8}, "input": user("Who are you?")}
+        first = await Streaming(rig.openai.responses.stream(**asked))
+        assert [item.type for item in first.output] == ["reasoning", "message"]
+        asked["input"] += [*first.output, *user("Why?")]
+        second = await rig.openai.responses.create(**asked)
+        assert second.usage.input_tokens > first.usage.input_tokens
 
-    async def test_a_message_calls_a_tool_and_reads_its_result(self, rig):
-        tools, messages = [{**WEATHER, "input_schema": CITY}], user("How is the weather in Oslo?")
-        asked = {**QUICK, "tools": tools, "messages": messages}
-        message = await Streaming(rig.anthropic.messages.stream(**asked))
-        call = message.content[-1]
-        assert (message.stop_reason, call.name) == ("tool_use", "get_weather")
+
+class TestPlain(Chatting):
+    args = PLAIN
+
+    async def test_both_say_what_vllms_own_routes_say(self, rig, pod):
+        asked = {"model": MODEL, "temperature": 0}
+        question, engine = "What is the capital of France?", f"{pod.ip}:{pod.port}"
+        message = {**asked, "max_tokens": 40, "system": "Be brief.", "messages": user(question)}
+        ours, own = [(await post(a, "/v1/messages", message))[1] for a in (rig.address, engine)]
+        assert (ours["content"], ours["stop_reason"]) == (own["content"], own["stop_reason"])
+        assert ours["usage"].items() >= own["usage"].items()
+
+        response = {
+            **asked,
+            "max_output_tokens": 40,
+            "instructions": "Be brief.",
+            "input": question,
+        }
+        _, own = await post(engine, "/v1/responses", response)
+        ours = await rig.openai.responses.create(**response)
+        assert ours.output_text == own["output"][0]["content"][0]["text"]
+        assert ours.usage.total_tokens == own["usage"]["total_tokens"]
+
+    @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "weather"}])
+    async def test_a_message_calls_a_tool_and_its_result_goes_back(self, rig, choice):
+        tools = [{"name": "weather", "input_schema": Place.model_json_schema()}]
+        asked = {"tools": tools, "messages": user("How is the weather in Oslo?")}
+        forced = {**QUICK, **asked, "tool_choice": {**choice, "disable_parallel_tool_use": True}}
+        message = await Streaming(rig.anthropic.messages.stream(**forced))
+        assert summary(message) == summary(await rig.anthropic.messages.create(**forced))
+        [call] = message.content
+        assert (message.stop_reason, call.name) == ("tool_use", "weather")
         assert call.input == {"city": "Oslo"}
 
         result = {"type": "tool_result", "tool_use_id": call.id, "content": "17 degrees"}
-        messages += [{"role": "assistant", "content": message.content}, *user([result])]
-        answer = await rig.anthropic.messages.create(**asked)
-        assert (answer.stop_reason, "17" in answer.content[0].text) == ("end_turn", True)
-        del asked["max_tokens"], asked["extra_body"]
-        counted = await rig.anthropic.messages.count_tokens(**asked)
-        assert counted.input_tokens == answer.usage.input_tokens
+        asked["messages"] += [{"role": "assistant", "content": message.content}, *user([result])]
+        answer = await rig.anthropic.messages.create(**QUICK, **asked)
+        counted = await rig.anthropic.messages.count_tokens(model=MODEL, **asked)
+        assert counted.input_tokens == answer.usage.input_tokens > message.usage.input_tokens
 
     async def test_a_message_goes_on_from_a_prefill_up_to_a_stop_sequence(self, rig):
         begun = [*user("Count to ten."), {"role": "assistant", "content": "1, 2, 3,"}]
@@ -127,52 +179,32 @@ class TestChat:
         assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", " 7")
         assert [block.text for block in message.content] == [" 4, 5, 6,"]
 
-    async def test_a_response_calls_a_tool_and_reads_its_result(self, rig):
-        tools = [{"type": "function", **WEATHER, "parameters": CITY}]
+    async def test_a_response_calls_a_tool_and_its_result_goes_back(self, rig):
+        named = {"type": "function", "name": "weather"}
+        tools = [{**named, "parameters": Place.model_json_schema()}]
         asked = {**BRIEF, "tools": tools, "input": user("How is the weather in Oslo?")}
-        response = await Streaming(rig.openai.responses.stream(**asked))
-        call = response.output[-1]
-        assert (call.name, json.loads(call.arguments)) == ("get_weather", {"city": "Oslo"})
+        response = await Streaming(rig.openai.responses.stream(**asked, tool_choice=named))
+        [call] = response.output
+        assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Oslo"})
 
         result = {"type": "function_call_output", "call_id": call.call_id, "output": "17 degrees"}
-        asked["input"] += [*response.output, result]
-        assert "17" in (await rig.openai.responses.create(**asked)).output_text
+        asked["input"] += [call, result]
+        answer = await rig.openai.responses.create(**asked)
+        assert answer.output_text and answer.usage.input_tokens > response.usage.input_tokens
 
     async def test_both_give_structured_output(self, rig):
-        asked = user("What is the capital of France? Answer in JSON.")
-        response = await rig.openai.responses.parse(**BRIEF, input=asked, text_format=Capital)
-        message = await rig.anthropic.messages.parse(**QUICK, messages=asked, output_format=Capital)
-        assert response.output_parsed == message.parsed_output == Capital(city="Paris")
-
-    @pytest.mark.parametrize("reasons", [False, True])
-    @pytest.mark.parametrize("api", ["messages", "responses"])
-    async def test_a_stream_that_moves_reads_as_one_that_did_not(self, rig, pod, api, reasons):
-        def stream():
-            asked = user("Tell me a long story about a lighthouse.")
-            if api == "messages":
-                options = {**(GREEDY if reasons else QUICK), "max_tokens": 30}
-                return Streaming(rig.anthropic.messages.stream(**options, messages=asked))
-            options = {**(GREEDY if reasons else BRIEF), "max_output_tokens": 30}
-            return Streaming(rig.openai.responses.stream(**options, input=asked))
-
-        uncut, moved = summary(await stream()), stream()
-        await eventually(lambda: len(moved.deltas) > 3)
-        rig.lend("second", 1)  # the same engine, as another replica
-        rig.change("second", address=f"{pod.ip}:{pod.port}")
-        rig.drain(pod)
-        moved = summary(await moved)
-        await rig.counted(completed=1, continued=1)
-        for each in (uncut, moved):
-            each["usage"].pop("output_tokens_details", None)
-        assert moved == uncut
+        asked = user("What is the capital of Norway? Answer in JSON.")
+        response = await rig.openai.responses.parse(**BRIEF, input=asked, text_format=Place)
+        message = await rig.anthropic.messages.parse(**QUICK, messages=asked, output_format=Place)
+        assert response.output_parsed == message.parsed_output == Place(city="Oslo")
 
     async def test_the_engines_refusals_come_in_each_apis_shape(self, rig):
         with pytest.raises(anthropic.BadRequestError) as refusal:
-            await rig.anthropic.messages.create(**QUICK, messages=user("word " * 900))
+            await rig.anthropic.messages.create(**QUICK, messages=user("word " * 1100))
         assert refusal.value.body["error"]["type"] == "invalid_request_error"
         assert "maximum context length" in refusal.value.body["error"]["message"]
         with pytest.raises(openai.BadRequestError, match="maximum context length"):
-            await Streaming(rig.openai.responses.stream(**BRIEF, input="word " * 900))
+            await Streaming(rig.openai.responses.stream(**BRIEF, input="word " * 1100))
         with pytest.raises(openai.BadRequestError, match="does not serve"):
             await rig.openai.audio.transcriptions.create(model=MODEL, file=("a.wav", tone(1)))
 
