@@ -72,7 +72,7 @@ def ending_of(body: dict, status: int, retry_after: bool, reply: str) -> Ending:
     if not choices or choices[-1]["finish_reason"] != "length":
         return Ending.BROKEN
     text = "".join((c.get("delta") or c.get("message", {})).get("content") or "" for c in choices)
-    uncut = "".join(token for _, token in compose(Prompt.of_chat(body), body, 0, _TOKENS))
+    uncut = "".join(token.text for token in compose(Prompt.of_chat(body), body, 0, _TOKENS))
     if len({chunk["id"] for chunk in chunks}) > 1 or not uncut.startswith(text):
         return Ending.GARBLED
     if choices[-1].get("stop_reason") == "preempted":

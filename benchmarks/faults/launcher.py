@@ -36,6 +36,12 @@ def _ignores_volumes() -> None:
     _replace("policy.reclaim.tries.find_other_room", _nothing)
 
 
+def _forgets_the_text() -> None:
+    from gpupoold.gateway.protocols.answer import Progress
+
+    _replace("gateway.protocols.answer.Answer.progress", lambda _: Progress("", 0))
+
+
 def _replace(target: str, new: object) -> None:
     patch(f"gpupoold.{target}", new).start()
 
@@ -51,10 +57,7 @@ SABOTAGES = {
     ),
     "ignores-the-cap": (4, lambda: _replace("policy.state.pool_inventory.PoolInventory.cap", 1000)),
     "trusts-its-cache": (4, lambda: _replace("controller.writer.ClusterWriter.is_current", _yes)),
-    "forgets-the-text": (
-        5,
-        lambda: _replace("gateway.protocols.stream.ResumableStream.progress", _nothing),
-    ),
+    "forgets-the-text": (5, _forgets_the_text),
     "lends-in-doubt": (6, lambda: _replace("kube.informer.Informer.fresh", True)),
 }
 _NO_VICTIMS = property(lambda _room: (), lambda _room, _victims: None)

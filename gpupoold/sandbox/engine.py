@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 
 from gpupoold.api import Json
 from gpupoold.engines.vllm import VLLM
-from gpupoold.sandbox.engine_model import Token
+from gpupoold.sandbox.engine_model import Token, detokenize
 from gpupoold.sandbox.engine_reply import MAX_MODEL_LEN, Reply
 from gpupoold.sandbox.engine_tasks import TASKS, Task, tokenize
 
@@ -72,6 +72,7 @@ class SimulatedEngine:
         app.router.add_post("/v1/chat/completions", self._complete)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_post("/tokenize", self._tokenize)
+        app.router.add_post("/detokenize", self._detokenize)
         for path, task in TASKS.items():
             app.router.add_post(path, partial(self._in_one_step, task))
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
@@ -187,8 +188,8 @@ class SimulatedEngine:
             try:
                 async with aclosing(self._generate(reply)) as steps:
                     async for step in steps:
-                        events += [reply.event(*token) for token in step]
-                        await response.write(_frames(events))
+                        if events := events + reply.events(step):
+                            await response.write(_frames(events))
                         events = []
                 events = reply.closing()
             except _Stopped:
@@ -223,6 +224,9 @@ class SimulatedEngine:
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         return _json(tokenize(await request.json()))
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        return _json({"prompt": detokenize((await request.json())["tokens"])})
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.Response()

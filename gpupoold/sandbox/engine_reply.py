@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gpupoold.api import Json
-from gpupoold.sandbox.engine_model import Prompt, Token, compose, count_tokens, merged, sample
+from gpupoold.sandbox.engine_model import Prompt, Token, compose, merged, sample
 
 MAX_MODEL_LEN = 32768
 _FINGERPRINT = {"system_fingerprint": "vllm-simulated"}
@@ -33,9 +33,15 @@ class Reply:
             raise Refusal("temperature", "must not be negative")
         if body.get("stream_options") and not body.get("stream"):
             raise Refusal("stream_options", "are only for a stream")
-        prompt = Prompt.of_chat(body) if chat else Prompt(body["prompt"])
-        self.prompt_tokens = count_tokens(prompt.text)
+        prompt = Prompt.of_chat(body) if chat else Prompt.of_completion(body["prompt"])
+        self.prompt_tokens = len(prompt.ids)
+        self._prompt_ids = prompt.ids if body.get("return_token_ids") else None
         self._generated = Counter[int]()  # by choice
+        self._reasoned = Counter[int]() if thinking and chat else None
+        if (budget := body.get("thinking_token_budget")) is not None:
+            thinking = min(thinking, budget)
+        if (body.get("chat_template_kwargs") or {}).get("enable_thinking") is False:
+            thinking = 0
         room = MAX_MODEL_LEN - self.prompt_tokens
         names = ("max_completion_tokens", "max_tokens") if chat else ("max_tokens",)
         limit = next((body[n] for n in names if body.get(n) is not None), room if chat else 16)
@@ -65,20 +71,30 @@ class Reply:
     def opening(self) -> list[Json]:
         role = {"delta": {"role": "assistant", "content": ""}, **nulls("logprobs finish_reason")}
         return [
-            self._chunk({"index": index, **role}) | nulls("prompt_token_ids prompt_text")
+            self._chunk({"index": index, **role})
+            | {"prompt_token_ids": self._prompt_ids, "prompt_text": None}
             for index in range(len(self._choices) if self._chat else 0)
         ]
 
-    def event(self, index: int, token: Token) -> Json:
+    def events(self, step: list[tuple[int, Token]]) -> list[Json]:
+        events = [(token, self._event(index, token)) for index, token in step]
+        return [e for token, e in events if token.field or token.finish or self._prompt_ids]
+
+    def _event(self, index: int, token: Token) -> Json:
+        ids, is_first = token.ids if self._prompt_ids else None, not self._generated[index]
         self._generated[index] += token.count
+        if self._reasoned is not None and token.field == "reasoning":
+            self._reasoned[index] += token.count
         if self._chat:
-            choice = _choice(index, {"delta": self._fields({token.field: token.text})}, token)
-            choice |= nulls("token_ids weight_versions")
+            delta = self._fields({token.field: token.text}) if token.field else {}
+            choice = _choice(index, {"delta": delta}, token)
+            choice |= {"token_ids": ids, "weight_versions": None}
             if not token.finish:
                 del choice["stop_reason"], choice["weight_versions"]
         else:
             choice = _choice(index, {"text": token.text}, token)
-            choice |= nulls("prompt_token_ids token_ids weight_versions")
+            choice["prompt_token_ids"] = self._prompt_ids if is_first else None
+            choice |= {"token_ids": ids, "weight_versions": None}
         is_last = token.finish and not self._options.get("include_usage")
         return (
             self._chunk(choice) | (_FINGERPRINT if is_last else {}) | {"kv_transfer_params": None}
@@ -97,9 +113,11 @@ class Reply:
         for index in range(len(self._choices)):
             own = [token for i, token in tokens if i == index]
             self._generated[index] = sum(token.count for token in own)
+            if self._reasoned is not None:
+                self._reasoned[index] = sum(t.count for t in own if t.field == "reasoning")
             texts = {
                 field: "".join(token.text for token in own if token.field == field)
-                for field in {"content", *(token.field for token in own)}
+                for field in {"content", *(token.field for token in own)} - {""}
             }
             if self._chat:
                 message = nulls("role content refusal audio function_call reasoning")
@@ -116,7 +134,7 @@ class Reply:
             "choices": choices,
             "service_tier": None,
             **_FINGERPRINT,
-            "usage": self._usage() | nulls("completion_tokens_details"),
+            "usage": self._usage(nullable=True),
             **nulls("prompt_logprobs prompt_token_ids prompt_text" if self._chat else ""),
             **nulls("kv_transfer_params ec_transfer_params metrics"),
         }
@@ -133,17 +151,23 @@ class Reply:
     def _chunk(self, choice: Json) -> Json:
         chunk: Json = {**self._head, "choices": [choice]}
         if self._options.get("include_usage") and self._options.get("continuous_usage_stats"):
-            details = nulls("completion_tokens_details" if self._chat else "")
-            chunk["usage"] = self._usage(choice["index"]) | details
+            chunk["usage"] = self._usage(choice["index"], nullable=self._chat)
         return chunk
 
-    def _usage(self, index: int | None = None) -> Json:
-        generated = self._generated.total() if index is None else self._generated[index]
-        return {
+    def _usage(self, index: int | None = None, nullable: bool = False) -> Json:
+        def count(tokens: Counter[int]) -> int:
+            return tokens.total() if index is None else tokens[index]
+
+        usage: Json = {
             "prompt_tokens": self.prompt_tokens,
-            "total_tokens": self.prompt_tokens + generated,
-            "completion_tokens": generated,
+            "total_tokens": self.prompt_tokens + count(self._generated),
+            "completion_tokens": count(self._generated),
         }
+        if self._reasoned is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": count(self._reasoned)}
+        elif nullable:
+            usage["completion_tokens_details"] = None
+        return usage
 
 
 def _choice(index: int, text: Json, last: Token) -> Json:

@@ -25,8 +25,8 @@ _WORDS_PER_SECOND = 3
 
 
 def tokenize(body: Json) -> Json:
-    text = Prompt.of_chat(body).text if "messages" in body else body["prompt"]
-    tokens = [*range(count_tokens(text))]
+    prompt = Prompt.of_chat(body) if "messages" in body else Prompt.of_completion(body["prompt"])
+    tokens = prompt.ids
     reply = {"count": len(tokens), "max_model_len": MAX_MODEL_LEN, "tokens": tokens}
     return reply | nulls("token_strs")
 

@@ -5,7 +5,9 @@ import re
 
 import pytest
 
-from gpupoold.gateway.protocols.fast_path import FastPath
+from gpupoold.gateway.protocols.chat import ChatCompletions
+from gpupoold.gateway.protocols.completions import Completions
+from gpupoold.gateway.protocols.stream import ResumableStream
 from tests.contract.pod import ADAPTER, ALIAS
 from tests.gateway.rig import CHAT, MODEL, PLAIN
 
@@ -100,11 +102,18 @@ async def test_replies_that_are_not_streamed(http):
 
 @pytest.mark.parametrize("body", [CHAT, PLAIN], ids=route)
 async def test_the_gateways_fast_path_reads_its_tokens(http, body):
-    *_, first, second, _, _ = await events(http, body, max_tokens=3, stream_options=RUNNING)
-    fields, expected = json.loads(first), json.loads(second)
-    del fields["usage"], expected["usage"]
-    _, count, frame = FastPath.from_event(first.encode(), fields).read(second.encode())
-    assert (count, json.loads(frame.removeprefix(b"data: "))) == (2, expected)
+    protocol = ChatCompletions() if body is CHAT else Completions()
+    request = protocol.parse(json.dumps({**body, "stream": True, "max_tokens": 4}).encode())
+    asked = json.loads(b"".join(request.upstream_body(None, None, vllm=True)))
+    del asked["stream"]
+    *earlier, token, _, _ = await events(http, asked)
+    stream = ResumableStream(request)
+    for data in earlier:
+        stream.feed(data.encode())
+    *_, direct, _ = await events(http, body, max_tokens=4)
+    relayed = stream.relay(token.encode()).decode()
+    assert masked(relayed) == f"data: {masked(direct)}\n\n"
+    assert json.loads(relayed[6:])["choices"] == json.loads(direct)["choices"]
 
 
 async def test_a_completion_has_sixteen_tokens_by_default(http):
@@ -158,7 +167,7 @@ async def test_other_refusals(http):
     assert (reply.status, (await reply.json())["error"]["code"]) == (400, 400)
     reply = await post(http, PLAIN, stream_options=RUNNING)
     assert (reply.status, (await reply.json())["error"]["param"]) == (400, "stream_options")
-    reply = await http.post("/v1/audio/transcriptions")
+    reply = await http.post("/v1/images/generations")
     assert (reply.status, await reply.read()) == (404, b'{"detail":"Not Found"}')
 
 

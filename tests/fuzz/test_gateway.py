@@ -9,10 +9,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpupoold.gateway.errors import RequestError, UpstreamError, engine_error
+from gpupoold.gateway.protocols.answer import Progress
 from gpupoold.gateway.protocols.base import ApiProtocol
 from gpupoold.gateway.protocols.chat import ChatCompletions
 from gpupoold.gateway.protocols.chunks import read_event, read_reply
-from gpupoold.gateway.protocols.request import Progress
 from gpupoold.gateway.protocols.routes import PROTOCOLS
 from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.gateway.protocols.stream import ResumableStream
@@ -113,7 +113,7 @@ def sent(request, progress=None):
 progresses = st.builds(
     Progress,
     st.text(max_size=6),
-    st.integers(0, 20),
+    st.integers(1, 20),
     st.dictionaries(st.sampled_from(("reasoning", "reasoning_content")), st.text(max_size=3)),
 )
 
@@ -129,9 +129,10 @@ def test_a_request_is_refused_or_reaches_the_engine_as_it_was_meant(data, progre
             assert SECRET not in refusal.message
             continue
         meant, body = json.loads(data), sent(request)
-        ours = {"stream_options": None, "max_tokens": None}
+        ours = dict.fromkeys(("stream_options", "max_tokens", "return_token_ids"))
+        ours["timings_per_token"] = None
         assert body | ours == meant | ours
-        if request.continuable:
+        if request.takes_text and request.choices == 1:
             assert sent(request, progress) == continued(protocol, body, progress)
 
 
@@ -161,11 +162,15 @@ def test_a_remote_url_is_found_wherever_it_is_in_the_content(
         raise AssertionError("it was let through")
 
 
+def switch(stream):
+    stream.switch_upstream([(each, "") for each in stream.progress()])
+
+
 def stream_of(request, moved):
     stream = ResumableStream(ChatCompletions().parse(msgspec.json.encode(request)))
     if moved:
         stream.feed(msgspec.json.encode(TEXTS[0]))
-        stream.switch_upstream()
+        switch(stream)
     return stream
 
 
@@ -185,8 +190,9 @@ def test_whatever_engines_say_the_client_gets_whole_events_and_an_end(request, a
     for answer in answers:
         if not stream.movable:
             break
-        sent(stream.request, stream.progress())
-        stream.switch_upstream()
+        for progress in stream.progress():
+            sent(stream.request, progress)
+        switch(stream)
         parser, step = EventParser(), max(size, len(answer) // 100)
         with suppress(UpstreamError, RequestError):
             for at in range(0, len(answer), step):
@@ -220,10 +226,8 @@ def test_the_fast_path_does_what_the_general_path_does(request, moved, first, ev
     def outcome(fast):
         stream, steps = stream_of(request, moved), []
         for data in (msgspec.json.encode(first), *events):
-            if not fast:
-                stream._segment.fast_path = None
             try:
-                stream.feed(data)
+                stream.feed(data, None if fast else read_event(data))
             except (UpstreamError, RequestError):
                 break
             frames = EventParser().feed(stream.take())

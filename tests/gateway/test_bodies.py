@@ -29,6 +29,11 @@ def frame(text="", finish=None, **fields):
 END = frame(finish="stop") + b"data: [DONE]\n\n"
 
 
+def counted(text, prompt, completion):
+    """Its counts let the gateway verify a continuation."""
+    return frame(text, usage={"prompt_tokens": prompt, "completion_tokens": completion})
+
+
 async def scripted(rig, *steps, status=200):
     """A replica that sends each step that is bytes, and waits for each that is an event."""
 
@@ -119,12 +124,12 @@ async def test_the_deepest_body_that_is_accepted_can_move(rig, padding):
     assert depth > 900
 
     rig.remove(first)
-    second = await scripted(rig, frame("a"), asyncio.Event())
+    second = await scripted(rig, counted("a", 5, 1), asyncio.Event())
     async with (
         aiohttp.ClientSession() as session,
         session.post(f"{rig.url}/chat/completions", data=io.BytesIO(nested(depth))) as response,
     ):
-        await scripted(rig, frame("b") + END)
+        await scripted(rig, counted("b", 6, 1) + END)
         rig.drain(second)
         assert re.findall(r'"content": ?"(\w)"', await response.text()) == ["a", "b"]
 
@@ -155,12 +160,13 @@ async def test_an_endless_line_ends_its_stream_when_there_is_no_room_for_it(star
 async def test_with_no_room_for_its_text_a_stream_goes_on_but_cannot_move(start, room, ending):
     rig = await start(maxBufferedSize=room)
     *gates, cut = (asyncio.Event() for _ in range(11))
-    await scripted(rig, *(step for gate in gates for step in (gate, frame("x" * 20_000))), cut)
+    steps = [(gate, counted("x" * 20_000, 5, number)) for number, gate in enumerate(gates, 1)]
+    await scripted(rig, *(step for pair in steps for step in pair), cut)
     reading = rig.stream(user="x" * 900_000)
     for number, gate in enumerate(gates, 1):
         gate.set()
         await eventually(lambda: len(reading.chunks), number)
-    await scripted(rig, END)
+    await scripted(rig, counted("", 15, 0) + END)
     cut.set()
     assert len((await reading).text) == 200_000
     assert reading.endings()[0][1] == ending
@@ -248,7 +254,8 @@ async def test_a_body_is_freed_with_its_request_and_not_by_the_garbage_collector
     rig = await start(maxBodySize="3Mi")
     fields = {"invalid": {"n": "x"}, "unknown": {"model": "other"}}.get(end, {})
     body = padded(b'"%b"' % (b"x" * MIB), 4 if end == "too large" else 2, STREAM | fields)
-    steps = {"failed": [b"data: x" + b"x" * MIB + b"\n\n"]}.get(end, [frame("a"), asyncio.Event()])
+    begun = [counted("a", 5, 1), asyncio.Event()]
+    steps = [b"data: x" + b"x" * MIB + b"\n\n"] if end == "failed" else begun
     engines = [
         await scripted(
             rig, *[] if end == "refused" else steps, status=400 if end == "refused" else 200
@@ -272,7 +279,7 @@ async def test_a_body_is_freed_with_its_request_and_not_by_the_garbage_collector
                 await loop.sock_sendall(client, request)
                 await loop.sock_recv(client, 1)
             if end == "moved":
-                await scripted(rig, END)
+                await scripted(rig, counted("", 6, 0) + END)
                 rig.drain(engines[0])
                 await rig.counted(continued=1)
         await eventually(lambda: rig.metric("gpupoold_gateway_requests_total"), 1)

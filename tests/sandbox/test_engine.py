@@ -13,18 +13,20 @@ def text_after(context, tokens=30):
     return "".join(itertools.islice(predict(context), tokens))
 
 
-def test_text_goes_on_the_same_from_any_character_and_differently_after_a_wrong_one():
-    text = text_after("Once")
-    for cut in range(len(text)):
-        assert text_after("Once" + text[:cut]).startswith(text[cut:])
-    assert not text_after("once" + text[:20]).startswith(text[20:])
+def test_text_goes_on_the_same_from_any_token_and_differently_from_anywhere_else():
+    tokens = [*itertools.islice(predict("Once upon"), 60)]
+    text = "".join(tokens)
+    ends = set(itertools.accumulate(map(len, tokens), initial=0))
+    for cut in range(len(text) - 30):
+        assert text_after("Once upon" + text[:cut], 60).startswith(text[cut:]) == (cut in ends)
+    assert not text_after("once upon").startswith(text[:20])
 
 
 def test_text_that_could_begin_a_stop_string_is_withheld():
-    pieces = [("content", text) for text in (" one", " two", " three")]
+    pieces = [Token("content", text, (n,)) for n, text in enumerate((" one", " two", " three"))]
     tokens = list(sample(iter(pieces), 9, ["o th"]))
     assert [token.text for token in tokens] == [" ", "one ", "tw"]
-    assert list(merged(iter(tokens), 3)) == [Token("content", " one tw", "stop", "o th", count=3)]
+    assert list(merged(iter(tokens), 3)) == [Token("content", " one tw", (0, 1, 2), "stop", "o th")]
 
 
 @pytest.mark.parametrize(

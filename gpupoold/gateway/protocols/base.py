@@ -8,9 +8,10 @@ import msgspec
 from gpupoold.api import Json
 from gpupoold.gateway.errors import RequestError, invalid
 from gpupoold.gateway.protocols import chunks
+from gpupoold.gateway.protocols.answer import Progress
 from gpupoold.gateway.protocols.encoded import EncodedObject, Pieces
 from gpupoold.gateway.protocols.media import has_remote_media, remote_media
-from gpupoold.gateway.protocols.request import InferenceRequest, Progress
+from gpupoold.gateway.protocols.request import InferenceRequest
 
 MAX_VALUES = 2_000_000  # in one body, which bounds the time and the memory of decoding it
 _MAX_MODEL = 2048
@@ -30,7 +31,7 @@ class ApiProtocol:
 
     route: str  # upstream: below /v1, unless it begins with a slash
     media_fields: tuple[str, ...] = ("messages", "input")  # which are searched for remote URLs
-    empty_choice: Json = {}  # how an event's choice says that it has no text
+    has_template = False  # which an engine puts around the text of a continuation
     read_reply = staticmethod(chunks.read_reply)
 
     @property
@@ -44,8 +45,12 @@ class ApiProtocol:
     def prepare(self, body: Json) -> None:
         """Checks the fields that only this API has, and fills in its defaults."""
 
+    def choice_saying(self, texts: Mapping[str, str]) -> Json:
+        """The fields of an event's choice, given its `content` or reasoning."""
+        raise NotImplementedError
+
     def continue_from(self, fields: Mapping[str, bytes], progress: Progress) -> dict[str, Pieces]:
-        """Adds the text so far. Token ids could end inside a character, which vLLM mishandles."""
+        """The changes that add the answer so far to the prompt."""
         raise NotImplementedError
 
     @staticmethod

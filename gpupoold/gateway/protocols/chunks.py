@@ -15,18 +15,33 @@ PREEMPTED = "preempted"
 MAX_CHOICES = 16_384  # of a stream, as in vLLM
 MAX_ITEMS = 1024  # the fields of an event, and its choices
 
+NO_PROMPT_IDS = b'"prompt_token_ids":null'
+
 _ABNORMAL = ("abort", "error")
 # Within a string these quotes would be escaped, so only the field itself matches.
 _ABNORMAL_FIELD = re.compile(rb'"finish_reason"\s*+:\s*+"(?:abort|error)"')
+_PROMPT_IDS = re.compile(rb'"prompt_token_ids":\s*+\[')
 _SLICE = 1 << 16
 _Count = Annotated[int, Meta(ge=-(1 << 40), le=1 << 40)]  # a metric's sum must fit in a float
 Fields = dict[str, Raw]
 
 
+class Details(msgspec.Struct, frozen=True, gc=False):
+    reasoning_tokens: _Count | None = None
+
+
 class Usage(msgspec.Struct, frozen=True, gc=False):
     prompt_tokens: _Count = 0
     completion_tokens: _Count | None = None
-    completion_tokens_details: Raw = Raw()
+    completion_tokens_details: Details | None = None
+
+
+class _Timings(msgspec.Struct, frozen=True, gc=False):
+    """How llama.cpp counts as it goes."""
+
+    cache_n: _Count = 0
+    prompt_n: _Count = 0
+    predicted_n: _Count | None = None
 
 
 class Delta(msgspec.Struct, frozen=True, gc=False):
@@ -51,6 +66,19 @@ class Choice(msgspec.Struct, frozen=True, gc=False):
     text: str | None = None
     finish_reason: str | None = None
     stop_reason: Raw = Raw()
+    token_ids: tuple[Annotated[int, Meta(ge=0, le=1 << 40)], ...] | None = None
+
+    @property
+    def content(self) -> str:
+        return self.delta.content or self.text or ""
+
+    @property
+    def thought(self) -> str:
+        return self.delta.reasoning or self.delta.reasoning_content or ""
+
+    @property
+    def thought_field(self) -> str:
+        return "reasoning" if self.delta.reasoning else "reasoning_content"
 
 
 class _Reply(msgspec.Struct, frozen=True, gc=False):
@@ -63,6 +91,7 @@ class _Reply(msgspec.Struct, frozen=True, gc=False):
 
 class _Chunk(_Reply, frozen=True):
     choices: Annotated[tuple[Choice, ...], Meta(max_length=MAX_ITEMS)] | None = None
+    timings: _Timings | None = None
 
 
 class _Error(msgspec.Struct):
@@ -72,8 +101,11 @@ class _Error(msgspec.Struct):
 class Event(msgspec.Struct, frozen=True, gc=False):
     """All the decoding that an event needs. What remains to do with it is copying."""
 
+    data: bytes  # with null for the prompt's ids, as in `fields`
+    prompt_ids: bytes  # as JSON, without the brackets
     choices: tuple[Choice, ...]
     usage: Usage | None
+    counts: Usage | None  # the usage, or the same from elsewhere in the event
     fields: Fields
     choices_without_role: Raw | None  # if the first has one
 
@@ -95,7 +127,25 @@ def read_reply(data: bytes) -> tuple[int, int]:
     return usage.prompt_tokens, usage.completion_tokens or 0
 
 
+def _find_prompt_ids(data: bytes) -> tuple[int, int, int]:
+    """Where the field begins, and where its numbers begin and end."""
+    if (found := _PROMPT_IDS.search(data)) and (end := data.find(b"]", found.end())) > 0:
+        return found.start(), found.end(), end
+    return 0, 0, 0
+
+
+def size_to_decode(data: bytes) -> int:
+    """The prompt's ids come with the first token, and are only copied."""
+    _, start, end = _find_prompt_ids(data)
+    return len(data) - (end - start)
+
+
 def read_event(data: bytes) -> Event:
+    field, start, end = _find_prompt_ids(data)
+    if (prompt_ids := data[start:end].replace(b" ", b"")).translate(None, b"0123456789,"):
+        raise UpstreamError("an unreadable reply")
+    if end:
+        data = data[:field] + NO_PROMPT_IDS + data[end + 1 :]
     try:
         chunk, fields = _decode(_CHUNK, data), _fields(data)
         choices = chunk.choices or ()
@@ -109,7 +159,10 @@ def read_event(data: bytes) -> Event:
         preempted = choice.finish_reason == "length" and choice.stop_reason == Raw(b'"preempted"')
         if preempted or choice.finish_reason in _ABNORMAL:
             raise UpstreamError("the request was aborted")
-    return Event(choices, chunk.usage, fields, without_role)
+    counts = chunk.usage
+    if not counts and (timings := chunk.timings) and timings.predicted_n is not None:
+        counts = Usage(timings.cache_n + timings.prompt_n, timings.predicted_n)
+    return Event(data, prompt_ids, choices, chunk.usage, counts, fields, without_role)
 
 
 def _decode(decoder: msgspec.json.Decoder[_R], data: bytes) -> _R:

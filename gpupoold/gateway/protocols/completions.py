@@ -1,17 +1,16 @@
 from collections.abc import Mapping
 
 from gpupoold.api import Json
+from gpupoold.gateway.protocols.answer import Progress
 from gpupoold.gateway.protocols.base import is_list_of
 from gpupoold.gateway.protocols.encoded import Pieces, extend_last_string
 from gpupoold.gateway.protocols.generation import Generation
-from gpupoold.gateway.protocols.request import Progress
 
 
 class Completions(Generation):
     route = "completions"
     token_limits = ("max_tokens",)
-    empty_choice: Json = {"text": ""}
-    continued_fields = ("prompt",)
+    continued_fields = ("prompt", "kv_transfer_params")
 
     def prepare(self, body: Json) -> None:
         if body.get("max_tokens") is None:
@@ -23,9 +22,20 @@ class Completions(Generation):
         return len(prompt) if isinstance(prompt, list) and not is_list_of(prompt, int) else 1
 
     def can_continue(self, body: Json) -> bool:
-        prompt = body.get("prompt")
-        is_text = isinstance(prompt, str) or bool(prompt and is_list_of(prompt, str))
-        return is_text and body.get("logprobs") is None  # logprobs carry offsets into the text
+        return body.get("logprobs") is None  # they carry offsets into the text
+
+    def takes_text(self, body: Json) -> bool:
+        prompt = body.get("prompt") or []
+        return isinstance(prompt, str) or (is_list_of(prompt, str) and len(prompt) == 1)
+
+    def choice_saying(self, texts: Mapping[str, str]) -> Json:
+        return {"text": texts.get("content", "")}
 
     def continue_from(self, fields: Mapping[str, bytes], progress: Progress) -> dict[str, Pieces]:
-        return {"prompt": extend_last_string(fields["prompt"], progress.text)}
+        if progress.by_ids:
+            changes = {"prompt": progress.all_ids}
+        else:
+            changes = {"prompt": extend_last_string(fields["prompt"], progress.text)}
+        if "kv_transfer_params" in fields:  # a client's own describe the first prompt
+            changes["kv_transfer_params"] = [b"null"]
+        return changes

@@ -1,227 +1,222 @@
 """Joins the streams of one engine after another into the single stream that the client sees.
 
-An event is passed on only if another engine could continue from the text up to it, which we call
-clean. Text that ends in white space is not, since chat templates trim it. Nor is text that ends in
-the start of a stop string, since the next engine would see only the rest. Such events are held
-until the next one, and a move drops them, so that the next engine writes them again.
+An event is passed on only if another engine could continue from it, which we call clean. One with
+no text is not, since it may hold half a character. Nor is one that ends in the start of a stop
+string, since the next engine would see only the rest, or in white space that a chat template would
+trim. Such events are held until the next one, and a move drops them, so that the next engine writes
+them again. A stream that `holds_back` does the same with all that no engine could continue.
 """
 
 import re
-from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
+import attrs
 import msgspec
 
 from gpupoold.api import Json
 from gpupoold.gateway.errors import RequestError, UpstreamError
-from gpupoold.gateway.protocols.chunks import (
-    DONE,
-    PREEMPTED,
-    Choice,
-    Event,
-    Fields,
-    Usage,
-    read_event,
-)
-from gpupoold.gateway.protocols.encoded import encode, is_truthy
-from gpupoold.gateway.protocols.fast_path import FastPath
-from gpupoold.gateway.protocols.request import InferenceRequest, Progress
-from gpupoold.gateway.protocols.sse import MAX_EVENT
+from gpupoold.gateway.protocols import fast_path
+from gpupoold.gateway.protocols.answer import REASONING, Answer, Progress
+from gpupoold.gateway.protocols.base import ApiProtocol
+from gpupoold.gateway.protocols.chunks import DONE, PREEMPTED, Choice, Event, Usage, read_event
+from gpupoold.gateway.protocols.encoded import encode
+from gpupoold.gateway.protocols.request import MAX_CONTINUED_CHOICES, InferenceRequest
+from gpupoold.gateway.protocols.rewrite import frame, own_event, rewrite, usage_of
 
 MAX_HELD = 32  # events; more than this go out, and the stream cannot move until a clean place
-MAX_TEXT = 1 << 20  # characters; a longer answer is no longer remembered, and cannot move
+MAX_HELD_BACK = 8 << 20  # bytes of one choice's events, or about 25,000 tokens
+KEEP_ALIVE = b": keep-alive\n\n"
 
 _IDENTITY = ("id", "object", "created", "model")
 _MAX_IDENTITY = 512  # bytes of each, since we repeat them in events of our own
-_MAX_BURST = 32  # events taken straight from a socket at once, which no pacer sees
 _MAX_ENDINGS = 1024  # `n` is the client's number, which a lenient engine may not have bounded
+_MAX_LESSONS = 6  # patterns that one reply may have compiled
+_MAX_RUN = 8 << 10  # bytes that the fast path gathers before a tick takes them over
 _ENTRY = 150  # bytes that a small item of a dict or set takes
-_THINKS = re.compile(rb"\s*+<think>")
+_ANSWER = 700
+_NEVER = re.compile(rb"(?!)").fullmatch
 
 
-class _Segment:
-    """What one engine has produced."""
+@attrs.define
+class _Reply:
+    """One response of an engine. After a move, each unfinished choice has its own."""
 
-    def __init__(self, carried: Progress | None, withheld: int) -> None:
-        self.carried = bool(carried)  # it was asked to continue an answer
-        self.offset = carried.tokens if carried else 0
-        self.counts: dict[int, int] = {}  # tokens, by choice
-        self.usage = Usage()  # the engine's final one
-        self.last: Fields = {}  # the event that held it
-        self.last_size = 0
-        self.closes = False  # that event held only the usage
-        self.held: list[bytes] = []
-        self.held_text = ""
-        self.fast_path: FastPath | None = None
-        self.withheld = withheld
-        # While vLLM withholds text, we keep the length and the token count of the latest events.
-        self.steps: deque[tuple[int, int]] = deque(maxlen=withheld + MAX_HELD + 2)
-
-    def unsent_tokens(self, counted: int) -> int:
-        """How many of the engine's first `counted` tokens were still withheld, in whole or part."""
-        sent = 0
-        for size, count in reversed(self.steps):
-            if count <= counted:
-                if sent >= self.withheld:
-                    return counted - count
-                sent += size
-        # Its first tokens came with no text, so they are taken to be of one length.
-        return counted - counted * sent // (sent + self.withheld) if sent else 0
+    only: Answer | None = None  # the choice that it continues
+    tokens: int = 0  # which that had before
+    reasoning_tokens: int | None = None
+    reasons: bool = False  # it has sent reasoning
+    done: bool = False
+    usage: Usage | None = None  # its final one
+    last: dict[str, msgspec.Raw] = attrs.field(factory=dict)  # the event that held it
+    last_size: int = 0
+    closes: bool = False  # that event held only the usage
+    fast_paths: dict[tuple[str, bool], fast_path.FastPath] = attrs.field(factory=dict)
+    lessons: int = 0
 
 
 class ResumableStream:
     """`feed` it an engine's events, and `take` the bytes for the client."""
 
     def __init__(self, request: InferenceRequest) -> None:
-        self.begun = False  # the client has been given something
+        self.begun = False  # the client has been given an event
         self.has_token = False  # the present engine has produced a token
-        self.done = False  # it has sent [DONE], after a complete answer
         self.request = request
-        self._segment = _Segment(None, request.withheld)
+        self._replies = [_Reply()]
+        self._answers: dict[int, Answer] = {}
+        self._ended = 0  # of those
         self._identity: dict[str, Any] = {}
         self._out: list[bytes] = []
-        self._finished: set[int] = set()
-        self._prompt_tokens: int | None = None
-        self._details = msgspec.Raw()  # from the first engine, which did all of the reasoning
-        # The rest describes what the client has, and is kept only while the answer is plain.
-        self._plain = request.continuable
-        self._stays = False
-        self._clean = False
-        self._text = bytearray()  # a string for each token would take ten times the memory
-        self._reasoning: dict[str, bytearray] = {}
-        self._length = 0
-        self._tokens = 0
-        self._tail = ""
-        self._longest_stop = max(map(len, request.stops), default=0)
-        self._stop_starts = tuple({s[:end] for s in request.stops for end in range(1, len(s))})
+        self._remembers = request.continuable
+        self._holds_back = False
+        self._stop_starts = request.stop_starts
+        # The fast path: what it accepts, and what it has passed on since `_settle`.
+        self._match, self._frame, self._field = _NEVER, b"", ""
+        self._text, self._ids, self._last = bytearray(), bytearray(), b""
+
+    @property
+    def done(self) -> bool:
+        """Whether the engine has sent [DONE], after a complete answer."""
+        return all(reply.done for reply in self._replies)
+
+    def is_done(self, reply: int) -> bool:
+        return self._replies[reply].done
 
     @property
     def complete(self) -> bool:
         """Whether the client has the whole answer, whatever becomes of the engine now."""
-        return self.done or len(self._finished) >= self.request.choices or self._at_limit
+        self._settle()
+        answers = self._answers.values()
+        over = len(answers) >= self.request.choices and all(map(self._is_over, answers))
+        return self.done or over
+
+    def _is_over(self, answer: Answer) -> bool:
+        limit = self.request.max_tokens
+        return answer.finished or bool(answer.remembers and limit and answer.tokens >= limit)
+
+    @property
+    def holding(self) -> bool:
+        return self._holds_back and any(answer.held for answer in self._answers.values())
 
     @property
     def size(self) -> int:
         """About how many bytes it holds."""
-        segment = self._segment
-        buffers = self._text, self._details, *self._reasoning.values(), *self._out, *segment.held
-        entries = 2 * len(segment.counts) + len(self._stop_starts)
-        kept = segment.last_size + 4 * len(segment.held_text)
-        return sum(map(len, buffers)) + _ENTRY * entries + kept
+        size = len(self._text) + len(self._ids) + sum(map(len, self._out))
+        size += _ANSWER * len(self._answers) + _ENTRY * len(self._stop_starts)
+        size += sum(reply.last_size for reply in self._replies)
+        if len(answers := self._answers.values()) <= MAX_CONTINUED_CHOICES:  # or none holds any
+            size += sum(answer.size for answer in answers)
+            size += sum({id(a.prompt_ids): len(a.prompt_ids) for a in answers}.values())
+        return size
 
     @property
     def cost_of_closing(self) -> int:
         """As the pacer counts."""
-        endings = max(min(self.request.choices, _MAX_ENDINGS), len(self._segment.counts))
-        return 3 * endings
+        return 3 * max(min(self.request.choices, _MAX_ENDINGS), len(self._answers))
+
+    def tick(self) -> None:
+        if len(self._text) + len(self._ids) > _MAX_RUN:
+            self._settle()
+
+    def keep_alive(self) -> None:
+        if not self._out:
+            self._out.append(KEEP_ALIVE)
 
     def forget(self) -> None:
-        """Drops what is kept only for a continuation. The stream goes on, but cannot move."""
-        self._plain = False
-        self._text.clear()
-        self._reasoning.clear()
+        """Drops or lets go all that is kept for a move. The stream goes on, but cannot move."""
+        self._settle()
+        self._remembers = self._holds_back = False
         self._stop_starts = ()
-
-    @property
-    def _at_limit(self) -> bool:
-        return self._plain and self._tokens >= (self.request.max_tokens or float("inf"))
+        for answer in self._answers.values():
+            answer.forget()
+            answer.prompt_ids = b""
+            if answer.held and self.has_token:
+                self._release(answer)
 
     @property
     def movable(self) -> bool:
         if not self.begun:
             return True
-        if not (self._plain and self._clean) or self.complete:
+        if not self._remembers or self.complete:
             return False
-        # With no reasoning parser the thinking is in the text, and a template would close it.
-        return not _THINKS.match(self._text) or self._text.find(b"</think>", 0, -1) >= 0
+        return all(map(self._can_go_on, self._unfinished()))
 
-    def progress(self) -> Progress | None:
-        if not self.begun:
-            return None
-        reasoning = {field: text.decode() for field, text in self._reasoning.items()}
-        unsent = self._segment.unsent_tokens(self._tokens - self._segment.offset)
-        return Progress(self._text.decode(), self._tokens - unsent, reasoning)
-
-    def switch_upstream(self, *, stays: bool = False) -> None:
-        """Call this before the first event of an engine that was sent `progress()`.
-
-        A stream that `stays` cannot move once the client has anything of that engine's.
-        """
-        self._stays = stays
-        progress = self.progress()
-        self._segment = _Segment(progress, self.request.withheld)
-        self.has_token = False
-        if progress:
-            self._tokens = progress.tokens
-        else:
-            self._identity = {}
-
-    def resumes_answer(self, data: bytes, event: Event | None = None) -> bool:
-        """Whether a continuation's event shows that it goes on with the answer.
-
-        Some templates drop the reasoning, and the engine then takes the answer for more of it.
-        """
-        if data == DONE:
+    def _can_go_on(self, answer: Answer) -> bool:
+        if not answer.begun:
+            return self.request.prompts == 1 or bool(answer.prompt_ids)
+        if not (answer.remembers and answer.clean):
+            return False
+        if answer.has_ids and answer.prompt_ids and self.request.takes_ids:
             return True
-        for choice in (event or read_event(data)).choices:
-            delta = choice.delta
-            if delta.reasoning or delta.reasoning_content:
-                raise RequestError(400, "reasoning_restarted", "The engine began to reason again.")
-            if delta.content or is_truthy(delta.tool_calls) or choice.finish_reason:
-                return True
-        return False
+        verifiable = answer.counted or not self.request.protocol.has_template
+        whole = answer.has_ids or not answer.withheld
+        return self.request.takes_text and verifiable and whole and "content" in answer.texts
 
-    def feed(self, data: bytes, event: Event | None = None) -> None:
-        """`event` is what the protocol reads from `data`, if that has been done already."""
-        if self.done or self._feed_text(data):
+    def _unfinished(self) -> list[Answer]:
+        expected = range(min(self.request.choices, _MAX_ENDINGS))
+        answers = (self._answers.get(i) or Answer(i, False) for i in {*expected, *self._answers})
+        return sorted((a for a in answers if not self._is_over(a)), key=lambda a: a.index)
+
+    def progress(self) -> list[Progress]:
+        """Of each choice that is unfinished, or of none if the request can start again."""
+        self._settle()
+        return [answer.progress() for answer in self._unfinished()] if self.begun else []
+
+    def switch_upstream(
+        self,
+        seams: Sequence[tuple[Progress, str]] = (),
+        *,
+        stays: bool = False,
+        holds_back: bool = False,
+    ) -> None:
+        """Call this before an engine's first event, with what each of its replies goes on from
+        and the text that the client lacks of that. A stream that `stays` cannot be continued.
+        """
+        self._settle()
+        self._match, self.has_token = _NEVER, False
+        self._holds_back = holds_back and self.request.choices <= MAX_CONTINUED_CHOICES
+        if not seams:
+            self._replies, self._answers, self._identity, self._ended = [_Reply()], {}, {}, 0
+            self._remembers = self.request.continuable and not stays
+            self._stop_starts = self.request.stop_starts
             return
+        self._replies = []
+        for progress, text in seams:
+            answer = self._answer(progress.index)
+            answer.resume(progress)
+            self._replies.append(_Reply(answer, answer.tokens, answer.reasoning_tokens))
+            if text:
+                fields = list(progress.reasoning) if progress.is_reasoning else ["content"]
+                said = self.request.protocol.choice_saying(dict.fromkeys(fields, text))
+                answer.hold(own_event(self._identity, answer.index, said, finish_reason=None))
+                for field in fields:
+                    answer.write(field, text)
+                self._release(answer, clean=True)
+
+    def relay(self, data: bytes) -> bytes | None:
+        """The client's frame if the event is just more text, or None if it needs `feed`."""
+        if (match := self._match(data)) is None:
+            return None
+        self._text += match["text"]
+        self._ids += match["ids"]
+        self._last = data
+        return self._frame % match.groups()
+
+    def feed(self, data: bytes, event: Event | None = None, number: int = 0) -> None:
+        """`event` is what `data` reads as, if that is known. It belongs to the reply `number`."""
+        if not event and (relayed := self.relay(data)):
+            self._out.append(relayed)
+            return
+        if (reply := self._replies[number]).done:
+            return
+        self._settle()
+        self._match = _NEVER
         if data != DONE:
-            self._feed_decoded(data, event or read_event(data))
-        elif self._finished and self._finished.issuperset(self._segment.counts):
-            self.done = True
+            self._feed_decoded(reply, event or read_event(data))
+        elif reply.only.ended if reply.only else 0 < self._ended == len(self._answers):
+            reply.done = True
         else:
             raise UpstreamError("the stream ended before its answer")
-
-    def offer(self, data: bytes) -> bool:
-        """Feeds an event only if it is just more text, which can neither fail nor end anything."""
-        return len(self._out) < _MAX_BURST and self._feed_text(data)
-
-    def _feed_text(self, data: bytes) -> bool:
-        segment = self._segment
-        if self._finished or not (segment.fast_path and (read := segment.fast_path.read(data))):
-            return False
-        text, count, frame = read
-        if count is not None and self._prompt_tokens is None:  # only the general path reads those
-            return False
-        segment.counts[0] = segment.counts[0] + 1 if count is None else count
-        if segment.withheld and self._plain and count is not None:
-            segment.steps.append((len(text), count))
-        segment.held.append(frame)
-        segment.held_text += text
-        if (clean := self._ends_clean()) or len(segment.held) > MAX_HELD or not self._plain:
-            self._release(clean)
-        return True
-
-    def _feed_decoded(self, data: bytes, event: Event) -> None:
-        segment, usage = self._segment, event.usage
-        if usage and self._prompt_tokens is None:
-            self._prompt_tokens = max(0, usage.prompt_tokens - segment.offset)
-        if usage and not segment.carried:
-            self._details = usage.completion_tokens_details.copy()
-        if event.choices:
-            release = False
-            for choice in event.choices:
-                release |= self._record(choice, usage)
-            self._hold(data, event)
-            if release or len(segment.held) > MAX_HELD or sum(map(len, segment.held)) > MAX_EVENT:
-                self._release(self._ends_clean())
-        if usage and (not event.choices or (self._finished and self.request.choices == 1)):
-            segment.usage, segment.last, segment.closes = usage, event.fields, not event.choices
-            segment.last_size = len(data) + _ENTRY * len(event.fields)
-
-    @property
-    def has_output(self) -> bool:
-        return bool(self._out)
 
     def take(self) -> bytes:
         out = b"".join(self._out)
@@ -230,122 +225,227 @@ class ResumableStream:
 
     def close(self) -> None:
         """Ends the client's stream, cleanly even if the answer is not complete."""
-        at_limit, complete = self._at_limit, self.complete
-        self._release(clean=False)
-        if at_limit or not complete:
-            text = self.request.protocol.empty_choice
-            ending = {"finish_reason": "length", "stop_reason": None if at_limit else PREEMPTED}
-            for index in self._unfinished():
-                choice = {"index": index, **text, "logprobs": None, **ending}
-                self._out.append(_frame(encode({**self._identity, "choices": [choice]})))
+        self._settle()
+        complete, said = self.complete, self.request.protocol.choice_saying({})
+        at_limit = [a for a in self._answers.values() if self._is_over(a) and not a.finished]
+        cut = [] if complete else self._unfinished()
+        for answer in self._answers.values():
+            if answer.held and (answer.ended or not self._holds_back):
+                self._release(answer)
+        for answers, reason in ((at_limit, None), (cut, PREEMPTED)):
+            ending = {"finish_reason": "length", "stop_reason": reason}
+            endings = (own_event(self._identity, a.index, said, **ending) for a in answers)
+            self._out += (each for a, each in zip(answers, endings, strict=True) if not a.finished)
         if self.request.wants_usage:
-            segment = self._segment
-            head = (segment.last if segment.closes and not segment.carried else {}) | self._identity
-            self._out.append(_frame(encode({**head, "choices": [], "usage": self._usage()})))
-        self._out.append(_frame(DONE))
+            reply = self._replies[0]
+            head = (reply.last if reply.closes and not reply.only else {}) | self._identity
+            self._out.append(frame(encode({**head, "choices": [], "usage": self._usage()})))
+        self._out.append(frame(DONE))
+
+    def fail(self, error: RequestError) -> None:
+        """Ends a stream that has had no event yet, as vLLM reports an error in one."""
+        self._out += frame(encode(ApiProtocol.error_body(error))), frame(DONE)
 
     def tokens(self) -> tuple[int, int]:
         """The prompt's and the completion's tokens, as if one engine had written it all."""
-        segment, final = self._segment, self._segment.usage
-        own = final.completion_tokens
-        own = sum(segment.counts.values()) if own is None else own
-        if segment.carried:
-            return self._prompt_tokens or 0, segment.offset + own
-        return final.prompt_tokens or self._prompt_tokens or 0, own
+        self._settle()
+        answers, reply = self._answers.values(), self._replies[0]
+        each = self.request.choices_per_prompt
+        prompts = {a.index // each: a.prompt_tokens for a in answers if a.prompt_tokens}
+        counts = sum(prompts.values()), sum(answer.written for answer in answers)
+        if reply.only or not (final := reply.usage):
+            return counts
+        own = counts[1] if final.completion_tokens is None else final.completion_tokens
+        return final.prompt_tokens or counts[0], own
 
     def _usage(self) -> Json | msgspec.Raw:
-        if self._segment.last and not self._segment.carried:
-            return self._segment.last["usage"]  # with all its details
-        prompt, completion = self.tokens()
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            **({"completion_tokens_details": self._details} if self._details else {}),
-        }
+        if (reply := self._replies[0]).last and not reply.only:
+            return reply.last["usage"]  # with all its details
+        known = [a.written_reasoning for a in self._answers.values()]
+        reasoning = [count for count in known if count is not None]
+        return usage_of(*self.tokens(), sum(reasoning) if reasoning else None)
 
-    def _unfinished(self) -> list[int]:
-        expected = range(min(self.request.choices, _MAX_ENDINGS))
-        return sorted({*expected, *self._segment.counts} - self._finished)
+    def _answer(self, index: int) -> Answer:
+        if not (answer := self._answers.get(index)):
+            if index >= self.request.choices and (self._remembers or self._holds_back):
+                self.forget()
+            answer = self._answers[index] = Answer(index, self._remembers)
+        return answer
 
-    def _record(self, choice: Choice, usage: Usage | None) -> bool:
-        """Returns whether the events up to this one should go to the client now."""
-        segment, delta = self._segment, choice.delta
-        text = delta.content or choice.text
-        thought = delta.reasoning or delta.reasoning_content
-        other = delta.has_more_than_text
-        count = segment.counts.get(choice.index, 0)
-        if text or thought or other:
-            self.has_token = True
-            count += 1
-        if usage and usage.completion_tokens is not None:
-            count = usage.completion_tokens
-        segment.counts[choice.index] = count
-        if choice.finish_reason:
-            self._finished.add(choice.index)
-        if other or choice.index or (thought and self._text and self._clean):
-            self.forget()
-        if not self._plain:
-            return self.has_token or bool(choice.finish_reason)
-        if segment.withheld and usage and (text or thought):
-            segment.steps.append((len(text or "") + len(thought or ""), count))
-        if thought:
-            self._length += len(thought)
-            for field in ("reasoning", "reasoning_content"):
-                if getattr(delta, field):
-                    self._reasoning.setdefault(field, bytearray()).extend(thought.encode())
-        if text:
-            segment.held_text += text
-        return bool(thought or choice.finish_reason or (text and self._ends_clean()))
-
-    def _ends_clean(self) -> bool:
-        text = self._segment.held_text
-        if not text or text[-1].isspace():
-            return False
-        return not (self._stop_starts and (self._tail + text).endswith(self._stop_starts))
-
-    def _hold(self, data: bytes, event: Event) -> None:
-        segment, usage = self._segment, event.usage
-        if usage or segment.carried or not self._identity:
-            fields: dict[str, Any] = dict(event.fields)
-            if not self._identity:
-                present = {key: fields[key] for key in _IDENTITY if key in fields}
-                self._identity = {k: v.copy() for k, v in present.items() if len(v) < _MAX_IDENTITY}
-            if not self.request.wants_running_usage:
-                fields.pop("usage", None)
-            elif usage and segment.carried:
-                fields["usage"] = self._usage()
-            if segment.carried:
-                fields.update(self._identity)
-                if event.choices_without_role:
-                    if not (self.has_token or event.choices[0].finish_reason):
-                        return
-                    fields["choices"] = event.choices_without_role
-            if not (segment.fast_path or self.request.wants_running_usage):
-                segment.fast_path = FastPath.from_event(data, fields)
-            data = encode(fields)
-        segment.held.append(_frame(data))
-
-    def _release(self, clean: bool) -> None:
-        segment = self._segment
-        self.begun = True
-        self._out += segment.held
-        segment.held.clear()
-        text, segment.held_text = segment.held_text, ""
-        if self._stays and self._plain:
-            self.forget()
-        if not self._plain:
+    def _settle(self) -> None:
+        """Does for the events that `relay` has passed on what `feed` would have done."""
+        if not self._last:
             return
-        self._clean = clean
-        self._tokens = segment.counts.get(0, 0) + segment.offset
-        if text:
-            self._text += text.encode()
-            self._length += len(text)
-            if self._stop_starts:
-                self._tail = (self._tail + text)[-self._longest_stop :]
-        if self._length > MAX_TEXT:
+        reply = self._replies[0]
+        answer = reply.only or self._answers[0]
+        answer.write(self._field, text := msgspec.json.decode(b'"' + self._text + b'"', type=str))
+        if self._field == "reasoning" and "reasoning_content" in answer.texts:
+            answer.write("reasoning_content", text)
+        if self._ids.endswith(b"]"):
+            answer.held_ids = bytes(self._ids).replace(b"]", b",")
+        answer.written += answer.held_ids.count(b",") or len(self._ids)
+        last, self._last = self._last, b""
+        self._text.clear()
+        self._ids.clear()
+        try:
+            self._count(reply, answer, read_event(last))
+        except UpstreamError:  # a count is out of range
+            answer.blocked = True
+        answer.release(clean=True)
+
+    def _feed_decoded(self, reply: _Reply, event: Event) -> None:
+        choices = event.choices
+        if reply.only and (len(choices) > 1 or (choices and choices[0].index)):
+            raise UpstreamError("a choice that was not asked for")
+        if len(choices) > 1:  # they could not be held apart
             self.forget()
+        if not self._identity and choices:
+            present = {key: event.fields[key] for key in _IDENTITY if key in event.fields}
+            self._identity = {k: v.copy() for k, v in present.items() if len(v) < _MAX_IDENTITY}
+        answers = [reply.only or self._answer(choice.index) for choice in choices]
+        for answer, choice in zip(answers, choices, strict=True):
+            self._record(reply, answer, choice, event)
+        alone = reply.only or (self._answers.get(0) if self.request.choices == 1 else None)
+        if event.usage and (not choices or (alone and alone.ended)):
+            reply.usage, reply.last, reply.closes = event.usage, event.fields, not choices
+            reply.last_size = len(event.data) + _ENTRY * len(event.fields)
+            if alone:
+                self._count(reply, alone, event)
+        if not answers:
+            return
+        answer, changed = answers[0], self._changes(reply, answers[0], event)
+        sent = rewrite(event, changed, self.request, answer if reply.only else None)
+        if sent:
+            answer.hold(sent)
+        for each in answers:
+            self._release_if_due(each, choices[0])
+        if sent and not answer.held and self.request.choices == 1 == len(self._answers):
+            self._speed_up(reply, answer, event, changed, sent)
 
+    def _record(self, reply: _Reply, answer: Answer, choice: Choice, event: Event) -> None:
+        text, thought, other = choice.content, choice.thought, choice.delta.has_more_than_text
+        ids = choice.token_ids or ()
+        if event.prompt_ids and answer.remembers and not answer.begun:
+            known = (each.prompt_ids for each in self._answers.values())
+            answer.prompt_ids = next(filter(event.prompt_ids.__eq__, known), event.prompt_ids)
+        if text or thought or other or ids:
+            self.has_token = True
+            answer.has_ids &= bool(ids)
+            answer.written += len(ids) or 1
+        reply.reasons |= bool(thought)
+        self._count(reply, answer, event)
+        if choice.finish_reason and not answer.ended:
+            answer.ended = True
+            self._ended += 1
+        if other or (text and self.request.constrained) or (thought and answer.is_answering):
+            answer.blocked = True
+        if answer.remembers and not answer.blocked:
+            answer.held_ids += b"".join(b"%d," % each for each in ids)
+            if thought:
+                answer.held_texts.pop("content", None)  # white space
+                for field in REASONING:
+                    if getattr(choice.delta, field):
+                        answer.write(field, thought)
+            if text:
+                answer.write("content", text)
 
-def _frame(data: bytes) -> bytes:
-    return b"data: %b\n\n" % data.replace(b"\n", b" ")
+    def _count(self, reply: _Reply, answer: Answer, event: Event) -> None:
+        if not (counts := event.counts):
+            return
+        if answer.prompt_tokens is None:
+            answer.prompt_tokens = max(0, counts.prompt_tokens - reply.tokens)
+            answer.counted = not reply.tokens
+        if counts is event.usage:  # of those that count as they go, only vLLM does it there
+            answer.withheld = self.request.withheld
+        if counts.completion_tokens is not None:
+            answer.written = reply.tokens + counts.completion_tokens
+        details = counts.completion_tokens_details
+        if details and details.reasoning_tokens is not None:
+            # A parser that starts in the answer may count that as reasoning.
+            own = details.reasoning_tokens if reply.reasons or not reply.tokens else 0
+            answer.written_reasoning = (reply.reasoning_tokens or 0) + own
+
+    def _changes(self, reply: _Reply, answer: Answer, event: Event) -> dict[str, Any]:
+        """The fields that the client gets in another way, or with None not at all."""
+        changed: dict[str, Any] = dict(self._identity) if reply.only else {}
+        if not self.request.wants_running_usage:
+            changed["usage"] = None
+        elif event.usage and reply.only:
+            counts = answer.prompt_tokens or 0, answer.written, answer.written_reasoning
+            changed["usage"] = msgspec.Raw(encode(usage_of(*counts)))
+        if not (self.request.wants_timings or answer.ended):
+            changed["timings"] = None
+        return changed
+
+    def _release_if_due(self, answer: Answer, choice: Choice) -> None:
+        if answer.held_size > MAX_HELD_BACK:
+            self.forget()
+        if self._holds_back and not self._remembers:  # so one choice cannot start again alone
+            if self._ended >= self.request.choices:
+                for each in self._answers.values():
+                    self._release(each)
+        elif answer.ended:
+            self._release(answer)
+        elif answer.blocked or not answer.remembers:
+            kept = self._holds_back and answer.remembers
+            if not kept and (self.has_token or len(self._answers) > MAX_CONTINUED_CHOICES):
+                self._release(answer)
+        elif (clean := self._is_clean(answer, choice)) or (
+            len(answer.held) > MAX_HELD and not self._holds_back
+        ):
+            self._release(answer, clean)
+
+    def _is_clean(self, answer: Answer, choice: Choice) -> bool:
+        if not (text := choice.content or choice.thought):
+            return False
+        field = "content" if choice.content else choice.thought_field
+        if field not in answer.texts and answer.held_texts[field].isspace():
+            return False  # it could not be found in what the ids spell
+        if self._holds_back and not (choice.content or self._goes_by_ids(answer)):
+            return False  # a template would close the thought
+        if choice.content and self._is_trimmed(answer) and text[-1].isspace():
+            return False
+        if not self._minds_stops(answer):
+            return True
+        ending = answer.tail(self.request.longest_stop) if choice.content else text
+        return not ending.endswith(self._stop_starts)
+
+    def _goes_by_ids(self, answer: Answer) -> bool:
+        return answer.has_ids and self.request.takes_ids
+
+    def _is_trimmed(self, answer: Answer) -> bool:
+        return self.request.protocol.has_template and not self._goes_by_ids(answer)
+
+    def _minds_stops(self, answer: Answer) -> bool:
+        """An engine that withholds text has done so already."""
+        return bool(self._stop_starts and answer.remembers and not answer.withheld)
+
+    def _release(self, answer: Answer, clean: bool = False) -> None:
+        self.begun = True
+        self._out += answer.release(clean)
+
+    def _speed_up(
+        self, reply: _Reply, answer: Answer, event: Event, changed: dict[str, Any], sent: bytes
+    ) -> None:
+        """Lets `relay` take the events that differ from this one only in their values."""
+        choice = event.choices[0]
+        if bool(choice.content) == bool(choice.thought) or answer.ended or choice.index:
+            return
+        if self._minds_stops(answer) or (answer.remembers and not answer.clean):
+            return
+        if event.prompt_ids or choice.delta.has_more_than_text or changed.get("usage"):
+            return
+        field = "content" if choice.content else choice.thought_field
+        no_space = answer.remembers and field == "content" and self._is_trimmed(answer)
+        known = reply.fast_paths.get((field, no_space))
+        if not (known and (match := known.pattern.fullmatch(event.data))):
+            if reply.lessons >= _MAX_LESSONS:
+                return
+            reply.lessons += 1
+            hides_ids = not self.request.wants_ids
+            known = fast_path.learn(event.data, changed, hides_ids=hides_ids, no_space=no_space)
+            if not (known and (match := known.pattern.fullmatch(event.data))):
+                return
+        if known.frame % match.groups() == sent:
+            reply.fast_paths[field, no_space] = known
+            self._match, self._frame, self._field = known.pattern.fullmatch, known.frame, field

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import TypeVar
 
 import aiohttp
@@ -14,15 +15,19 @@ from gpupoold.gateway.errors import RequestError, Unavailable, UpstreamError
 from gpupoold.gateway.limits import Limit, Share
 from gpupoold.gateway.metrics import Outcome
 from gpupoold.gateway.pacer import TURN, Pacer, cost_of_copying
-from gpupoold.gateway.protocols.chunks import Event, read_event
+from gpupoold.gateway.protocols.answer import Progress
+from gpupoold.gateway.protocols.chunks import Event, read_event, size_to_decode
+from gpupoold.gateway.protocols.encoded import Pieces
 from gpupoold.gateway.protocols.request import InferenceRequest
 from gpupoold.gateway.protocols.sse import MAX_EVENT
 from gpupoold.gateway.protocols.stream import ResumableStream
 from gpupoold.gateway.proxy.attempt import FALLBACK_HEADER, SMALL, Attempt, Move
+from gpupoold.gateway.proxy.continuation import Continuation, Engine, Seam, Unverified, together
 from gpupoold.gateway.proxy.downstream import Downstream
 from gpupoold.gateway.proxy.retries import RetryState
 from gpupoold.gateway.proxy.timeouts import first_token_timeout, give_up_timeout
 from gpupoold.gateway.routing.router import Router
+from gpupoold.gateway.routing.upstream import Upstream
 from gpupoold.gateway.settings import Settings
 from gpupoold.gateway.worker import Worker
 from gpupoold.net.aiohttp_internals import EventSink, write_chunk
@@ -32,6 +37,7 @@ log = structlog.get_logger(__name__)
 # A move keeps the old attempt open until the new one is accepted, so that a request that is
 # refused can go back. A tenant waits meanwhile, so the overlap lasts this long at most.
 _OVERLAP = 2.0
+_KEEP_ALIVE = 10.0  # seconds between comments, while a stream is held back
 _LAST_BYTES = 0.1  # seconds for the end of a body after [DONE], which lets us reuse the connection
 _COST_OF_SENDING = 1000  # a request, with its new connection
 # Bytes of a reply that need no room in the limit, so that large bodies cannot end ordinary streams.
@@ -54,6 +60,8 @@ class ProxyContext:
         # nothing larger than an event, so that only one of the two can need much memory.
         self.body_worker = Worker(self.pacer)
         self.event_worker = Worker(self.pacer)
+        # The weights that have gone on from token ids, and whether that was in their reasoning.
+        self.verified: set[tuple[str, bool]] = set()
 
 
 class Exchange:
@@ -81,6 +89,7 @@ class Exchange:
         self._reply_tokens = (0, 0)
         self._outcome = Outcome.COMPLETED
         self._stalls = 0
+        self._quiet = 0.0  # seconds for which the stream has been held back
         self._aborted = False
         self._decoding = False
 
@@ -90,6 +99,16 @@ class Exchange:
 
     async def run(self) -> Outcome:
         """Raises RequestError only while the client has been sent nothing."""
+        try:
+            return await self._run()
+        except RequestError as error:
+            if self.downstream.first_byte_at is None:
+                raise
+            self._stream.fail(error)  # a comment has gone out, and with it the status 200
+            await self.downstream.write(self._take())
+            return Outcome.FAILED
+
+    async def _run(self) -> Outcome:
         try:
             complete = await self._try_upstreams()
         finally:
@@ -115,6 +134,11 @@ class Exchange:
 
     def tick(self, seconds: float) -> None:
         attempt, client = self.attempt, self.downstream
+        self._stream.tick()
+        self._quiet = self._quiet + seconds if self._stream.holding else 0
+        if self._quiet >= _KEEP_ALIVE:
+            self._quiet = 0
+            self._stream.keep_alive()
         try:
             self._count_memory()
         except RequestError as error:
@@ -133,7 +157,10 @@ class Exchange:
             self._memory.resize(self._size())
         except RequestError:
             if self.attempt and self.attempt.accepted:  # or it is moving just now
+                held = self._stream.holding
                 self._stream.forget()
+                if held:  # the room is free once that has been sent
+                    return
             self._memory.resize(self._size())
 
     def _size(self) -> int:
@@ -149,10 +176,11 @@ class Exchange:
             return
         stream, upstream = self._stream, attempt.upstream
         stall = self._context.settings.stall_timeout
-        timeout = stall if stream.has_token else first_token_timeout(self.request, stall)
+        has_token = attempt.accepted and stream.has_token
+        timeout = stall if has_token else first_token_timeout(self.request, stall)
         timeout *= 2**self._stalls  # so that a request that is slow everywhere stops moving
         stalled = attempt.idle >= timeout
-        dead = attempt.idle >= give_up_timeout(upstream, timeout, stall, stream.has_token)
+        dead = attempt.idle >= give_up_timeout(upstream, timeout, stall, has_token)
         if self._aborted:
             attempt.interrupt(UpstreamError("the gateway is stopping"))
         elif dead or (stalled and stream.complete):
@@ -176,6 +204,10 @@ class Exchange:
                 return True
             except Move:
                 self._begin_move(attempt)
+            except Unverified as error:
+                attempt.close()
+                log.info("a continuation was not used", target=name, cause=str(error))
+                self._retries.unverified(attempt, error, can_stay=bool(self._previous))
             except UpstreamError as error:
                 attempt.close()
                 if self._stream.complete:
@@ -198,12 +230,14 @@ class Exchange:
         if self._previous:
             upstream = self._retries.pick(self._previous.upstream)
         else:
-            upstream = await self._retries.wait_for_upstream(context.waiting)
-        if upstream:
-            self._call.moves += bool(last)
-            if last and not begun:
+            upstream = await self._retries.wait_for_upstream(context.waiting, self._call.team)
+        if upstream and begun:
+            self.attempt = Continuation(upstream, self.request, context.pacer)
+        elif upstream:
+            if last:
+                self._call.moves += 1
                 self._outcome = Outcome.RETRIED
-            shielded = not begun and bool(context.router.fallbacks.get(self.request.model))
+            shielded = bool(context.router.fallbacks.get(self.request.model))
             self.attempt = Attempt(upstream, self._body_size, shielded, context.pacer)
         else:
             self.attempt = self._end_overlap()
@@ -240,67 +274,97 @@ class Exchange:
         return previous
 
     async def _send(self, attempt: Attempt) -> None:
-        upstream, stream, pacer = attempt.upstream, self._stream, self._context.pacer
+        upstream, stream, context = attempt.upstream, self._stream, self._context
         cost = cost_of_copying(4 * stream.size)  # of decoding and encoding the text so far
-        await pacer.admit(cost + _COST_OF_SENDING)
-        progress = stream.progress()
-        model = upstream.own_name(self.request.model)
-        priority = self._call.priority if upstream.takes_priority else None
-        body = self.request.upstream_body(progress, model, upstream.continues, priority)
-        headers = {"Content-Type": self.request.content_type}
-        headers |= self._call.engine_headers if upstream.is_replica else {}
-        has_reasoned = bool(progress and progress.reasoning)
-        del progress  # a copy of the text, which is not counted
-        await attempt.send(self._context.session, self.request.protocol.route, body, headers)
-        while has_reasoned:
-            await self._await_events(attempt)
-            if stream.resumes_answer(attempt.events[0], await self._large_event(attempt)):
-                break
-            attempt.events.popleft()
-        await pacer.admit(cost)
-        self._drop_previous()
-        if stream.begun:
+        await context.pacer.admit(cost + _COST_OF_SENDING)
+        seams: list[Seam] = []
+        if isinstance(attempt, Continuation):
+            engine = Engine(
+                self._post, partial(self._body, upstream), self._read, self._count_memory
+            )
+            use_ids = upstream not in self._retries.ignores_ids
+            answered = partial(self._await_verdict, upstream)
+            seams = await attempt.open(engine, stream.progress(), use_ids, answered)
+            context.verified |= {(upstream.weights, p.is_reasoning) for p, _ in seams if p.by_ids}
+            await context.pacer.admit(cost)
+            self._call.moves += 1
             self._outcome = Outcome.CONTINUED
-        stream.switch_upstream(stays=upstream.is_replica and not upstream.continues)
-        self._retries.accepted()
+        else:
+            await self._post(attempt, self.request.protocol.route, self._body(upstream, None))
+        self._drop_previous()
+        model = context.settings.models.get(self.request.model)
+        # A fallback that cannot continue is no borrower, so nothing drains it.
+        holds_back = bool(model and model.hold_back) and (upstream.is_replica or upstream.continues)
+        stream.switch_upstream(seams, stays=not upstream.continues, holds_back=holds_back)
+        self._retries.accepted(upstream)
         attempt.accepted = True
 
+    def _await_verdict(self, upstream: Upstream, choices: list[Progress]) -> None:
+        """A stream that may well fail its check keeps its old engine, or it would be cut short."""
+        verified = self._context.verified
+        asked = (each for each in choices if each.tokens and self.request.protocol.has_template)
+        sure = all(p.by_ids and (upstream.weights, p.is_reasoning) in verified for p in asked)
+        if self._overlap and not sure:
+            self._overlap.cancel()
+
+    def _body(self, upstream: Upstream, progress: Progress | None) -> Pieces:
+        model = upstream.own_name(self.request.model)
+        priority = self._call.priority if upstream.takes_priority else None
+        return self.request.upstream_body(progress, model, upstream.continues, priority)
+
+    async def _post(self, attempt: Attempt, route: str, body: Pieces) -> None:
+        headers = {"Content-Type": self.request.content_type}
+        headers |= self._call.engine_headers if attempt.upstream.is_replica else {}
+        await attempt.send(self._context.session, route, body, headers)
+
     async def _relay(self, attempt: Attempt) -> None:
-        stream, client, upstream = self._stream, self.downstream, attempt.upstream
+        replies = [attempt, *(attempt.others if isinstance(attempt, Continuation) else ())]
+        writing = asyncio.Lock()
+        await together(self._relay_reply(replies, at, writing) for at in range(len(replies)))
+
+    async def _relay_reply(self, replies: list[Attempt], number: int, lock: asyncio.Lock) -> None:
+        stream, client, attempt = self._stream, self.downstream, replies[number]
+        upstream, translation = attempt.upstream, self.request.translation
+        passed: list[bytes] = []
+
+        def offer(data: bytes) -> bool:
+            if len(passed) < 32 and (out := stream.relay(data)):
+                passed.append(out)
+                return True
+            return False
 
         def flush() -> None:
-            if stream.has_output:
-                attempt.idle = 0
-                if out := self._take():
+            if passed:
+                attempt.idle, out = 0, b"".join(passed)
+                passed.clear()
+                if out := translation.events(out) if translation else out:
                     write_chunk(client.transport, out)
 
         # Most tokens go through the sink, from socket to socket, without waking this task.
-        sink = EventSink(lambda: not upstream.draining and client.is_clear(), stream.offer, flush)
+        sink = EventSink(lambda: not upstream.draining and client.is_clear(), offer, flush)
         while True:
             while attempt.events:
-                stream.feed(attempt.events[0], await self._large_event(attempt))
+                data = attempt.events[0]
+                stream.feed(data, await self._read(data) if len(data) > SMALL else None, number)
                 attempt.events.popleft()
-            if out := self._take():
-                await client.write(out)
-            if stream.done:
+            async with lock:
+                if out := self._take():
+                    await client.write(out)
+            if stream.is_done(number):
                 break
             if upstream.evacuating:
                 self.check()
-            await self._await_events(attempt, sink)
+            while not attempt.events:
+                await attempt.read_events(sink if len(replies) == 1 else None)
+                self._count_memory()
+            replies[0].idle = 0
         with suppress(TimeoutError):
             async with asyncio.timeout(_LAST_BYTES):
                 await attempt.read()
 
-    async def _await_events(self, attempt: Attempt, sink: EventSink | None = None) -> None:
-        while not attempt.events:
-            await attempt.read_events(sink)
-            self._count_memory()
-
-    async def _large_event(self, attempt: Attempt) -> Event | None:
-        """Reads the next event if it is too large for the stream to read by itself."""
-        if len(data := attempt.events[0]) <= SMALL:
-            return None
-        return await self._decode(TURN + len(data), read_event, data)
+    async def _read(self, data: bytes) -> Event:
+        large = size_to_decode(data) > SMALL
+        return await self._decode(TURN + len(data) if large else len(data) // 256, read_event, data)
 
     async def _collect(self, attempt: Attempt) -> None:
         """Buffers the whole reply, so that the request can be retried until its last byte."""

@@ -24,7 +24,7 @@ def first_token_timeout(request: InferenceRequest, stall: float) -> float:
 
 
 def give_up_timeout(upstream: Upstream, move_after: float, stall: float, has_token: bool) -> float:
-    if upstream.gone:
+    if upstream.gone or (upstream.hung and upstream.draining):
         return min(_IN_TRANSIT, stall)
     if upstream.reachable:
         return 10 * move_after

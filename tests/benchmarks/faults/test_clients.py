@@ -9,7 +9,7 @@ from benchmarks.faults.history import Ending
 from gpupoold.sandbox.engine_model import Prompt, compose
 
 BODY = {"messages": [{"role": "user", "content": "hello"}], "max_tokens": 30, "stream": True}
-TOKENS = [token for _, token in compose(Prompt.of_chat(BODY), BODY, 0, 30)]
+TOKENS = [token.text for token in compose(Prompt.of_chat(BODY), BODY, 0, 30)]
 
 
 def stream(tokens, done="data: [DONE]\n\n", **last):

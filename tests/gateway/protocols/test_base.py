@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpupoold.gateway.errors import RequestError
+from gpupoold.gateway.protocols.answer import Progress
 from gpupoold.gateway.protocols.chat import ChatCompletions
 from gpupoold.gateway.protocols.completions import Completions
 from gpupoold.gateway.protocols.embeddings import Embeddings
-from gpupoold.gateway.protocols.request import Progress
 
 USER = {"role": "user", "content": "Hi"}
 CHAT = {"model": "m", "stream": True, "messages": [USER]}
@@ -59,6 +59,11 @@ def answer(text, **more):
             SO_FAR,
             {"messages": [USER, answer(" so far")], **CONTINUE},
         ),
+        (
+            {**CHAT, "kv_transfer_params": {"prompt_token_ids": [9]}},
+            SO_FAR,
+            {"kv_transfer_params": None},
+        ),
         ({**PLAIN, "max_tokens": None, "seed": 7}, SO_FAR, {"max_tokens": 11, "seed": 7}),
     ],
 )
@@ -70,32 +75,60 @@ def test_a_continuation_asks_for_the_rest_by_text(body, progress, changes):
 
 
 @pytest.mark.parametrize(
-    ("body", "continuable"),
+    ("body", "changes"),
     [
-        ({**CHAT, "n": 1, "response_format": {"type": "text"}, "echo": False}, True),
-        ({**CHAT, "tools": [{}], "tool_choice": "auto", "logprobs": True}, True),
-        ({**CHAT, "stream": False}, False),
-        ({**CHAT, "n": 2}, False),
-        ({**CHAT, "include_reasoning": True}, True),
-        ({**CHAT, "include_reasoning": False}, False),
-        ({**CHAT, "response_format": {"type": "json_schema"}}, False),
-        ({**CHAT, "structured_outputs": {"regex": "a+"}}, False),
-        ({**CHAT, "guided_json": {}}, False),
-        ({**CHAT, "tool_choice": "required"}, False),
-        ({**CHAT, "tool_choice": {"function": {"name": "f"}}}, False),
-        ({**CHAT, "add_generation_prompt": False}, False),
-        ({**CHAT, "messages": [answer([{"type": "text", "text": "a"}])], **CONTINUE}, False),
-        ({**CHAT, "stop": ["x" * 64] * 8}, True),
-        ({**CHAT, "stop": ["x" * 65]}, False),
-        ({**CHAT, "stop": ["x"] * 513}, False),
-        ({**PLAIN, "prompt": [1, 2, 3]}, False),
-        ({**PLAIN, "prompt": ["a", "b"]}, False),
-        ({**PLAIN, "echo": True}, False),
-        ({**PLAIN, "logprobs": 0}, False),
+        (CHAT, {"messages": [USER], "kv_transfer_params": {"prompt_token_ids": [1, 2, 3]}}),
+        (
+            {**CHAT, "kv_transfer_params": {"prompt_token_ids": [9], "do_remote_prefill": True}},
+            {"kv_transfer_params": {"prompt_token_ids": [1, 2, 3]}},
+        ),
+        ({**CHAT, "n": 3, "seed": 7, "min_tokens": 4}, {"n": 1, "seed": 9, "min_tokens": 3}),
+        ({**PLAIN, "prompt": ["a", "b"], "n": 2, "seed": 7}, {"prompt": [1, 2, 3], "seed": 7}),
     ],
 )
-def test_only_a_plain_text_stream_can_be_continued(body, continuable):
-    assert read(body).continuable == continuable
+def test_a_continuation_asks_for_the_rest_of_one_choice_by_ids(body, changes):
+    progress = Progress("A", 1, index=2, prompt_ids=b"1,2", ids=b"3", by_ids=True)
+    rendered = json.loads(b"".join(read(body).upstream_body(progress, None, vllm=True)))
+    assert {key: rendered[key] for key in changes} == changes
+
+
+PICTURE = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+
+
+@pytest.mark.parametrize(
+    ("body", "ways"),
+    [
+        ({**CHAT, "n": 1, "response_format": {"type": "text"}, "echo": False}, "ids text"),
+        ({**CHAT, "tools": [{}], "tool_choice": "auto", "logprobs": True}, "ids text"),
+        ({**CHAT, "stream": False}, ""),
+        ({**CHAT, "n": 128}, "ids text"),
+        ({**CHAT, "n": 129}, ""),
+        ({**CHAT, "include_reasoning": True}, "ids text"),
+        ({**CHAT, "include_reasoning": False}, ""),
+        ({**CHAT, "response_format": {"type": "json_schema"}}, "ids text constrained"),
+        ({**CHAT, "structured_outputs": {"regex": "a+"}}, "ids text constrained"),
+        ({**CHAT, "guided_json": {}}, "ids text constrained"),
+        ({**CHAT, "tool_choice": "required"}, "ids text constrained"),
+        ({**CHAT, "tool_choice": {"function": {"name": "f"}}}, "ids text constrained"),
+        ({**CHAT, "add_generation_prompt": False}, "ids"),
+        ({**CHAT, "messages": [answer([{"type": "text", "text": "a"}])], **CONTINUE}, "ids"),
+        ({**CHAT, "messages": [PICTURE]}, "text"),
+        ({**CHAT, "return_prompt_text": True}, "text"),
+        ({**CHAT, "stop": ["x" * 64] * 8}, "ids text"),
+        ({**CHAT, "stop": ["x" * 65]}, ""),
+        ({**CHAT, "stop": ["x"] * 513}, ""),
+        ({**PLAIN, "prompt": [1, 2, 3]}, "ids"),
+        ({**PLAIN, "prompt": ["a", "b"]}, "ids"),
+        ({**PLAIN, "echo": True}, ""),
+        ({**PLAIN, "logprobs": 0}, ""),
+    ],
+)
+def test_how_a_stream_can_be_continued(body, ways):
+    request = read(body)
+    found = {"ids": request.takes_ids, "text": request.takes_text}
+    found["constrained"] = request.constrained
+    assert [way for way, holds in found.items() if holds] == ways.split()
+    assert request.continuable == bool(ways)
 
 
 @pytest.mark.parametrize(
@@ -212,7 +245,7 @@ def test_any_request_is_refused_or_can_be_sent(base, fields):
     except RequestError as refusal:
         assert refusal.status == 400
     else:
-        body = request.upstream_body(SO_FAR if request.continuable else None, "n", False)
+        body = request.upstream_body(SO_FAR if request.takes_text else None, "n", False)
         assert json.loads(b"".join(body))["model"] == "n"
 
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from gpupoold.gateway.errors import RequestError, UpstreamError
 from gpupoold.gateway.protocols.chat import ChatCompletions
-from gpupoold.gateway.protocols.request import Progress
+from gpupoold.gateway.protocols.chunks import read_event
+from gpupoold.gateway.protocols.encoded import encode
 from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.gateway.protocols.stream import MAX_HELD, ResumableStream
 
@@ -40,10 +41,36 @@ def closing(prompt, completion, **details):
     return json.dumps({"choices": [], "usage": {**counts(prompt, completion), **details}}).encode()
 
 
-def withholding(*tokens):
-    """As vLLM sends these when the longest stop string has five characters."""
-    texts = ["".join(tokens[:count])[:-4] for count in range(len(tokens) + 1)]
-    return [event(texts[n][len(texts[n - 1]) :], usage=(9, n)) for n in range(1, len(texts))]
+def token(delta, *ids, finish=None, **choice):
+    """As vLLM spells an event when it is asked for ids."""
+    delta = {"content": delta} if isinstance(delta, str) else delta
+    fields = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": finish}
+    return encode({"id": "first", "choices": [{**fields, "token_ids": ids, **choice}]})
+
+
+def opening(*prompt):
+    choices = [{"index": 0, "delta": ROLE}]
+    usage = counts(len(prompt), 0)
+    return encode({"id": "first", "choices": choices, "usage": usage, "prompt_token_ids": prompt})
+
+
+def numbered(*deltas):
+    """Each with an id, counted from 10."""
+    return [opening(1, 2), *(token(delta, id) for id, delta in enumerate(deltas, 10))]
+
+
+def counted(*deltas):
+    """With a running count, and no ids."""
+    return [event(delta, usage=(9, count)) for count, delta in enumerate(deltas, 1)]
+
+
+def switch(stream, **options):
+    stream.switch_upstream([(each, "") for each in stream.progress()], **options)
+    return stream
+
+
+def said(stream):
+    return [(each.text, each.tokens, dict(each.reasoning)) for each in stream.progress()]
 
 
 def fed(stream, *events):
@@ -60,84 +87,115 @@ def text_of(events):
     return "".join(c["delta"].get("content") or "" for each in events for c in each["choices"])
 
 
+HM = {"reasoning": "Hm"}
+JSON = {"response_format": {"type": "json_object"}}
+WITH_STOP = {"stop": "END", "include_stop_str_in_output": True}
+
+
 @pytest.mark.parametrize(
-    ("fields", "deltas", "progress"),
+    ("fields", "events", "progress"),
     [
-        pytest.param({}, [ROLE], None, id="a role alone is not a beginning"),
-        pytest.param({}, [ROLE, "A", " b"], Progress("A b", 2), id="plain text"),
-        pytest.param({}, ["A", ".\n", " "], Progress("A", 1), id="white space waits"),
-        pytest.param({}, ["A", "\n", "B"], Progress("A\nB", 3), id="until text follows"),
-        pytest.param({"stop": "END"}, ["A", " E", "N"], Progress("A", 1), id="half a stop waits"),
-        pytest.param({"stop": "END"}, ["E", "N", "V"], Progress("ENV", 3), id="until it is none"),
+        pytest.param({}, [ROLE], [], id="a role alone is not a beginning"),
+        pytest.param({}, counted("A", " b"), [("A b", 2, {})], id="plain text"),
+        pytest.param({}, counted("A", ".\n", " "), [("A", 1, {})], id="white space waits"),
+        pytest.param({}, counted("A", "\n", "B"), [("A\nB", 3, {})], id="until text follows"),
+        pytest.param({}, numbered("A", "\n"), [("A\n", 2, {})], id="but not if there are ids"),
+        pytest.param(WITH_STOP, numbered("A", " E", "N"), [("A", 1, {})], id="half a stop waits"),
+        pytest.param(WITH_STOP, numbered("E", "N", "V"), [("ENV", 3, {})], id="until it is none"),
+        pytest.param({}, numbered("A", "B", ""), [("AB", 2, {})], id="half a character waits"),
+        pytest.param({}, numbered(HM, {}), [("", 1, HM)], id="so does what a parser has taken"),
+        pytest.param({}, numbered(HM, {}, "\n", "Yes"), [("\nYes", 4, HM)], id="reasoning"),
         pytest.param(
             {},
             [event("A b c", usage=(9, 3)), event("", usage=(9, 4))],
-            Progress("A b c", 3),
-            id="the engine's count is used, less the half of a character",
-        ),
-        pytest.param(
-            {"stop": "STOP!"},
-            withholding("one", " two", " a", " few", " words"),
-            Progress("one two a few w", 4),
-            id="tokens that are withheld for a stop string do not count",
-        ),
-        pytest.param(
-            {"stop": "STOP!"},
-            withholding("one", " two", " a", " few", " more"),
-            Progress("one two a", 3),
-            id="nor do those of an event that waits",
-        ),
-        pytest.param(
-            {"stop": "STOP!"},
-            withholding("ab", "cd", "ef"),
-            Progress("ab", 1),
-            id="the first tokens are shared out by length",
-        ),
-        pytest.param(
-            {"stop": "STOP!", "include_stop_str_in_output": True},
-            [event("one", usage=(9, 1)), event(" two", usage=(9, 2))],
-            Progress("one two", 2),
-            id="nothing is withheld if the stop string is to be sent",
-        ),
-        pytest.param(
-            {},
-            [{"reasoning": "H"}, {"reasoning": "m"}, "\n\n", "Yes"],
-            Progress("\n\nYes", 4, {"reasoning": "Hm"}),
-            id="reasoning goes along",
+            [("A b c", 3, {})],
+            id="the engine's count is used",
         ),
     ],
 )
-def test_the_client_has_exactly_the_text_that_a_move_goes_on_from(fields, deltas, progress):
-    stream = fed(stream_of(**fields), *deltas)
+def test_the_client_has_exactly_the_text_that_a_move_goes_on_from(fields, events, progress):
+    stream = fed(stream_of(**fields), *events)
     assert stream.movable
-    assert stream.progress() == progress
-    assert text_of(sent(stream)) == (progress.text if progress else "")
-    stream.switch_upstream()
-    assert stream.progress() == progress
+    assert said(stream) == progress
+    assert text_of(sent(stream)) == "".join(text for text, _, _ in progress)
+    assert said(switch(stream)) == progress
 
 
 @pytest.mark.parametrize(
-    ("fields", "deltas", "movable"),
+    ("fields", "events", "movable"),
     [
-        ({}, [{"reasoning_content": "Hm"}], False),
-        ({}, [{"reasoning_content": "Hm"}, "\n\n"], False),
-        ({}, ["Yes", {"reasoning": "Hm"}, "No"], False),
-        ({}, ["<think>", "Hm"], False),
-        ({}, ["<think>", "Hm", "</think>"], False),
-        ({}, ["<think>", "Hm", "</think>", "\n", "Yes"], True),
-        ({}, ["Well", CALL], False),
-        ({}, ["Well", CALL, "and"], False),
-        ({}, ["A", *" " * (MAX_HELD + 1)], False),
-        ({}, ["A", *" " * (MAX_HELD + 1), "B"], True),
-        ({}, ["x" * 2**20, "y"], False),
-        ({}, ["A", event({}, "stop")], False),
-        ({"max_tokens": 2}, ["A", "B"], False),
-        ({"n": 2}, [ROLE], True),
-        ({"n": 2}, [ROLE, "A"], False),
+        ({}, ["A"], False),
+        ({}, counted({"reasoning_content": "Hm"}), False),
+        ({}, counted({"reasoning_content": "Hm"}, "\n\n"), False),
+        ({}, counted(HM, "Yes"), True),
+        ({}, numbered(HM), True),
+        ({}, numbered("Yes", HM, "No"), False),
+        ({}, numbered("Well", CALL), False),
+        ({}, numbered("Well", CALL, "and"), False),
+        (JSON, numbered(HM), True),
+        (JSON, numbered(HM, "{"), False),
+        ({"stop": "END"}, counted("A"), False),
+        ({"stop": "END"}, numbered("A"), True),
+        ({}, counted("A", *" " * (MAX_HELD + 1)), False),
+        ({}, counted("A", *" " * (MAX_HELD + 1), "B"), True),
+        ({}, numbered("x" * 2**20, "y"), False),
+        ({}, [*numbered("A"), event({}, "stop")], False),
+        ({"max_tokens": 2}, numbered("A", "B"), False),
+        ({"n": 2}, numbered("A"), True),
+        ({"n": 2}, [*numbered("A"), token(CALL, 5, index=1)], False),
+        ({"n": 2}, [*numbered("A"), token(CALL, 5, index=1, finish="tool_calls")], True),
+        ({}, [*numbered("A"), token("B", 5, index=1)], False),
     ],
 )
-def test_a_stream_can_move_only_from_a_clean_place_in_its_answer(fields, deltas, movable):
-    assert fed(stream_of(**fields), *deltas).movable == movable
+def test_a_stream_can_move_only_from_a_clean_place_in_its_answer(fields, events, movable):
+    assert fed(stream_of(**fields), *events).movable == movable
+
+
+def test_ids_are_kept_only_if_there_is_one_for_each_token():
+    stream = fed(stream_of(), *numbered("A", "B", "C"), token("DE", 7, 8))
+    assert [(p.prompt_ids, p.ids) for p in stream.progress()] == [(b"1,2", b"10,11,12,7,8")]
+    fed(stream, event("F", usage=(2, 7), token_ids=[9]))
+    assert [(p.tokens, p.ids) for p in stream.progress()] == [(7, b"")]
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_only_a_client_that_asked_gets_ids(wanted):
+    events = numbered(HM, {}, "A", "B")
+    got = sent(fed(stream_of(return_token_ids=wanted), *events))
+    ids = [each["choices"][0]["token_ids"] for each in got[1:]]
+    assert ids == ([[10], [11], [12], [13]] if wanted else [None] * 3)
+    assert got[0]["prompt_token_ids"] == ([1, 2] if wanted else None)
+
+
+@pytest.mark.parametrize(
+    ("fields", "deltas", "seen"),
+    [
+        ({}, ["Well", CALL, CALL, "and"], [("Well", 1, {})]),
+        (JSON, [HM, {}, "{", "}"], [("", 1, HM)]),
+        (JSON, ["{", "}"], []),
+        ({"echo": True}, ["A", "B"], []),
+    ],
+)
+def test_what_cannot_be_continued_is_held_back_until_it_is_whole(fields, deltas, seen):
+    events = [*numbered(*deltas), token("", 9, finish="stop")]
+    stream = fed(switch(stream_of(**fields), holds_back=True), *events[:-1])
+    assert (stream.movable, stream.holding, said(stream)) == (True, True, seen)
+    early = sent(stream)
+    assert text_of(early) == "".join(text for text, _, _ in seen)
+    assert early + sent(fed(stream, events[-1])) == sent(fed(stream_of(**fields), *events))
+
+
+def test_what_is_held_back_goes_out_when_it_has_grown_too_large(monkeypatch):
+    monkeypatch.setattr("gpupoold.gateway.protocols.stream.MAX_HELD_BACK", 1000)
+    stream = fed(switch(stream_of(**JSON), holds_back=True), *numbered(*"x" * 20))
+    assert (text_of(sent(stream)), stream.movable) == ("x" * 20, False)
+
+
+def test_a_stream_that_is_cut_short_does_not_get_half_a_call_that_was_held_back():
+    stream = fed(switch(stream_of(), holds_back=True), *numbered("Well", CALL))
+    stream.close()
+    deltas = [each["choices"][0]["delta"] for each in sent(stream)]
+    assert deltas == [ROLE, {"content": "Well"}, {}]
 
 
 @pytest.mark.parametrize(
@@ -155,7 +213,7 @@ def test_only_a_normal_finish_ends_an_answer(last):
     stream = fed(stream_of(), "A")
     with pytest.raises(UpstreamError):
         stream.feed(last)
-    assert (stream.complete, stream.progress()) == (False, Progress("A", 1))
+    assert (stream.complete, said(stream)) == (False, [("A", 1, {})])
 
 
 def test_a_bad_request_that_shows_only_in_the_stream_is_the_clients_error():
@@ -163,11 +221,11 @@ def test_a_bad_request_that_shows_only_in_the_stream_is_the_clients_error():
         stream_of().feed(b'{"error": {"message": "too long", "code": 400}}')
 
 
-@pytest.mark.parametrize("running", [True, False], ids=["as vLLM counts", "as llama.cpp counts"])
+@pytest.mark.parametrize("running", [True, False], ids=["as vLLM counts", "with no running count"])
 def test_usage_does_not_count_replayed_tokens_as_prompt(running):
     first = [event(text, usage=running and (10, n)) for n, text in enumerate(["A", "B", " "], 1)]
     stream = fed(stream_of(**USAGE), ROLE, *first)
-    stream.switch_upstream()
+    switch(stream)
     second = [event(ROLE, id="second"), event({**ROLE, "content": " C"}, "stop", id="second")]
     fed(stream, *second, closing(12, 1), b"[DONE]").close()
 
@@ -179,14 +237,14 @@ def test_usage_does_not_count_replayed_tokens_as_prompt(running):
 
 
 def test_the_count_of_reasoning_tokens_survives_a_move():
-    def counted(delta, completion, reasoning, finish=None):
+    def detailed(delta, completion, reasoning, finish=None):
         details = {"completion_tokens_details": {"reasoning_tokens": reasoning}}
         fields = {**json.loads(event(delta, finish)), "usage": counts(10, completion) | details}
         return json.dumps(fields).encode()
 
-    stream = fed(stream_of(**USAGE), counted({"reasoning": "Hm"}, 7, 7), counted("A", 8, 7))
-    stream.switch_upstream()
-    fed(stream, counted("B", 1, 0, "stop"), b"[DONE]").close()
+    stream = fed(stream_of(**USAGE), detailed({"reasoning": "Hm"}, 7, 7), detailed("A", 8, 7))
+    switch(stream)
+    fed(stream, detailed("B", 1, 1, "stop"), b"[DONE]").close()
     details = {"completion_tokens_details": {"reasoning_tokens": 7}}
     assert sent(stream)[-1]["usage"] == counts(10, 9) | details
 
@@ -242,16 +300,16 @@ def test_wherever_it_is_cut_nothing_is_repeated_or_missing(tokens, cuts):
     whole = "".join(tokens)
     stream = stream_of(stop="END", **USAGE)
     for steps in [*cuts, None]:
-        progress = stream.progress() or Progress("", 0)
-        assert progress.text == progress.text.rstrip() == "".join(tokens[: progress.tokens])
-        stream.switch_upstream()
+        ((text, count, _),) = said(stream) or [("", 0, {})]
+        assert text == text.rstrip() == "".join(tokens[:count])
+        switch(stream)
         fed(stream, ROLE)
         own, stopped = "", False
-        for token in tokens[progress.tokens :][:steps]:
-            own += token
+        for word in tokens[count:][:steps]:
+            own += word
             if stopped := "END" in own:
                 break
-            fed(stream, token)
+            fed(stream, word)
         if stopped or steps is None:
             fed(stream, event({}, "stop"), b"[DONE]").close()
             break
@@ -262,29 +320,46 @@ def test_wherever_it_is_cut_nothing_is_repeated_or_missing(tokens, cuts):
 
 
 @given(
-    st.lists(st.sampled_from(["a", " b", "\n", " ", "\u3000", "日", "E", '"', CALL]), max_size=8),
-    st.sampled_from([{}, {"stop": "END"}, {"n": 2}]),
+    st.lists(
+        st.sampled_from(["a", " b", "\n", " ", "\u3000", "日", "E", '"', "", {}, HM, CALL]),
+        max_size=10,
+    ),
+    st.sampled_from([{}, {"stop": "END"}, WITH_STOP, {"n": 2}, JSON, {"return_token_ids": True}]),
     st.sampled_from([None, {}, {"completion_tokens_details": {"reasoning_tokens": 3}}]),
+    *[st.booleans()] * 3,
 )
-def test_the_fast_path_for_vllms_spelling_changes_nothing(deltas, fields, counted):
-    def outcome(**spelling):
-        stream = fed(stream_of(**fields, **USAGE), "A")
-        stream.switch_upstream()
+def test_the_fast_path_changes_nothing(deltas, fields, details, has_ids, moved, holds_back):
+    def outcome(fast):
+        stream = switch(stream_of(**fields, **USAGE), holds_back=holds_back)
+        fed(stream, opening(1, 2))
+        if moved and fed(stream, token({"reasoning": "So"}, 3)).movable:
+            switch(stream, holds_back=holds_back)
         steps = []
-        for number, delta in enumerate(["B", *deltas], 1):
-            data = json.loads(event(delta, id="second"))
-            if counted is not None:
-                data["usage"] = {
-                    "prompt_tokens": 5,
-                    "total_tokens": 9,
-                    "completion_tokens": 2 * number,
-                    **counted,
-                }
-            stream.feed(json.dumps(data, ensure_ascii=False, **spelling).encode())
-            steps.append((sent(stream), stream.progress(), stream.movable))
-        return bool(stream._segment.fast_path), steps, stream.tokens()
+        for number, delta in enumerate(deltas, 1):
+            data = json.loads(token(delta, number, 0, new={"load": number / 8, "at": f"n{number}"}))
+            data["id"] = "second"
+            if not has_ids:
+                data["choices"][0]["token_ids"] = None
+            if details is not None:
+                data["usage"] = counts(5, 2 * number) | details
+            stream.feed(data := encode(data), None if fast else read_event(data))
+            steps.append(stream.take())
+        return steps, stream.progress(), stream.movable, stream.tokens()
 
-    assert outcome(separators=",:") == (True, *outcome()[1:])
+    assert outcome(fast=True) == outcome(fast=False)
+
+
+@pytest.mark.parametrize("field", ["content", "reasoning"])
+def test_the_fast_path_takes_any_text_and_fields_that_it_has_never_seen(field):
+    def novel(text, *ids):
+        return token({field: text}, *ids, new={"load": ids[0] / 8, "on": [*ids], "at": text})
+
+    stream = fed(stream_of(), opening(1), novel("A", 1))
+    texts = ["\n", '"\\', " 日本🙂", "\x1b"]
+    relayed = [stream.relay(novel(text, 20, 30)) for text in texts]
+    assert [json.loads(each[6:])["choices"][0]["delta"][field] for each in relayed] == texts
+    ((text, tokens, reasoning),) = said(stream)
+    assert (text or reasoning[field], tokens) == ("A" + "".join(texts), 9)
 
 
 KEYS = "id choices usage index delta text content role reasoning finish_reason completion_tokens"
@@ -306,7 +381,7 @@ events = st.one_of(
 @given(st.lists(events, max_size=6))
 def test_whatever_an_engine_says_the_client_gets_a_well_formed_stream(events):
     stream = fed(stream_of(**USAGE), "A")
-    stream.switch_upstream()
+    switch(stream)
     for each in events:
         with suppress(UpstreamError):
             stream.feed(each)
@@ -327,5 +402,5 @@ def test_an_answer_takes_little_more_memory_than_its_text(field):
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert stream.progress().tokens == 2000
-    assert held < 2000 * 20
+    assert stream.progress()[0].tokens == 2000
+    assert held < 2000 * 30

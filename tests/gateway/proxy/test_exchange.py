@@ -163,8 +163,12 @@ async def test_a_stream_whose_engine_died_waits_for_the_next_replica(rig):
 
 @pytest.mark.parametrize(
     "fields",
-    [{"n": 2}, {"response_format": {"type": "json_object"}}, {"tools": TOOLS}],
-    ids=["several choices", "structured output", "inside a tool call"],
+    [
+        {"extra_body": {"echo": True}},
+        {"response_format": {"type": "json_object"}},
+        {"tools": TOOLS},
+    ],
+    ids=["echo", "structured output", "inside a tool call"],
 )
 async def test_a_stream_that_cannot_be_continued_runs_on(rig, fields):
     first = await rig.engine(steps=12)
@@ -183,7 +187,7 @@ async def test_a_stream_that_cannot_be_continued_runs_on(rig, fields):
 @pytest.mark.parametrize("silently", [False, True])
 async def test_a_stream_that_sigterm_cuts_ends_cleanly_and_frees_the_engine(rig, silently):
     first = await rig.engine(steps=6)
-    reading = await rig.held_stream(first, n=2, **USAGE)
+    reading = await rig.held_stream(first, n=2, extra_body={"echo": True}, **USAGE)
     await rig.engine()
 
     rig.drain(first)

@@ -22,7 +22,7 @@ class Unwilling:
         self.let.set()
 
     async def handle(self, request):
-        if request.method == "GET":
+        if request.method == "GET" or request.path == "/v1/completions":
             return web.Response()
         self.asked += 1
         await self.let.wait()
