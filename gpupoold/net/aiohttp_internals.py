@@ -13,6 +13,7 @@ import attrs
 from aiohttp import ClientResponse, web
 
 _CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,5})\r\ndata: ")
+_MAX_BURST = 12 << 10  # bytes of events that are taken at once, since no pacer sees them
 
 
 class CoalescedResponse(web.StreamResponse):
@@ -29,8 +30,8 @@ def write_chunk(transport: asyncio.Transport, data: bytes) -> None:
 @attrs.frozen
 class EventSink:
     ready: Callable[[], bool]
-    offer: Callable[[bytes], bool]  # gets an event's data, and returns False to leave it to aiohttp
-    flush: Callable[[], None]
+    relay: Callable[[bytes], bytes | None]  # gets an event's data; None leaves it to aiohttp
+    send: Callable[[bytes], None]  # gets all that `relay` has returned for one read
 
 
 def intercept_events(
@@ -66,15 +67,19 @@ class EventInterceptor(asyncio.Protocol):
         self._step_aside()
 
     def data_received(self, data: bytes) -> None:
-        sink, at = self._sink, 0
-        if sink.ready():
-            while head := _CHUNK_HEAD.match(data, at):
+        sink, at, size, frames = self._sink, 0, len(data), b""
+        if size <= _MAX_BURST and sink.ready():
+            while at < size and (head := _CHUNK_HEAD.match(data, at)):
                 end = head.end(1) + int(head[1], 16)
-                if not (data.startswith(b"\n\n\r\n", end) and sink.offer(data[head.end() : end])):
+                if data[end : end + 4] != b"\n\n\r\n":
                     break
+                if (frame := sink.relay(data[head.end() : end])) is None:
+                    break
+                frames += frame
                 at = end + 4
-            sink.flush()
-        if at < len(data):
+            if frames:
+                sink.send(frames)
+        if at < size:
             self._step_aside().data_received(data[at:])
 
     def eof_received(self) -> bool | None:

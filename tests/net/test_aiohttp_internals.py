@@ -29,7 +29,7 @@ def test_aiohttps_version_is_capped():
 
 
 async def test_chunks_can_bypass_aiohttps_writer_and_its_reader_on_a_connection_that_is_reused():
-    steps, taken, peers = asyncio.Queue(), [], []
+    steps, taken, sent, peers = asyncio.Queue(), [], [], []
 
     async def handle(request):
         peers.append(request.transport.get_extra_info("peername"))
@@ -44,7 +44,7 @@ async def test_chunks_can_bypass_aiohttps_writer_and_its_reader_on_a_connection_
 
     def offer(data):
         taken.append(data)
-        return data == b"direct"
+        return data if data == b"direct" else None
 
     app = web.Application()
     app.router.add_get("/", handle)
@@ -56,12 +56,12 @@ async def test_chunks_can_bypass_aiohttps_writer_and_its_reader_on_a_connection_
             taken.clear()
             async with session.get("/") as response:
                 assert await response.content.readuntil(b"\n\n") == b"data: first\n\n"
-                with intercept_events(response, EventSink(lambda: True, offer, lambda: None)):
+                with intercept_events(response, EventSink(lambda: True, offer, sent.append)):
                     steps.put_nowait(None)
                     await eventually(lambda: taken, [b"direct"])
                     steps.put_nowait(None)
                     assert await response.read() == b"data: last\n\n"
-    assert peers[0] == peers[1]
+    assert peers[0] == peers[1] and sent == [b"direct"] * 2
 
 
 async def test_headers_wait_for_the_first_write_and_go_out_even_with_an_empty_one():
@@ -113,13 +113,11 @@ PAYLOADS = [
 def test_the_interceptor_takes_only_whole_chunks_and_leaves_the_rest_in_order(payloads, cut):
     stream, wire = b"".join(map(chunk, payloads)), Wire()
 
-    def offer(data):
-        if data == b"text":
-            assert not wire.seen.replace(chunk(PAYLOADS[0]), b"")
-            wire.seen += chunk(PAYLOADS[0])
-        return data == b"text"
+    def relay(data):
+        assert not wire.seen.replace(chunk(PAYLOADS[0]), b"")
+        return chunk(PAYLOADS[0]) if data == b"text" else None
 
-    with EventInterceptor(wire, EventSink(lambda: True, offer, lambda: None)):
+    with EventInterceptor(wire, EventSink(lambda: True, relay, wire.data_received)):
         for piece in filter(None, (stream[:cut], stream[cut:])):
             wire.protocol.data_received(piece)
     assert (wire.seen, wire.protocol) == (stream, wire)

@@ -325,23 +325,14 @@ class Exchange:
     async def _relay_reply(self, replies: list[Attempt], number: int, lock: asyncio.Lock) -> None:
         stream, client, attempt = self._stream, self.downstream, replies[number]
         upstream, translation = attempt.upstream, self.request.translation
-        passed: list[bytes] = []
 
-        def offer(data: bytes) -> bool:
-            if len(passed) < 32 and (out := stream.relay(data)):
-                passed.append(out)
-                return True
-            return False
-
-        def flush() -> None:
-            if passed:
-                attempt.idle, out = 0, b"".join(passed)
-                passed.clear()
-                if out := translation.events(out) if translation else out:
-                    write_chunk(client.transport, out)
+        def send(frames: bytes) -> None:
+            attempt.idle = 0
+            if out := translation.events(frames) if translation else frames:
+                write_chunk(client.transport, out)
 
         # Most tokens go through the sink, from socket to socket, without waking this task.
-        sink = EventSink(lambda: not upstream.draining and client.is_clear(), offer, flush)
+        sink = EventSink(lambda: not upstream.draining and client.is_clear(), stream.relay, send)
         while True:
             while attempt.events:
                 data = attempt.events[0]
