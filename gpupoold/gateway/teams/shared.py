@@ -94,7 +94,6 @@ class SharedCounts:
                 async with asyncio.timeout(_TIMEOUT):
                     await self._exchange(list(islice(accounts, _BATCH)))
         except Exception as error:  # whatever the server sends, requests must go on
-            self._due |= due
             self._failed(error)
         else:
             if not self.up:
@@ -119,9 +118,9 @@ class SharedCounts:
         self.up = self._prompt = False
         for account in self._known:
             account.others = Others()
-        for account in self._due:
             account.advance(time.monotonic())
-        self._due = {account for account in self._due if not account.idle}
+        # The server may come back empty.
+        self._due.update(account for account in self._known if not account.idle)
         # Only the type, since a server's error can quote the command, and so the password.
         cause = type(error).__name__
         if isinstance(error.__context__, OSError):

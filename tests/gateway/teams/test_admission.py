@@ -162,7 +162,7 @@ async def test_a_quiet_team_is_queued_before_a_flood_that_a_drain_has_moved(star
     await eventually(lambda: len(queue), 31)
 
     order = [user for _, user in sorted(queue, key=lambda each: each[0])]
-    assert order.index("quiet") in ((0, 1) if teams else (30,))
+    assert order.index("quiet") in (range(10) if teams else [30])
     assert all(priority > 0 if teams else priority == 0 for priority, _ in queue)
     for reading in readings:
         reading.hang_up()

@@ -58,7 +58,7 @@ async def test_a_burst_over_several_gateways_gets_just_the_limit(gateway):
 @pytest.mark.parametrize("limit", [{"requestsPerMinute": 1}, {"tokensPerMinute": 10}])
 async def test_a_rate_that_was_used_at_one_gateway_is_used_at_all(gateway, limit):
     first, second = await gateway(**limit), await gateway(**limit)
-    assert await status(first, "a") == 200
+    assert [await status(first, key) for key in "ad"] == [200, 200]  # the second awaits a sync
     assert [await status(second, key) for key in "ab"] == [429, 200]
     assert await status(await gateway(**limit), "a") == 429
 
