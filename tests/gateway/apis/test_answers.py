@@ -22,8 +22,9 @@ def call(index, arguments, name=None, call_id=None):
 
 
 def translated(answer, *chunks):
-    frames = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
-    events = [each.split("\n") for each in answer.events(frames.encode()).decode().split("\n\n")]
+    frames = (f"data: {data}\n\n".encode() for data in (*map(json.dumps, chunks), "[DONE]"))
+    out = b"".join(map(answer.events, frames)).decode()
+    events = [each.split("\n") for each in out.split("\n\n")]
     return [json.loads(data.removeprefix("data: ")) for _, data in events[:-1]]
 
 
@@ -56,6 +57,11 @@ def test_calls_come_one_after_another_however_the_engine_mingles_them(deltas):
         for at in (0, 1)
     ]
     assert inputs == ['{"a":1}', "{}"]
+
+
+def test_events_that_come_together_leave_as_one():
+    out = MessageReply("m").events(b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n' * 3)
+    assert (out.count(b"text_delta"), out.count(b'"text":"aaa"')) == (1, 1)
 
 
 def test_a_custom_tool_gets_its_text_and_a_namespace_its_name():

@@ -102,7 +102,7 @@ async def test_the_gateways_own_errors_come_in_anthropics_shape(start, tmp_path)
     engine = await rig.engine()
 
     async def error(path="/v1/messages", key="right", **fields):
-        headers = {"Authorization": f"Bearer {key}"}
+        headers = {"x-api-key": key}
         status, body = await post(rig.address, path, MESSAGE | fields, headers=headers)
         assert (body["type"], set(body["error"])) == ("error", {"type", "message"})
         return status, body["error"]["type"]
@@ -110,7 +110,20 @@ async def test_the_gateways_own_errors_come_in_anthropics_shape(start, tmp_path)
     assert await error(key="wrong") == (401, "authentication_error")
     assert await error(model="other") == (404, "not_found_error")
     assert await error("/v1/messages/count_tokens", model="other") == (404, "not_found_error")
+    assert await error("/v1/messages/batches") == (404, "not_found_error")
     assert await error(system="x" * 2**20) == (413, "request_too_large")
     assert await error(temperature=-1) == (400, "invalid_request_error")  # the engine's
     rig.drain(engine)
     assert await error() == (503, "overloaded_error")
+
+
+async def test_a_team_past_its_tokens_gets_anthropics_rate_limit_error(start, tmp_path):
+    (keys := tmp_path / "keys").write_text("agents:right\n")
+    rig = await start(keys_file=keys, teams={"agents": {"tokensPerMinute": 1}})
+    await rig.engine()
+    async with anthropic_client(rig, "right") as client:
+        await client.messages.create(**MESSAGE)
+        with pytest.raises(anthropic.RateLimitError) as refusal:
+            await client.messages.create(**MESSAGE)
+    assert refusal.value.body["error"]["type"] == "rate_limit_error"
+    assert refusal.value.request_id and refusal.value.response.headers["retry-after"]

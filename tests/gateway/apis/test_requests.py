@@ -241,7 +241,7 @@ def block(**fields):
         ),
         ("messages", {"n": 2}, "n must be 1"),
         ("responses", {"input": []}, "input must be a string, or a list"),
-        ("responses", {"input": [HI] * 100_001}, "input has more than 100000 items"),
+        ("responses", {"input": [HI] * 100_001}, "input takes the request past 100000"),
         ("responses", {"background": True}, "background is not supported"),
         ("responses", {"conversation": "c"}, "conversation is not supported"),
         ("responses", {"input": [{"id": "msg_1"}]}, "input[0].id cannot be looked up"),

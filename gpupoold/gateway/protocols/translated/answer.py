@@ -121,6 +121,7 @@ class Answer(Translation):
         self.stop_string: str | None = None
         self._calls: dict[int, Block] = {}
         self._open = -1  # the index of the block that the client is being sent
+        self._sent = 0  # bytes of that block
         self._begun = self._ended = False
         self._size = 0
         self._out: list[bytes] = []
@@ -183,6 +184,7 @@ class Answer(Translation):
                 self._event(frame[6:])
             else:
                 self.on_comment(frame)
+        self._flush()
         out = b"".join(self._out)
         self._out.clear()
         return out
@@ -249,17 +251,22 @@ class Answer(Translation):
         if block.index >= self._open:  # a closed call can get only white space
             block.data += (data := text.encode())
             self._size += len(data)
-        if block.index == self._open:
-            self.on_text(block, text)
+
+    def _flush(self) -> None:
+        """Events that come together leave as one, so that an answer that was held costs little."""
+        if 0 <= self._open < len(self.blocks):
+            block = self.blocks[self._open]
+            if text := block.data[self._sent :].decode():
+                self._sent = len(block.data)
+                self.on_text(block, text)
 
     def _advance(self) -> None:
+        self._flush()
         if self._open >= 0:
             self.on_close(self.blocks[self._open])
-        self._open += 1
+        self._open, self._sent = self._open + 1, 0
         if self._open < len(self.blocks):
-            self.on_open(block := self.blocks[self._open])
-            if block.data:
-                self.on_text(block, block.text)
+            self.on_open(self.blocks[self._open])
 
     def _end(self) -> None:
         if not self.finish_reason or (self.finish_reason, self.stop_string) == (
@@ -278,5 +285,6 @@ class Answer(Translation):
 
     def _fail(self, status: int, message: str) -> None:
         self._begin()
+        self._flush()
         self._ended = True
         self.on_failure(status, message)

@@ -1,5 +1,6 @@
 """Reads the objects within a request, so that every error names its field."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,13 +11,14 @@ from gpupoold.gateway.errors import RequestError, invalid
 from gpupoold.gateway.protocols.base import field
 from gpupoold.gateway.protocols.media import has_remote_media, remote_media
 
-MAX_LIST = 100_000  # as many messages as Anthropic takes
+MAX_OBJECTS = 100_000  # in all of a request's lists, which bounds the work of translating it
 
 
 @attrs.define
 class Fields:
     values: Json
     _path: str = ""  # with its last dot
+    _objects: Iterator[int] = attrs.field(factory=itertools.count)  # those read so far
 
     def get(self, name: str, kind: type) -> Any:
         return field(self.values, name, kind, self._path)
@@ -33,15 +35,15 @@ class Fields:
 
     def object(self, name: str) -> "Fields":
         """An empty one if it is absent."""
-        return Fields(self.get(name, dict) or {}, f"{self._path}{name}.")
+        return Fields(self.get(name, dict) or {}, f"{self._path}{name}.", self._objects)
 
     def each(self, name: str) -> Iterator["Fields"]:
-        if len(items := self.get(name, list) or ()) > MAX_LIST:
-            raise self.invalid(name, f"has more than {MAX_LIST} items")
-        for index, item in enumerate(items):
+        for index, item in enumerate(self.get(name, list) or ()):
+            if next(self._objects) == MAX_OBJECTS:
+                raise self.invalid(name, f"takes the request past {MAX_OBJECTS} items in its lists")
             if type(item) is not dict:
                 raise self.invalid(f"{name}[{index}]", "must be an object")
-            yield Fields(item, f"{self._path}{name}[{index}].")
+            yield Fields(item, f"{self._path}{name}[{index}].", self._objects)
 
     def content(self, name: str, text_type: str) -> Iterator["Fields"]:
         """A string stands for a list of one part."""
