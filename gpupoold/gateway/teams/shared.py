@@ -38,6 +38,7 @@ class SharedCounts:
         self._script = self._redis.register_script((files(__package__) / "sync.lua").read_text())
         self._id = secrets.token_hex(8)
         self._prompt = False  # the last sync took less than a request may wait
+        self._closed = False
         self._failure: str | None = None
         self._due: set[Account] = set()
         self._known = WeakSet[Account]()
@@ -68,7 +69,7 @@ class SharedCounts:
 
     async def run(self) -> None:
         renewed = -_FRESH
-        while True:
+        while not self._closed:  # the client can swallow a cancellation
             self._wake.clear()
             if renewing := time.monotonic() - renewed >= _FRESH:
                 renewed = time.monotonic()
@@ -80,6 +81,7 @@ class SharedCounts:
                     await self._wake.wait()
 
     async def close(self) -> None:
+        self._closed = True
         if self.up and self._due:
             await self._sync()
         await self._redis.aclose()
@@ -148,7 +150,10 @@ def _client(url: str) -> Redis:
         parts = urlsplit(url)
         if not parts.hostname or "@" in parts.path + parts.query + parts.fragment:
             raise ValueError
-        client: Redis = Redis.from_url(url, protocol=2, retry=Retry(NoBackoff(), 0))
+        # Its own timeout uses asyncio.wait_for, which in Python 3.11 could swallow ours.
+        client: Redis = Redis.from_url(
+            url, protocol=2, retry=Retry(NoBackoff(), 0), socket_timeout=None
+        )
         client.connection_pool.make_connection()  # type: ignore[no-untyped-call]  # checks options
     except Exception:  # whose text can quote the password
         raise UserError(
