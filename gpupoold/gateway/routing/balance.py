@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from math import log
 from statistics import median_low
 
-from gpupoold.gateway.routing.upstream import Upstream
+from gpupoold.gateway.routing.upstream import Upstream, load_of
 
 # A replica is passed over while its open requests exceed its share by this factor, and by some
 # room. The room grows with the request, since a longer prompt has more to lose by a cache miss.
 _OPEN_BOUND = 1.25
-_ROOM = 2
-_ROOM_IN_REQUESTS = 4
+_ROOM = 4
+_BYTES_PER_ROOM = 2 << 10
 # Open requests are too few to show a lasting excess, so what it was sent of late is bounded too.
 # Past this bound its weight falls, by half for each further 5%. It so loses the keys that it won
 # most narrowly, which are the same at each turn and on each gateway.
@@ -40,10 +40,10 @@ def least_loaded(replicas: Sequence[Upstream], shares: Sequence[float]) -> Upstr
     return min(pairs, key=lambda pair: (pair[0].load / pair[1], pair[0].last_used))[0]
 
 
-def by_key(replicas: Sequence[Upstream], shares: Sequence[float], key: int, load: int) -> Upstream:
-    """For a request that adds `load`. Some replica is always within its share, so one is found."""
+def by_key(replicas: Sequence[Upstream], shares: Sequence[float], key: int, size: int) -> Upstream:
+    """For a body of `size` bytes. Some replica is always within its share, so one is found."""
     most = _OPEN_BOUND * sum([each.load for each in replicas])
-    room, recent_room = _ROOM + _ROOM_IN_REQUESTS * load, _RECENT_ROOM_IN_REQUESTS * load
+    room, recent_room = _ROOM + size // _BYTES_PER_ROOM, _RECENT_ROOM_IN_REQUESTS * load_of(size)
     key = key * _ODD & _MASK
     best, least = replicas[0], float("inf")
     for replica, share in zip(replicas, shares, strict=True):

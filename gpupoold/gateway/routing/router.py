@@ -45,12 +45,12 @@ class Router:
         """Only a request's `first` choice is sure to be taken, so only that is recorded."""
         if len(replicas) == 1:
             return replicas[0]
-        shares, load = balance.shares_of(replicas), load_of(request.body.size)
+        shares, size = balance.shares_of(replicas), request.body.size
         if not request.prefix:
             return balance.least_loaded(replicas, shares)
-        chosen = balance.by_key(replicas, shares, self._conversations.key_of(request.prefix), load)
+        chosen = balance.by_key(replicas, shares, self._conversations.key_of(request.prefix), size)
         if first:
-            balance.record(replicas, shares, chosen, load)
+            balance.record(replicas, shares, chosen, load_of(size))
         return chosen
 
     def replicas_of(self, model: str) -> Collection[Upstream]:
