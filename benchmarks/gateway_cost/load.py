@@ -113,8 +113,10 @@ class EngineConnection(asyncio.Protocol):
 
     def step(self) -> None:
         if len(self._chunks) > _CLOSING:
-            self._client.sent.append(time.monotonic())
-            self._transport.write(self._name.join(self._chunks.popleft()))
+            data = self._name.join(self._chunks.popleft())
+            if b'"delta":{}' not in data:  # which only the gateway is sent, for its token's id
+                self._client.sent.append(time.monotonic())
+            self._transport.write(data)
         elif not self._transport.is_closing():
             self._engine.batch.discard(self)
             self._send(_CLOSING, _END)

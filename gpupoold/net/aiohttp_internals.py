@@ -68,8 +68,8 @@ class EventInterceptor(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         sink, at, size, frames = self._sink, 0, len(data), b""
-        if size <= _MAX_BURST and sink.ready():
-            while at < size and (head := _CHUNK_HEAD.match(data, at)):
+        if sink.ready():
+            while at < size and at < _MAX_BURST and (head := _CHUNK_HEAD.match(data, at)):
                 end = head.end(1) + int(head[1], 16)
                 if data[end : end + 4] != b"\n\n\r\n":
                     break

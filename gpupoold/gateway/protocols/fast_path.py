@@ -5,6 +5,7 @@ this engine sends. It leaves their values open, and so is compiled once for all 
 """
 
 import re
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from msgspec import Raw
 
 _MAX_SIZE = 2048  # bytes of an event to learn from
 _MAX_VALUES = 48  # since compiling takes time
+_MAX_KEPT = 16
 _ASCII = rb"[ !#-\[\]-\x7f]"
 # Only valid UTF-8 and whole escapes, so that the texts of several events can be decoded as one.
 _OTHER = (
@@ -45,6 +47,10 @@ class FastPath(NamedTuple):
 
     pattern: re.Pattern[bytes]
     frame: bytes
+
+
+# The latest, by how they rewrite. Learning costs as much as passing on a hundred events.
+_learned: defaultdict[object, deque[FastPath]] = defaultdict(lambda: deque(maxlen=_MAX_KEPT))
 
 
 class _Builder:
@@ -87,6 +93,20 @@ def learn(
     """
     if len(data) > _MAX_SIZE:
         return None
+    if any(changed.values()):  # its frame is only for this stream
+        return _learn(data, changed, hides_ids, no_space)
+    kept = _learned[hides_ids, no_space, *changed]
+    for known in kept:
+        if known.pattern.fullmatch(data):
+            return known
+    if (new := _learn(data, changed, hides_ids, no_space)) and new.pattern.fullmatch(data):
+        kept.appendleft(new)
+    return new
+
+
+def _learn(
+    data: bytes, changed: Mapping[str, Raw | None], hides_ids: bool, no_space: bool
+) -> FastPath | None:
     built = _Builder()
     for at, (name, value) in enumerate(_fields(data).items()):
         key, new = b'%b"%b":' % (b"," if at else b"{", name.encode()), changed.get(name)

@@ -114,8 +114,13 @@ class ResumableStream:
         """As the pacer counts."""
         return 3 * max(min(self.request.choices, _MAX_ENDINGS), len(self._answers))
 
+    @property
+    def has_long_run(self) -> bool:
+        """Whether `relay` has gathered enough to need a tick."""
+        return len(self._text) + len(self._ids) > _MAX_RUN
+
     def tick(self) -> None:
-        if len(self._text) + len(self._ids) > _MAX_RUN:
+        if self.has_long_run:
             self._settle()
 
     def keep_alive(self) -> None:

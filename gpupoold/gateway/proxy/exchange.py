@@ -92,6 +92,8 @@ class Exchange:
         self._quiet = 0.0  # seconds for which the stream has been held back
         self._aborted = False
         self._decoding = False
+        # Since the last tick: the sink has sent tokens, and the task has dealt with any.
+        self._relayed = self._woken = False
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -134,6 +136,11 @@ class Exchange:
 
     def tick(self, seconds: float) -> None:
         attempt, client = self.attempt, self.downstream
+        flows = self._relayed and not (self._woken or self._stream.has_long_run)
+        self._relayed = self._woken = False
+        if flows and attempt and not attempt.upstream.evacuating:  # the rest would change nothing
+            attempt.idle = seconds
+            return
         self._stream.tick()
         self._quiet = self._quiet + seconds if self._stream.holding else 0
         if self._quiet >= _KEEP_ALIVE:
@@ -327,13 +334,14 @@ class Exchange:
         upstream, translation = attempt.upstream, self.request.translation
 
         def send(frames: bytes) -> None:
-            attempt.idle = 0
+            attempt.idle, self._relayed = 0, True
             if out := translation.events(frames) if translation else frames:
                 write_chunk(client.transport, out)
 
         # Most tokens go through the sink, from socket to socket, without waking this task.
         sink = EventSink(lambda: not upstream.draining and client.is_clear(), stream.relay, send)
         while True:
+            self._woken = True
             while attempt.events:
                 data = attempt.events[0]
                 stream.feed(data, await self._read(data) if len(data) > SMALL else None, number)
