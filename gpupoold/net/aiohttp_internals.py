@@ -13,7 +13,9 @@ import attrs
 from aiohttp import ClientResponse, web
 
 _CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,5})\r\ndata: ")
-_MAX_BURST = 12 << 10  # bytes of events that are taken at once, since no pacer sees them
+# Bytes of events that are taken at once, since no pacer sees them. They last a stream for some
+# seconds, so that a gateway that has fallen behind catches up on the cheap path.
+_MAX_BURST = 64 << 10
 
 
 class CoalescedResponse(web.StreamResponse):
@@ -67,7 +69,7 @@ class EventInterceptor(asyncio.Protocol):
         self._step_aside()
 
     def data_received(self, data: bytes) -> None:
-        sink, at, size, frames = self._sink, 0, len(data), b""
+        sink, at, size, frames = self._sink, 0, len(data), []
         if sink.ready():
             while at < size and at < _MAX_BURST and (head := _CHUNK_HEAD.match(data, at)):
                 end = head.end(1) + int(head[1], 16)
@@ -75,10 +77,10 @@ class EventInterceptor(asyncio.Protocol):
                     break
                 if (frame := sink.relay(data[head.end() : end])) is None:
                     break
-                frames += frame
+                frames.append(frame)
                 at = end + 4
             if frames:
-                sink.send(frames)
+                sink.send(b"".join(frames))
         if at < size:
             self._step_aside().data_received(data[at:])
 
