@@ -91,6 +91,29 @@ class Reading:
         choices = self._choices(index)
         return [(c["finish_reason"], c.get("stop_reason")) for c in choices if c["finish_reason"]]
 
+    def choice(self, index=0):
+        """All of it that must be the same whether or not the stream was moved."""
+        choices = self._choices(index)
+        calls = [call for c in choices for call in c.get("delta", {}).get("tool_calls") or ()]
+        logprobs = [each for c in choices for each in (c["logprobs"] or {}).get("content", ())]
+        return {
+            **{name: self.joined(name, index) for name in ("role", "reasoning", "content", "text")},
+            "calls": [call["function"].get("name") for call in calls if call.get("id")],
+            "arguments": "".join(call["function"].get("arguments") or "" for call in calls),
+            "ids": [each for c in choices for each in c.get("token_ids") or ()],
+            "logprobs": [each["token"] for each in logprobs],
+            "endings": self.endings(index),
+        }
+
+    @property
+    def whole(self):
+        """Each choice, and the counts of tokens."""
+        indexes = sorted({c["index"] for chunk in self.chunks for c in chunk["choices"]})
+        prompts = [
+            chunk["prompt_token_ids"] for chunk in self.chunks if chunk.get("prompt_token_ids")
+        ]
+        return [*map(self.choice, indexes)], self.usages, prompts, self.summary["identities"]
+
     @property
     def usages(self):
         return [chunk["usage"] for chunk in self.chunks if chunk.get("usage")]
@@ -164,6 +187,9 @@ class Rig:
             ready=True,
         )
         self.gateway.router.borrower_changed(None, self._borrowers[engine])
+
+    def borrower(self, engine):
+        return self._borrowers[engine]
 
     def change(self, engine, **fields):
         old = self._borrowers[engine]

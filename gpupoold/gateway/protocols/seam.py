@@ -12,6 +12,7 @@ from gpupoold.gateway.protocols.chunks import Choice, Event
 from gpupoold.gateway.protocols.encoded import is_truthy
 
 HALF = "\ufffd"  # what half a character is decoded to
+_TAIL = 64  # characters
 # Every special token has one of these, and so has whatever opens or closes reasoning or a call.
 _MARK = re.compile(r"[<>\[{◁]")
 
@@ -20,9 +21,12 @@ def unsent(progress: Progress, spelled: str) -> str | None:
     """What `spelled` has after the client's text, or None if it does not have that text."""
     thought, at = next(iter(progress.reasoning.values()), ""), 0
     for text in (thought.strip() if progress.text else thought.lstrip(), progress.text.lstrip()):
-        if (at := spelled.find(text, at)) < 0:
+        if (found := spelled.find(text, at)) >= 0:
+            at = found + len(text)
+        elif spelled.count(tail := text[-_TAIL:], at) == 1:  # it lacks a special token, say
+            at = spelled.index(tail, at) + len(tail)
+        else:
             return None
-        at += len(text)
     return spelled[at:]
 
 
