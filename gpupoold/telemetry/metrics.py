@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import attrs
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import Counter, Histogram, Observation
+from opentelemetry.metrics import Histogram, Observation
 from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
 from prometheus_client import CollectorRegistry, Metric, ProcessCollector, generate_latest
 
@@ -24,6 +24,20 @@ class _Gauge:
         return [family]
 
 
+class Counter:
+    """OpenTelemetry sees it only at a scrape. Its own counters took a tenth of a request's CPU."""
+
+    def __init__(self) -> None:
+        self._totals: dict[frozenset[tuple[str, str]], float] = {}
+
+    def add(self, amount: float, labels: Mapping[str, str]) -> None:
+        key = frozenset(labels.items())
+        self._totals[key] = self._totals.get(key, 0) + amount
+
+    def samples(self) -> list[tuple[float, Mapping[str, str]]]:
+        return [(total, dict(labels)) for labels, total in self._totals.items()]
+
+
 class Metrics:
     """One component's metrics. The exporter adds `_total` to the name of a counter."""
 
@@ -40,7 +54,8 @@ class Metrics:
 
     def counter(self, name: str, description: str, outcomes: Iterable[str] = ()) -> Counter:
         """Each outcome starts at 0, since Prometheus sees no increase in what appears at 1."""
-        counter = self._meter.create_counter(name, description=description)
+        counter = Counter()
+        self.gauge(name, description, counter.samples, total=True)
         for outcome in outcomes:
             counter.add(0, {"outcome": outcome})
         return counter

@@ -178,7 +178,8 @@ class Attempt:
         """Adds any to `events`. While this waits, `sink` may take earlier ones off the socket."""
         assert self._response
         if not self._unparsed:
-            direct = self.upstream.is_replica and self._parser.between_events
+            waits = self._parser.between_events and not self._read_ahead
+            direct = waits and self.upstream.is_replica
             with intercept_events(self._response, sink if direct else None):
                 self._unparsed = await self.read()
         if not self._unparsed:

@@ -57,14 +57,12 @@ class Downstream:
             await self._write(part)
 
     async def _write(self, data: bytes) -> None:
-        if first := self.first_byte_at is None:
+        if self.first_byte_at is None:
             self.first_byte_at = time.monotonic()
             await self.response.prepare(self._request)
             self._chunking = self.response.headers.get("Transfer-Encoding") == "chunked"
         await self.response.write(data)
-        # uvloop sends at the end of a turn, and the first token should wait for nothing. A long
-        # reply must not take a whole turn either, however fast its client reads.
-        if first or len(data) == _SLICE:
+        if len(data) == _SLICE:  # a long reply must not take a whole turn, however fast it is read
             await asyncio.sleep(0)
         if self.transport.get_write_buffer_size() > _MAX_UNSENT:
             await self._wait_for_reader(_MAX_UNSENT)
@@ -83,7 +81,8 @@ class Downstream:
     async def finish(self) -> None:
         """Returns when nothing is left unsent, since only a request in flight is counted."""
         await self.response.write_eof()
-        await self._wait_for_reader(0)
+        if self.transport.get_write_buffer_size():
+            await self._wait_for_reader(0)
 
     async def _wait_for_reader(self, most_unsent: int) -> None:
         await asyncio.sleep(0)  # for uvloop to send what it can

@@ -354,7 +354,7 @@ class Exchange:
             if upstream.evacuating:
                 self.check()
             while not attempt.events:
-                await attempt.read_events(sink if len(replies) == 1 else None)
+                await attempt.read_events(sink if len(replies) == 1 and stream.begun else None)
                 self._count_memory()
             replies[0].idle = 0
         with suppress(TimeoutError):
