@@ -23,8 +23,8 @@ def unsent(progress: Progress, spelled: str) -> str | None:
     for text in (thought.strip() if progress.text else thought.lstrip(), progress.text.lstrip()):
         if (found := spelled.find(text, at)) >= 0:
             at = found + len(text)
-        elif spelled.count(tail := text[-_TAIL:], at) == 1:  # it lacks a special token, say
-            at = spelled.index(tail, at) + len(tail)
+        elif 0 <= (found := spelled.find(text[-_TAIL:], at)) == spelled.rfind(text[-_TAIL:]):
+            at = found + _TAIL  # the text lacks a special token, say
         else:
             return None
     return spelled[at:]
