@@ -2,9 +2,7 @@
 
 from enum import StrEnum
 
-from opentelemetry.metrics import Counter
-
-from gpupoold.telemetry.metrics import Metrics
+from gpupoold.telemetry.metrics import Counter, Metrics
 
 UNKNOWN_MODEL = "unknown"
 NO_TEAM = "none"
