@@ -6,7 +6,7 @@ from tests.gateway.rig import CHAT, Rig
 from tests.support import eventually
 
 
-async def test_an_engine_whose_model_stops_is_out_of_service_until_it_goes_on(pod, stack):
+async def test_an_engine_whose_model_stops_counts_as_hung_until_it_goes_on(pod, stack):
     rig = await Rig.start(stack, stallTimeout="300ms")
     pod.lend(rig)
     replica, *_ = (each for _, each in rig.gateway.router.replicas())
@@ -19,4 +19,4 @@ async def test_an_engine_whose_model_stops_is_out_of_service_until_it_goes_on(po
 
     pod.release()
 
-    await eventually(lambda: replica.in_service)
+    await eventually(lambda: replica.hung, False)

@@ -76,7 +76,7 @@ class HangCheck:
         self._token = None
 
     async def _await_progress(self, beat: float) -> None:
-        replica, before, beats = self._replica, None, 0
+        replica, before, beats, tries = self._replica, None, 0, 0
         while True:
             await asyncio.sleep(beat)
             counters = await self._counters()
@@ -91,7 +91,9 @@ class HangCheck:
             if self._token:
                 replica.silent = True
             elif beats >= (1 if before else _BLIND_BEATS) and not replica.draining:
-                self._token = asyncio.create_task(self._gives_token(patience))
+                # Each try is longer, or an engine that is merely very slow would never come back.
+                tries += 1
+                self._token = asyncio.create_task(self._gives_token(patience * tries))
             # A fault of our own network must not get an engine replaced, so a beat counts only if
             # the engine answered.
             beats += counters is not None
