@@ -109,7 +109,9 @@ def event(fields: bytes) -> Engine:
 
 async def breaks_twice(http: web.Request, attempt: int) -> web.StreamResponse:
     """So that one request is first sent again, and then continued."""
-    return await send(http, *((), (TOKEN,), (TOKEN, END))[attempt])
+    counts = b'"usage":{"prompt_tokens":%d,"completion_tokens":1},"choices"' % attempt
+    token = TOKEN.replace(b'"choices"', counts)  # by which a continuation is verified
+    return await send(http, *((), (token,), (token, END))[attempt])
 
 
 async def is_slow(http: web.Request, _: int) -> web.StreamResponse:

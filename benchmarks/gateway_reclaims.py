@@ -1,10 +1,13 @@
 """Replays a request trace while tenants keep reclaiming, in three arms side by side.
 
-    python -m benchmarks.gateway_reclaims AzureLLMInferenceTrace_conv.csv
+    python -m benchmarks.gateway_reclaims AzureLLMInferenceTrace_conv.csv [--mixed]
 
 The API server, the scheduler, the operator, the gateway and the preStop hook are real. Kubelets
 and engines are simulated. Each arm has its own nodes, and gets the same requests and tenants at the
 same moments. Every answer is compared with the text that an uncut one would have.
+
+The arms are gpupoold and two ways of doing without it. With --mixed all three are gpupoold: one has
+plain text, and two also have reasoning, tool calls and structured output, with holdBack on and off.
 """
 
 import argparse
@@ -14,7 +17,7 @@ import itertools
 import json
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from datetime import datetime
 from pathlib import Path
 
@@ -33,7 +36,7 @@ from gpupoold.sandbox.cluster import Cluster
 from gpupoold.sandbox.control_plane import ControlPlane
 from gpupoold.sandbox.daemon import ANY_PORT
 from gpupoold.sandbox.engine import SimulatedEngine
-from gpupoold.sandbox.engine_model import Prompt, predict
+from gpupoold.sandbox.engine_model import Prompt, compose
 from gpupoold.telemetry.logs import configure_logs
 from tests.support.cluster import is_draining, is_ready
 
@@ -41,7 +44,13 @@ NAME = "sandbox/chat"
 GRACE = 30
 TOKENS_PER_SECOND = 30
 TOKENS_PER_EVENT = 5  # so that one process can simulate the engines and clients of all arms
+ENDLESS = 1 << 20  # tokens, so that only a request's own numbers end its thought and its answer
 TENANT_RUNS = 2.0
+REASONING, TOOLS, STRUCTURED = (
+    0.6,
+    0.2,
+    0.1,
+)  # shares of the requests; the first overlaps the others
 LOST = ("failed", "truncated", "wrong")
 
 
@@ -67,6 +76,25 @@ def read_trace(path: Path, count: int, seconds: float) -> list[Request]:
     ]
 
 
+def mixed_fields(number: int, request: Request) -> dict:
+    """A request that reasons spends half its tokens on that."""
+    chance = random.Random(number)
+    fields = {"thinking_token_budget": request.tokens // 2 if chance.random() < REASONING else 0}
+    if (kind := chance.random()) < TOOLS:
+        fields["tools"] = [{"type": "function", "function": {"name": "note"}}]
+    elif kind < TOOLS + STRUCTURED:
+        fields["response_format"] = {"type": "json_object"}
+    return fields
+
+
+def uncut(body: dict) -> dict[str, str]:
+    tokens = compose(Prompt.of_chat(body), body, body["thinking_token_budget"], ENDLESS)
+    said = defaultdict(str)
+    for token in itertools.islice(tokens, body["max_tokens"]):
+        said[token.field] += token.text
+    return {field: text for field, text in said.items() if text}
+
+
 class ExitsAtOnce(SimulatedEngine):
     """The best case for a tenant. vLLM itself can stay until its clients hang up."""
 
@@ -76,6 +104,9 @@ class ExitsAtOnce(SimulatedEngine):
 
 class Arm:
     """Nodes of one GPU with a replica on each, and the clients and tenants that use them."""
+
+    model = NAME
+    is_mixed = False
 
     def __init__(self, key: str, title: str, cluster: Cluster, nodes: int) -> None:
         self.key, self.title, self.cluster = key, title, cluster
@@ -125,31 +156,37 @@ class Arm:
 
     async def ask(self, session: aiohttp.ClientSession, number: int, request: Request) -> None:
         body = {
-            "model": NAME,
+            "model": self.model,
             "messages": [{"role": "user", "content": f"{number}" + " x" * request.prompt_tokens}],
             "max_tokens": request.tokens,
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        text, ending, tokens, arrivals, parser = [], None, None, [], EventParser()
+        body |= mixed_fields(number, request) if self.is_mixed else {"thinking_token_budget": 0}
+        said = defaultdict(str)
+        ending, tokens, arrivals, parser = None, None, [], EventParser()
         try:
             async with session.post(f"{self.url()}/v1/chat/completions", json=body) as response:
                 response.raise_for_status()
                 async for chunk in response.content.iter_any():
                     arrivals.append(time.monotonic())
                     for event in (json.loads(e) for e in parser.feed(chunk) if e != b"[DONE]"):
-                        for choice in event["choices"]:
-                            text.append(choice["delta"].get("content", ""))
+                        for choice in event.get("choices", ()):
+                            delta = choice["delta"]
+                            for field in ("reasoning", "content"):
+                                said[field] += delta.get(field, "")
+                            for call in delta.get("tool_calls", ()):
+                                said["arguments"] += call["function"]["arguments"]
                             ending = choice["finish_reason"], choice.get("stop_reason")
                         tokens = event.get("usage", {}).get("completion_tokens")
         except (aiohttp.ClientError, TimeoutError):
             ending = None
-        expected = "".join(itertools.islice(predict(Prompt.of_chat(body).text), request.tokens))
+        said = {field: text for field, text in said.items() if text}
         if ending != ("length", None):
-            self.outcomes["truncated" if any(text) else "failed"] += 1
+            self.outcomes["truncated" if said else "failed"] += 1
         else:
-            right = ("".join(text), tokens) == (expected, request.tokens)
+            right = (said, tokens) == (uncut(body), request.tokens)
             self.outcomes["whole" if right else "wrong"] += 1
         self.pauses.append(max((b - a for a, b in itertools.pairwise(arrivals)), default=0))
 
@@ -187,17 +224,34 @@ class PlainArm(Arm):
 
 
 class LendingArm(Arm):
+    """It has a pool, a workload and a gateway of its own."""
+
+    def __init__(self, *arguments, is_mixed: bool = False, holds_back: bool = False) -> None:
+        super().__init__(*arguments)
+        self.model, self.is_mixed, self._holds_back = f"sandbox/{self.key}", is_mixed, holds_back
+
     async def start(self) -> None:
-        cluster, kubeconfig = self.cluster, self.cluster.plane.kubeconfig_for("gpupoold")
-        pool = objects.pool(nodeSelector={"arm": self.key}, preemption={"gracePeriod": f"{GRACE}s"})
-        await cluster.create(pool, objects.workload("chat", len(self.nodes)))
-        operator = cluster.daemon("run", "--kubeconfig", kubeconfig, "--no-leader-elect")
-        self.gateway = cluster.daemon("gateway", "--kubeconfig", kubeconfig, "--listen", ANY_PORT)
-        await asyncio.gather(operator.start(), self.gateway.start(), super().start())
+        cluster, key = self.cluster, self.key
+        pool = objects.pool(key, nodeSelector={"arm": key}, preemption={"gracePeriod": f"{GRACE}s"})
+        await cluster.create(pool, objects.workload(key, len(self.nodes), pool=key))
+        overlay = cluster.plane.processes.folder / key
+        overlay.mkdir()
+        settings = {"gateway": {"models": {self.model: {"holdBack": self._holds_back}}}}
+        (overlay / "gateway.yaml").write_text(json.dumps(settings))
+        flags = "--kubeconfig", cluster.plane.kubeconfig_for("gpupoold"), "--config-dir", overlay
+        self.gateway = cluster.daemon("gateway", *flags, "--listen", ANY_PORT)
+        await asyncio.gather(self.gateway.start(), super().start())
         self._url = self.gateway.urls["gateway"]
 
     def url(self) -> str:
         return self._url
+
+    async def moved(self) -> list[Figure]:
+        name = "gpupoold_gateway_requests_total"
+        return [
+            Figure(f"{self.title}: requests {each}", await self.gateway.metric(name, outcome=each))
+            for each in ("retried", "continued")
+        ]
 
     async def replace_replica(self, node: str) -> None:
         """The operator does."""
@@ -205,7 +259,14 @@ class LendingArm(Arm):
 
 def engine_for(pod) -> SimulatedEngine:
     kind = ExitsAtOnce if pod.metadata.name.startswith("sigterm") else SimulatedEngine
-    return kind(NAME, tokens_per_second=TOKENS_PER_SECOND, stream_interval=TOKENS_PER_EVENT)
+    return kind(
+        NAME,
+        aliases=[pod.metadata.annotations[MODEL]],
+        tokens_per_second=TOKENS_PER_SECOND,
+        stream_interval=TOKENS_PER_EVENT,
+        reasoning_tokens=ENDLESS,
+        answer_tokens=ENDLESS,
+    )
 
 
 async def replay(arm: Arm, trace: list[Request], reclaims: int) -> None:
@@ -221,23 +282,31 @@ async def replay(arm: Arm, trace: list[Request], reclaims: int) -> None:
             tasks.create_task(action(*arguments))
 
 
+def arms_for(cluster: Cluster, nodes: int, mixed: bool) -> tuple[Arm, Arm, Arm]:
+    """The last must lose nothing."""
+    if mixed:
+        return (
+            LendingArm("text", "Plain text", cluster, nodes),
+            LendingArm("off", "holdBack off", cluster, nodes, is_mixed=True),
+            LendingArm("held", "holdBack on", cluster, nodes, is_mixed=True, holds_back=True),
+        )
+    return (
+        PlainArm("sigterm", "SIGTERM at once", cluster, nodes, finishes=False),
+        PlainArm("finish", "Finish requests first", cluster, nodes, finishes=True),
+        LendingArm("lend", "gpupoold", cluster, nodes),
+    )
+
+
 async def main(options: argparse.Namespace) -> None:
     trace = read_trace(options.trace, options.requests, options.seconds)
     async with ControlPlane(await find_binaries()) as plane, Cluster.on(plane) as cluster:
         await cluster.install()
         cluster.kubelets.engines = engine_for
-        nodes = options.nodes
-        arms = sigterm, finish, ours = (
-            PlainArm("sigterm", "SIGTERM at once", cluster, nodes, finishes=False),
-            PlainArm("finish", "Finish requests first", cluster, nodes, finishes=True),
-            LendingArm("lend", "gpupoold", cluster, nodes),
-        )
-        await asyncio.gather(*(arm.start() for arm in arms))
+        arms = quickest, slowest, ours = arms_for(cluster, options.nodes, options.mixed)
+        flags = "--kubeconfig", plane.kubeconfig_for("gpupoold"), "--no-leader-elect"
+        await asyncio.gather(cluster.daemon("run", *flags).start(), *(arm.start() for arm in arms))
         await asyncio.gather(*(replay(arm, trace, options.reclaims) for arm in arms))
-        moved = {
-            outcome: await ours.gateway.metric("gpupoold_gateway_requests_total", outcome=outcome)
-            for outcome in ("retried", "continued")
-        }
+        moved = [each for arm in arms if isinstance(arm, LendingArm) for each in await arm.moved()]
 
     p99 = {arm: percentile(arm.waits, 99) for arm in arms}
     lost = {arm: sum(arm.outcomes[outcome] for outcome in LOST) for arm in arms}
@@ -246,23 +315,28 @@ async def main(options: argparse.Namespace) -> None:
         Figure("Reclaims in each arm", len(ours.waits), at_least=50),
     ]
     for arm in arms:
-        most = 0 if arm is ours else None
+        most = 0 if arm is ours or (options.mixed and arm is quickest) else None
         figures += [
             Figure(f"{arm.title}: requests failed, truncated or wrong", lost[arm], at_most=most),
             Figure(f"{arm.title}: tenant wait p50", percentile(arm.waits, 50), "s"),
             Figure(f"{arm.title}: tenant wait p99", p99[arm], "s"),
             Figure(f"{arm.title}: longest pause in a stream p99", percentile(arm.pauses, 99), "s"),
         ]
-    figures += [
-        *(Figure(f"gpupoold: requests {outcome}", count) for outcome, count in moved.items()),
-        Figure(
-            "Tenant wait p99 over that of finishing first", p99[ours] / p99[finish], at_most=0.2
-        ),
-        Figure("Tenant wait p99 beyond SIGTERM's", p99[ours] - p99[sigterm], "s", at_most=1.5),
-    ]
-    details = {arm.title: {"outcomes": arm.outcomes, "waits": arm.waits} for arm in arms}
-    report("gateway_reclaims", figures, details)
-    with plot("gateway_reclaims", columns=2) as (waits, losses):
+    figures += moved
+    beyond = p99[ours] - p99[quickest]
+    if options.mixed:
+        figures.append(Figure("Tenant wait p99 beyond plain text's", beyond, "s", at_most=0))
+    else:
+        share = p99[ours] / p99[slowest]
+        figures += [
+            Figure("Tenant wait p99 over that of finishing first", share, at_most=0.2),
+            Figure("Tenant wait p99 beyond SIGTERM's", beyond, "s", at_most=1.5),
+        ]
+    name = "gateway_reclaims_mixed" if options.mixed else "gateway_reclaims"
+    report(
+        name, figures, {arm.title: {"outcomes": arm.outcomes, "waits": arm.waits} for arm in arms}
+    )
+    with plot(name, columns=2) as (waits, losses):
         for arm in arms:
             waits.ecdf(arm.waits, label=arm.title)
             losses.bar_label(losses.bar(arm.title, lost[arm]))
@@ -278,5 +352,6 @@ if __name__ == "__main__":
     parser.add_argument("--reclaims", type=int, default=60)
     parser.add_argument("--seconds", type=float, default=200)
     parser.add_argument("--nodes", type=int, default=16, help="in each arm")
+    parser.add_argument("--mixed", action="store_true", help="reasoning, tools and structure")
     configure_logs("error")
     uvloop.run(main(parser.parse_args()))

@@ -45,7 +45,7 @@ class Engine:
             await eventually(lambda: reading.chunks)
             rig.drain(first)
             replicas = [replica for _, replica in rig.gateway.router.replicas()]
-            await eventually(lambda: other.asked and not replicas[1].load, timeout=300)
+            await eventually(lambda: other.heard and not replicas[1].load, timeout=300)
             rig.change(other, ready=False)
             first.go_on.set()
             return await reading, other
@@ -63,7 +63,7 @@ class Tap:
     def __init__(self, engine, after=None, edit=None, rewrite=None):
         self.asked = []  # the bodies of the streams that it was asked for
         self.paused, self.go_on = asyncio.Event(), asyncio.Event()
-        self.dies = False
+        self.dies = self.heard = False
         self._engine, self._after, self._edit, self._rewrite = engine, after, edit, rewrite
 
     async def lend(self, rig):
@@ -73,7 +73,7 @@ class Tap:
     async def _handle(self, request):
         if request.method == "GET" or self.dies:
             return web.Response(status=503 if self.dies else 200)
-        body = await request.json()
+        body, self.heard = await request.json(), True
         if body.get("stream"):
             self.asked.append(await request.json())
         if self._edit:

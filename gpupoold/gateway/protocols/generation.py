@@ -99,6 +99,7 @@ class Generation(ApiProtocol):
             continuable=continuable,
             takes_ids=continuable and self.takes_ids(body),
             takes_text=continuable and self.takes_text(body),
+            has_tools=bool(body.get("tools") or body.get("functions")),
             constrained=_is_constrained(body),
             wants_ids=wants_ids,
             wants_timings=bool(body.get("timings_per_token")),

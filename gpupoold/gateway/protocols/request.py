@@ -50,6 +50,7 @@ class InferenceRequest:
     continuable: bool = False
     takes_ids: bool = False  # an engine can go on from its token ids
     takes_text: bool = False  # or from its text
+    has_tools: bool = False
     constrained: bool = False  # only its reasoning can go on, since a grammar would start again
     wants_ids: bool = False
     wants_timings: bool = False

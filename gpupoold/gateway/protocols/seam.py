@@ -12,6 +12,8 @@ from gpupoold.gateway.protocols.chunks import Choice, Event
 from gpupoold.gateway.protocols.encoded import is_truthy
 
 HALF = "\ufffd"  # what half a character is decoded to
+# vLLM's parser for gpt-oss starts by waiting for a header, and swallows all until the next one.
+HARMONY = "<|channel|>"
 _TAIL = 64  # characters
 # Every special token has one of these, and so has whatever opens or closes reasoning or a call.
 _MARK = re.compile(r"[<>\[{◁]")

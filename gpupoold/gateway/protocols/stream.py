@@ -223,9 +223,13 @@ class ResumableStream:
         else:
             raise UpstreamError("the stream ended before its answer")
 
-    def take(self) -> bytes:
-        out = b"".join(self._out)
-        self._out.clear()
+    @property
+    def has_output(self) -> bool:
+        return bool(self._out)
+
+    def take(self, events: int | None = None) -> bytes:
+        out = b"".join(self._out[:events])
+        del self._out[:events]
         return out
 
     def close(self) -> None:

@@ -118,6 +118,8 @@ class Continuation(Attempt):
         for _ in range(1 + (0 if request.shows_tokens else steps)):
             if (spelled := await self._spell(engine, progress.ids)) is None:
                 return None
+            if request.protocol.has_template and spelled.startswith(seam.HARMONY):
+                raise Unverified("its parser cannot start inside a message")
             rest = seam.unsent(progress, spelled)
             if rest is None and not spelled.endswith(seam.HALF):
                 break
@@ -177,7 +179,8 @@ class Continuation(Attempt):
                 break
         if not has_prompt:
             raise (IdsIgnored if progress.by_ids else Unverified)("it does not show its prompt")
-        if first and progress.by_ids:
+        if progress.by_ids and (first or self._request.has_tools):
+            first = first or Choice()  # some parsers say nothing until a call is whole
             more = await self._spell(engine, ids)
             if more and more.startswith(spelled):
                 text = seam.join(progress, rest, more[len(spelled) :], first, self._request.stops)

@@ -39,6 +39,7 @@ log = structlog.get_logger(__name__)
 _OVERLAP = 2.0
 _KEEP_ALIVE = 10.0  # seconds between comments, while a stream is held back
 _LAST_BYTES = 0.1  # seconds for the end of a body after [DONE], which lets us reuse the connection
+_BATCH = 256  # events
 _COST_OF_SENDING = 1000  # a request, with its new connection
 # Bytes of a reply that need no room in the limit, so that large bodies cannot end ordinary streams.
 _UNCOUNTED = 32 << 10
@@ -107,7 +108,7 @@ class Exchange:
             if self.downstream.first_byte_at is None:
                 raise
             self._stream.fail(error)  # a comment has gone out, and with it the status 200
-            await self.downstream.write(self._take())
+            await self._flush()
             return Outcome.FAILED
 
     async def _run(self) -> Outcome:
@@ -123,16 +124,21 @@ class Exchange:
         if self._stream.begun:
             await self._context.pacer.admit(self._stream.cost_of_closing)
             self._stream.close()
-            await self.downstream.write(self._take())
+            await self._flush()
             return self._outcome if complete else Outcome.TRUNCATED
         if self._retries.exhausted and not self._aborted:
             message = "The request failed on every engine it was given."
             raise RequestError(502, "engine_failed", message)
         raise self._context.router.catalog.unavailable(self.request.model)
 
-    def _take(self) -> bytes:
-        frames, translation = self._stream.take(), self.request.translation
-        return translation.events(frames) if translation and frames else frames
+    async def _flush(self) -> None:
+        """What was held back may be too much to translate in one turn."""
+        stream, translation = self._stream, self.request.translation
+        while frames := stream.take(_BATCH):
+            if out := translation.events(frames) if translation else frames:
+                await self.downstream.write(out)
+            if stream.has_output:
+                await self._context.pacer.admit(TURN // 4)
 
     def tick(self, seconds: float) -> None:
         attempt, client = self.attempt, self.downstream
@@ -164,9 +170,8 @@ class Exchange:
             self._memory.resize(self._size())
         except RequestError:
             if self.attempt and self.attempt.accepted:  # or it is moving just now
-                held = self._stream.holding
                 self._stream.forget()
-                if held:  # the room is free once that has been sent
+                if self._stream.has_output:  # the room is free once that has been sent
                     return
             self._memory.resize(self._size())
 
@@ -347,8 +352,7 @@ class Exchange:
                 stream.feed(data, await self._read(data) if len(data) > SMALL else None, number)
                 attempt.events.popleft()
             async with lock:
-                if out := self._take():
-                    await client.write(out)
+                await self._flush()
             if stream.is_done(number):
                 break
             if upstream.evacuating:

@@ -87,7 +87,7 @@ def start_again(body):
 
 
 def swallow(reply):
-    """As the parser of gpt-oss does, which starts by waiting for a header."""
+    """As a parser does that starts by waiting for a header."""
     return re.sub(rb'"delta":\{"(?:content|reasoning)":"[^"]+"\}', b'"delta":{}', reply)
 
 
@@ -102,6 +102,7 @@ def another_vocabulary(body):
         (6, {"edit": ignore_ids}),
         (18, {"edit": drop_reasoning}),
         (18, {"edit": start_again}),
+        (18, {"rewrite": lambda reply: reply.replace(b'{"prompt":"', b'{"prompt":"<|channel|>')}),
         (6, {"rewrite": swallow}),
         (18, {"rewrite": swallow}),
         (6, {"rewrite": lambda reply: reply.replace(b'"reasoning":', b'"content":')}),
@@ -111,6 +112,7 @@ def another_vocabulary(body):
         "a thought cannot go by text",
         "the template drops reasoning",
         "the answer starts again",
+        "it is gpt-oss",
         "the parser swallows a thought",
         "the parser swallows the answer",
         "a thought becomes the answer",
@@ -187,6 +189,15 @@ async def test_a_tool_call_that_is_held_back_frees_a_draining_engine_at_once(sta
     rig.drain(first)
     assert (await reading).whole == (await uncut(CHAT, {"tools": TOOLS, **USAGE})).whole
     await rig.counted(continued=1)
+
+
+async def test_a_call_moves_although_the_parser_says_nothing_until_it_is_whole(engine_with):
+    def silent(reply):
+        return re.sub(rb'"delta":\{"tool_calls":.*?\}\]\},', b'"delta":{},', reply, count=30)
+
+    engine = await engine_with()
+    reading, _ = await engine.killed(CHAT | {"tools": TOOLS}, 9, HOLD_BACK, rewrite=silent)
+    assert reading.endings() == [("tool_calls", None)]
 
 
 async def test_with_no_room_what_is_held_back_goes_out(start):

@@ -1,0 +1,115 @@
+"""Moves on real vLLM with its parsers, its grammars and the chat templates of other models."""
+
+import pytest
+
+from tests.conftest import _run
+from tests.gateway.rig import CHAT, MODEL
+from tests.gateway.tap import Engine, ignore_ids
+from tests.real_engine.thinker import download, thinker
+from tests.real_engine.vllm_install import VENV
+
+pytestmark = pytest.mark.timeout(1800)
+
+HOLD_BACK = {"models": {MODEL: {"holdBack": True}}}
+TEXT = {"type": "object", "properties": {"mood": {"enum": ["calm", "dark"]}}, "required": ["mood"]}
+TEXT["additionalProperties"] = False
+CALL = {
+    "tools": [{"type": "function", "function": {"name": "note", "parameters": TEXT}}],
+    "tool_choice": {"type": "function", "function": {"name": "note"}},
+}
+JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": TEXT}}}
+
+
+def template(name):
+    if name == "SmolLM3":  # which drops a message's reasoning
+        return download("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja").read_text()
+    if name == "SmolLM2":
+        return None
+    # MiniCPM's puts <think> in the prompt, and closes a thought as Qwen3's does.
+    file = {"MiniCPM": "minicpmv45", "ChatML": "chatml"}[name]
+    return next(VENV.glob(f"lib/*/site-packages/vllm/**/template_{file}.jinja")).read_text()
+
+
+def chat(name="MiniCPM", thinks=True, budget=None, **fields):
+    own = {"chat_template": template(name), "chat_template_kwargs": {"enable_thinking": thinks}}
+    own |= {"thinking_token_budget": budget} if budget else {}
+    greedy = {"temperature": 0, "max_tokens": 16, "stream_options": {"include_usage": True}}
+    # SmolLM2 has never seen a thought, and would take one for the end of its turn.
+    greedy["logit_bias"] = {"0": -100, "1": -100}
+    own["min_tokens"] = 8
+    if name == "SmolLM3":  # or its own would be long, and have today's date
+        fields["messages"] = [{"role": "system", "content": "/system_override"}, *CHAT["messages"]]
+    return CHAT | greedy | {"extra_body": own} | fields
+
+
+@pytest.fixture(scope="class")
+def engine(request):
+    pod = thinker(request.cls.PARSES)
+    try:
+        _run(pod.start())
+        yield Engine(f"http://{pod.ip}:{pod.port}")
+    finally:
+        _run(pod.kill())
+
+
+@pytest.fixture(autouse=True)
+def _patient(monkeypatch):
+    """A tap answers only when the engine has finished."""
+    monkeypatch.setattr("gpupoold.gateway.proxy.exchange._OVERLAP", 600)
+
+
+async def is_whole_wherever_it_dies(engine, request, places, settings=None):
+    expected = await engine.uncut(request)
+    for after in places:
+        reading, second = await engine.killed(request, after, settings)
+        assert reading.whole == expected.whole, (after, reading.whole, expected.whole)
+        assert second.asked
+    return expected.choice()
+
+
+class TestWithParsers:
+    PARSES = True
+
+    @pytest.mark.parametrize("name", ["SmolLM2", "SmolLM3", "MiniCPM", "ChatML"])
+    async def test_reasoning_goes_on_under_any_template(self, engine, name):
+        assert (await is_whole_wherever_it_dies(engine, chat(name), (3, 9)))["reasoning"]
+
+    @pytest.mark.parametrize("stop", [None, ["never said"]])
+    async def test_a_stream_moves_in_its_thought_at_its_end_and_in_its_answer(self, engine, stop):
+        said = await is_whole_wherever_it_dies(engine, chat(budget=7, stop=stop), range(5, 15, 2))
+        assert said["reasoning"] and said["content"]
+
+    async def test_code_loses_nothing_that_a_parser_was_keeping(self, engine):
+        messages = [{"role": "user", "content": "Write an HTML list."}]
+        begun = {"role": "assistant", "content": "<ul>\n <li>a</li>\n <li>b</li>"}
+        request = chat(thinks=False, messages=[*messages, begun], max_tokens=14)
+        request["extra_body"] |= {"continue_final_message": True, "add_generation_prompt": False}
+        assert "<" in (await is_whole_wherever_it_dies(engine, request, range(3, 13)))["content"]
+
+    @pytest.mark.parametrize("fields", [CALL, JSON], ids=["a tool call", "structured output"])
+    @pytest.mark.parametrize("budget", [None, 4], ids=["at once", "after a thought"])
+    async def test_what_is_held_back_starts_again_unseen(self, engine, fields, budget):
+        request = chat(thinks=bool(budget), budget=budget, max_tokens=60, **fields)
+        count = (await engine.uncut(request)).usages[0]["completion_tokens"]
+        said = await is_whole_wherever_it_dies(engine, request, (3, count - 2), HOLD_BACK)
+        assert "mood" in said["arguments"] + said["content"]
+
+    async def test_a_template_that_drops_reasoning_keeps_a_stream_from_going_by_text(self, engine):
+        request = chat("ChatML", budget=4)
+        request["extra_body"]["chat_template"] += "<think>"
+        reading, second = await engine.drained(request, 10, edit=ignore_ids)
+        assert reading.whole == (await engine.uncut(request)).whole
+        assert reading.text and second.asked
+
+
+class TestWithNoParser:
+    PARSES = False
+
+    @pytest.mark.parametrize("name", ["SmolLM3", "MiniCPM"])
+    async def test_a_thought_in_the_text_goes_on_as_a_thought(self, engine, name):
+        await is_whole_wherever_it_dies(engine, chat(name), (3, 9))
+
+    async def test_it_does_not_go_by_text_since_the_template_would_close_it(self, engine):
+        reading, second = await engine.drained(chat(), 6, edit=ignore_ids)
+        assert reading.whole == (await engine.uncut(chat())).whole
+        assert [len(body["messages"]) for body in second.asked[:2]] == [1, 2]
