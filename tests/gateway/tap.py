@@ -38,7 +38,7 @@ class Engine:
             return await reading, other
 
     async def drained(self, request, after, **second):
-        """The same for one that drains, and goes on once the next has been tried."""
+        """The same for one that drains, and keeps the stream once the next has been tried."""
         async with AsyncExitStack() as stack:
             rig = await Rig.start(stack)
             first, reading, other = await self._begin(rig, request, after, second)
@@ -48,7 +48,9 @@ class Engine:
             await eventually(lambda: other.heard and not replicas[1].load, timeout=300)
             rig.change(other, ready=False)
             first.go_on.set()
-            return await reading, other
+            await reading
+            await rig.counted(completed=1)
+            return reading, other
 
     async def _begin(self, rig, request, after, second):
         first = await Tap(self, after).lend(rig)

@@ -77,7 +77,10 @@ class Choice(msgspec.Struct, frozen=True, gc=False):
         return self.delta.reasoning or self.delta.reasoning_content or ""
 
     @property
-    def thought_field(self) -> str:
+    def field(self) -> str:
+        """Where its text is, with "content" for a plain completion's."""
+        if self.content:
+            return "content"
         return "reasoning" if self.delta.reasoning else "reasoning_content"
 
 

@@ -1,26 +1,24 @@
 """Joins the streams of one engine after another into the single stream that the client sees.
 
-An event is passed on only if another engine could continue from it, which we call clean. One with
-no text is not, since it may hold half a character. Nor is one that ends in the start of a stop
-string, since the next engine would see only the rest, or in white space that a chat template would
-trim. Such events are held until the next one, and a move drops them, so that the next engine writes
-them again. A stream that `holds_back` does the same with all that no engine could continue.
+An event is passed on only if another engine could continue from it. Any other is held until the
+next one, and a move drops it, so that the next engine writes it again. A stream that `holds_back`
+does the same with all that no engine could continue.
 """
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
-import attrs
 import msgspec
 
 from gpupoold.api import Json
 from gpupoold.gateway.errors import RequestError, UpstreamError
-from gpupoold.gateway.protocols import fast_path
-from gpupoold.gateway.protocols.answer import REASONING, Answer, Progress
+from gpupoold.gateway.protocols.answer import Answer, Progress
 from gpupoold.gateway.protocols.base import ApiProtocol
-from gpupoold.gateway.protocols.chunks import DONE, PREEMPTED, Choice, Event, Usage, read_event
+from gpupoold.gateway.protocols.chunks import DONE, PREEMPTED, Choice, Event, read_event
 from gpupoold.gateway.protocols.encoded import encode
+from gpupoold.gateway.protocols.places import Places
+from gpupoold.gateway.protocols.reply import Reply
 from gpupoold.gateway.protocols.request import MAX_CONTINUED_CHOICES, InferenceRequest
 from gpupoold.gateway.protocols.rewrite import frame, own_event, rewrite, usage_of
 
@@ -31,28 +29,10 @@ KEEP_ALIVE = b": keep-alive\n\n"
 _IDENTITY = ("id", "object", "created", "model")
 _MAX_IDENTITY = 512  # bytes of each, since we repeat them in events of our own
 _MAX_ENDINGS = 1024  # `n` is the client's number, which a lenient engine may not have bounded
-_MAX_LESSONS = 6  # patterns that one reply may have compiled
 _MAX_RUN = 8 << 10  # bytes that the fast path gathers before a tick takes them over
 _ENTRY = 150  # bytes that a small item of a dict or set takes
 _ANSWER = 700
 _NEVER = re.compile(rb"(?!)").fullmatch
-
-
-@attrs.define
-class _Reply:
-    """One response of an engine. After a move, each unfinished choice has its own."""
-
-    only: Answer | None = None  # the choice that it continues
-    tokens: int = 0  # which that had before
-    reasoning_tokens: int | None = None
-    reasons: bool = False  # it has sent reasoning
-    done: bool = False
-    usage: Usage | None = None  # its final one
-    last: dict[str, msgspec.Raw] = attrs.field(factory=dict)  # the event that held it
-    last_size: int = 0
-    closes: bool = False  # that event held only the usage
-    fast_paths: dict[tuple[str, bool], fast_path.FastPath] = attrs.field(factory=dict)
-    lessons: int = 0
 
 
 class ResumableStream:
@@ -62,14 +42,14 @@ class ResumableStream:
         self.begun = False  # the client has been given an event
         self.has_token = False  # the present engine has produced a token
         self.request = request
-        self._replies = [_Reply()]
+        self._replies = [Reply(request)]
         self._answers: dict[int, Answer] = {}
         self._ended = 0  # of those
         self._identity: dict[str, Any] = {}
         self._out: list[bytes] = []
         self._remembers = request.continuable
         self._holds_back = False
-        self._stop_starts = request.stop_starts
+        self._places = Places(request)
         # The fast path: what it accepts, and what it has passed on since `_settle`.
         self._match, self._frame, self._field = _NEVER, b"", ""
         self._text, self._ids, self._last = bytearray(), bytearray(), b""
@@ -102,7 +82,7 @@ class ResumableStream:
     def size(self) -> int:
         """About how many bytes it holds."""
         size = len(self._text) + len(self._ids) + sum(map(len, self._out))
-        size += _ANSWER * len(self._answers) + _ENTRY * len(self._stop_starts)
+        size += _ANSWER * len(self._answers) + _ENTRY * len(self._places.stop_starts)
         size += sum(reply.last_size for reply in self._replies)
         if len(answers := self._answers.values()) <= MAX_CONTINUED_CHOICES:  # or none holds any
             size += sum(answer.size for answer in answers)
@@ -131,7 +111,7 @@ class ResumableStream:
         """Drops or lets go all that is kept for a move. The stream goes on, but cannot move."""
         self._settle()
         self._remembers = self._holds_back = False
-        self._stop_starts = ()
+        self._places.stop_starts = ()
         for answer in self._answers.values():
             answer.forget()
             answer.prompt_ids = b""
@@ -144,18 +124,7 @@ class ResumableStream:
             return True
         if not self._remembers or self.complete:
             return False
-        return all(map(self._can_go_on, self._unfinished()))
-
-    def _can_go_on(self, answer: Answer) -> bool:
-        if not answer.begun:
-            return self.request.prompts == 1 or bool(answer.prompt_ids)
-        if not (answer.remembers and answer.clean):
-            return False
-        if answer.has_ids and answer.prompt_ids and self.request.takes_ids:
-            return True
-        verifiable = answer.counted or not self.request.protocol.has_template
-        whole = answer.has_ids or not answer.withheld
-        return self.request.takes_text and verifiable and whole and "content" in answer.texts
+        return all(map(self._places.can_go_on, self._unfinished()))
 
     def _unfinished(self) -> list[Answer]:
         expected = range(min(self.request.choices, _MAX_ENDINGS))
@@ -181,15 +150,18 @@ class ResumableStream:
         self._match, self.has_token = _NEVER, False
         self._holds_back = holds_back and self.request.choices <= MAX_CONTINUED_CHOICES
         if not seams:
-            self._replies, self._answers, self._identity, self._ended = [_Reply()], {}, {}, 0
+            self._replies = [Reply(self.request)]
+            self._answers, self._identity, self._ended = {}, {}, 0
             self._remembers = self.request.continuable and not stays
-            self._stop_starts = self.request.stop_starts
+            self._places = Places(self.request)
             return
         self._replies = []
         for progress, text in seams:
             answer = self._answer(progress.index)
             answer.resume(progress)
-            self._replies.append(_Reply(answer, answer.tokens, answer.reasoning_tokens))
+            self._replies.append(
+                Reply(self.request, answer, answer.tokens, answer.reasoning_tokens)
+            )
             if text:
                 fields = list(progress.reasoning) if progress.is_reasoning else ["content"]
                 said = self.request.protocol.choice_saying(dict.fromkeys(fields, text))
@@ -297,12 +269,12 @@ class ResumableStream:
         self._text.clear()
         self._ids.clear()
         try:
-            self._count(reply, answer, read_event(last))
+            reply.count(answer, read_event(last))
         except UpstreamError:  # a count is out of range
             answer.blocked = True
         answer.release(clean=True)
 
-    def _feed_decoded(self, reply: _Reply, event: Event) -> None:
+    def _feed_decoded(self, reply: Reply, event: Event) -> None:
         choices = event.choices
         if reply.only and (len(choices) > 1 or (choices and choices[0].index)):
             raise UpstreamError("a choice that was not asked for")
@@ -319,10 +291,10 @@ class ResumableStream:
             reply.usage, reply.last, reply.closes = event.usage, event.fields, not choices
             reply.last_size = len(event.data) + _ENTRY * len(event.fields)
             if alone:
-                self._count(reply, alone, event)
+                reply.count(alone, event)
         if not answers:
             return
-        answer, changed = answers[0], self._changes(reply, answers[0], event)
+        answer, changed = answers[0], reply.changes(answers[0], event, self._identity)
         sent = rewrite(event, changed, self.request, answer if reply.only else None)
         if sent:
             answer.hold(sent)
@@ -331,60 +303,14 @@ class ResumableStream:
         if sent and not answer.held and self.request.choices == 1 == len(self._answers):
             self._speed_up(reply, answer, event, changed, sent)
 
-    def _record(self, reply: _Reply, answer: Answer, choice: Choice, event: Event) -> None:
-        text, thought, other = choice.content, choice.thought, choice.delta.has_more_than_text
-        ids = choice.token_ids or ()
+    def _record(self, reply: Reply, answer: Answer, choice: Choice, event: Event) -> None:
         if event.prompt_ids and answer.remembers and not answer.begun:
-            known = (each.prompt_ids for each in self._answers.values())
+            known = (each.prompt_ids for each in self._answers.values())  # choices share them
             answer.prompt_ids = next(filter(event.prompt_ids.__eq__, known), event.prompt_ids)
-        if text or thought or other or ids:
-            self.has_token = True
-            answer.has_ids &= bool(ids)
-            answer.written += len(ids) or 1
-        reply.reasons |= bool(thought)
-        self._count(reply, answer, event)
+        self.has_token |= reply.record(answer, choice, event)
         if choice.finish_reason and not answer.ended:
             answer.ended = True
             self._ended += 1
-        if other or (text and self.request.constrained) or (thought and answer.is_answering):
-            answer.blocked = True
-        if answer.remembers and not answer.blocked:
-            answer.held_ids += b"".join(b"%d," % each for each in ids)
-            if thought:
-                answer.held_texts.pop("content", None)  # white space
-                for field in REASONING:
-                    if getattr(choice.delta, field):
-                        answer.write(field, thought)
-            if text:
-                answer.write("content", text)
-
-    def _count(self, reply: _Reply, answer: Answer, event: Event) -> None:
-        if not (counts := event.counts):
-            return
-        if answer.prompt_tokens is None:
-            answer.prompt_tokens = max(0, counts.prompt_tokens - reply.tokens)
-            answer.counted = not reply.tokens
-        if counts is event.usage:  # of those that count as they go, only vLLM does it there
-            answer.withheld = self.request.withheld
-        if counts.completion_tokens is not None:
-            answer.written = reply.tokens + counts.completion_tokens
-        details = counts.completion_tokens_details
-        if details and details.reasoning_tokens is not None:
-            # A parser that starts in the answer may count that as reasoning.
-            own = details.reasoning_tokens if reply.reasons or not reply.tokens else 0
-            answer.written_reasoning = (reply.reasoning_tokens or 0) + own
-
-    def _changes(self, reply: _Reply, answer: Answer, event: Event) -> dict[str, Any]:
-        """The fields that the client gets in another way, or with None not at all."""
-        changed: dict[str, Any] = dict(self._identity) if reply.only else {}
-        if not self.request.wants_running_usage:
-            changed["usage"] = None
-        elif event.usage and reply.only:
-            counts = answer.prompt_tokens or 0, answer.written, answer.written_reasoning
-            changed["usage"] = msgspec.Raw(encode(usage_of(*counts)))
-        if not (self.request.wants_timings or answer.ended):
-            changed["timings"] = None
-        return changed
 
     def _release_if_due(self, answer: Answer, choice: Choice) -> None:
         if answer.held_size > MAX_HELD_BACK:
@@ -399,62 +325,28 @@ class ResumableStream:
             kept = self._holds_back and answer.remembers
             if not kept and (self.has_token or len(self._answers) > MAX_CONTINUED_CHOICES):
                 self._release(answer)
-        elif (clean := self._is_clean(answer, choice)) or (
-            len(answer.held) > MAX_HELD and not self._holds_back
-        ):
-            self._release(answer, clean)
-
-    def _is_clean(self, answer: Answer, choice: Choice) -> bool:
-        if not (text := choice.content or choice.thought):
-            return False
-        field = "content" if choice.content else choice.thought_field
-        if field not in answer.texts and answer.held_texts[field].isspace():
-            return False  # it could not be found in what the ids spell
-        if self._holds_back and not (choice.content or self._goes_by_ids(answer)):
-            return False  # a template would close the thought
-        if choice.content and self._is_trimmed(answer) and text[-1].isspace():
-            return False
-        if not self._minds_stops(answer):
-            return True
-        ending = answer.tail(self.request.longest_stop) if choice.content else text
-        return not ending.endswith(self._stop_starts)
-
-    def _goes_by_ids(self, answer: Answer) -> bool:
-        return answer.has_ids and self.request.takes_ids
-
-    def _is_trimmed(self, answer: Answer) -> bool:
-        return self.request.protocol.has_template and not self._goes_by_ids(answer)
-
-    def _minds_stops(self, answer: Answer) -> bool:
-        """An engine that withholds text has done so already."""
-        return bool(self._stop_starts and answer.remembers and not answer.withheld)
+        elif self._places.is_clean(answer, choice):
+            # A template would close the thought, so by text only an answer can go on.
+            if choice.content or self._places.goes_by_ids(answer) or not self._holds_back:
+                self._release(answer, clean=True)
+        elif len(answer.held) > MAX_HELD and not self._holds_back:
+            self._release(answer)
 
     def _release(self, answer: Answer, clean: bool = False) -> None:
         self.begun = True
         self._out += answer.release(clean)
 
     def _speed_up(
-        self, reply: _Reply, answer: Answer, event: Event, changed: dict[str, Any], sent: bytes
+        self, reply: Reply, answer: Answer, event: Event, changed: dict[str, Any], sent: bytes
     ) -> None:
         """Lets `relay` take the events that differ from this one only in their values."""
         choice = event.choices[0]
         if bool(choice.content) == bool(choice.thought) or answer.ended or choice.index:
             return
-        if self._minds_stops(answer) or (answer.remembers and not answer.clean):
+        if self._places.minds_stops(answer) or (answer.remembers and not answer.clean):
             return
         if event.prompt_ids or choice.delta.has_more_than_text or changed.get("usage"):
             return
-        field = "content" if choice.content else choice.thought_field
-        no_space = answer.remembers and field == "content" and self._is_trimmed(answer)
-        known = reply.fast_paths.get((field, no_space))
-        if not (known and (match := known.pattern.fullmatch(event.data))):
-            if reply.lessons >= _MAX_LESSONS:
-                return
-            reply.lessons += 1
-            hides_ids = not self.request.wants_ids
-            known = fast_path.learn(event.data, changed, hides_ids=hides_ids, no_space=no_space)
-            if not (known and (match := known.pattern.fullmatch(event.data))):
-                return
-        if known.frame % match.groups() == sent:
-            reply.fast_paths[field, no_space] = known
-            self._match, self._frame, self._field = known.pattern.fullmatch, known.frame, field
+        no_space = answer.remembers and bool(choice.content) and self._places.is_trimmed(answer)
+        if path := reply.fast_path_for(event, changed, sent, no_space):
+            self._match, self._frame, self._field = path.pattern.fullmatch, path.frame, choice.field
