@@ -8,8 +8,8 @@ import asyncio
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import Protocol
 
-import attrs
 from aiohttp import ClientResponse, web
 
 _CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,5})\r\ndata: ")
@@ -29,11 +29,13 @@ def write_chunk(transport: asyncio.Transport, data: bytes) -> None:
     transport.write(b"%x\r\n%b\r\n" % (len(data), data))
 
 
-@attrs.frozen
-class EventSink:
-    ready: Callable[[], bool]
+class EventSink(Protocol):
     relay: Callable[[bytes], bytes | None]  # gets an event's data; None leaves it to aiohttp
-    send: Callable[[bytes], None]  # gets all that `relay` has returned for one read
+
+    def ready(self) -> bool: ...
+
+    def send(self, frames: bytes) -> None:
+        """Gets all that `relay` has returned for one read."""
 
 
 def intercept_events(
@@ -52,6 +54,8 @@ class EventInterceptor(asyncio.Protocol):
     It takes only whole HTTP chunks that hold one event each, so aiohttp's parser misses nothing
     that it needs. It steps aside at the first bytes that are anything else.
     """
+
+    __slots__ = ("_in_place", "_protocol", "_sink", "_transport")
 
     def __init__(self, transport: asyncio.Transport, sink: EventSink) -> None:
         protocol = transport.get_protocol()

@@ -3,6 +3,7 @@
 import asyncio
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import aiohttp
 from aiohttp import web
@@ -13,13 +14,16 @@ from hypothesis import strategies as st
 from gpupoold.net.aiohttp_internals import (
     CoalescedResponse,
     EventInterceptor,
-    EventSink,
     intercept_events,
     write_chunk,
 )
 from gpupoold.net.serving import serving
 from gpupoold.settings.address import Address
 from tests.support import eventually
+
+
+def sink(relay, send):
+    return SimpleNamespace(ready=lambda: True, relay=relay, send=send)
 
 
 def test_aiohttps_version_is_capped():
@@ -56,7 +60,7 @@ async def test_chunks_can_bypass_aiohttps_writer_and_its_reader_on_a_connection_
             taken.clear()
             async with session.get("/") as response:
                 assert await response.content.readuntil(b"\n\n") == b"data: first\n\n"
-                with intercept_events(response, EventSink(lambda: True, offer, sent.append)):
+                with intercept_events(response, sink(offer, sent.append)):
                     steps.put_nowait(None)
                     await eventually(lambda: taken, [b"direct"])
                     steps.put_nowait(None)
@@ -117,7 +121,7 @@ def test_the_interceptor_takes_only_whole_chunks_and_leaves_the_rest_in_order(pa
         assert not wire.seen.replace(chunk(PAYLOADS[0]), b"")
         return chunk(PAYLOADS[0]) if data == b"text" else None
 
-    with EventInterceptor(wire, EventSink(lambda: True, relay, wire.data_received)):
+    with EventInterceptor(wire, sink(relay, wire.data_received)):
         for piece in filter(None, (stream[:cut], stream[cut:])):
             wire.protocol.data_received(piece)
     assert (wire.seen, wire.protocol) == (stream, wire)

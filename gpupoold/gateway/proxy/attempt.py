@@ -5,7 +5,7 @@ import io
 import time
 from collections import deque
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import aiohttp
 from yarl import URL
@@ -36,6 +36,7 @@ _BAD_REQUEST = (400, 413, 422)  # every upstream would say the same
 _NO_ROUTE = b'{"detail":"Not Found"}'
 SMALL = 16 << 10  # bytes of a stream that are read at once, and of an event that needs no worker
 _COST_OF_A_LINE = 4
+_LAST_BYTES = 0.1  # seconds for the end of a body after [DONE], which lets us reuse the connection
 _FEW_TOKENS = 2 << 10  # bytes
 _SOCKET_READ = 256 << 10  # the most that one read or write of a socket moves
 
@@ -57,7 +58,7 @@ class Attempt:
         self._pacer = pacer
         self._parser = EventParser()
         self._unparsed = b""
-        self._read = 0  # bytes
+        self.bytes_read = 0
         self._load = load_of(size)
         self._response: aiohttp.ClientResponse | None = None
         self._sending: asyncio.Task[None] | None = None
@@ -79,7 +80,7 @@ class Attempt:
 
     @property
     def _read_ahead(self) -> int:
-        return self._response.content.total_bytes - self._read if self._response else 0
+        return self._response.content.total_bytes - self.bytes_read if self._response else 0
 
     @asynccontextmanager
     async def interruptible(self) -> AsyncIterator[None]:
@@ -164,7 +165,7 @@ class Attempt:
             data = await self._response.content.read(most)
         except FAILURES:
             raise UpstreamError("the connection broke") from None
-        self._read += len(data)
+        self.bytes_read += len(data)
         return data
 
     async def read_reply(self) -> bool:
@@ -196,6 +197,12 @@ class Attempt:
         if events := self._parser.feed(chunk):
             self.idle, self.worked = 0, True
             self.events += events
+
+    async def read_end(self) -> None:
+        if self._response and not self._response.content.is_eof():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LAST_BYTES):
+                    await self.read()
 
     def close(self) -> None:
         """Hangs up on an unfinished reply, which makes the engine drop the request."""

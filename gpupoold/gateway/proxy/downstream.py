@@ -67,11 +67,10 @@ class Downstream:
         if self.transport.get_write_buffer_size() > _MAX_UNSENT:
             await self._wait_for_reader(_MAX_UNSENT)
 
-    def is_clear(self) -> bool:
-        """Whether a chunk may be written straight to the transport."""
-        transport = self.transport
-        unsent = self._queued or transport.get_write_buffer_size()
-        return self._chunking and not (unsent or transport.is_closing())
+    @property
+    def takes_chunks(self) -> bool:
+        """Whether they may be written straight to the transport."""
+        return self._chunking and not self._queued
 
     async def write_whole(self, reply: bytes) -> None:
         self.response.content_length = len(reply)

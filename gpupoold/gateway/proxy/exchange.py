@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -25,12 +24,12 @@ from gpupoold.gateway.proxy.attempt import FALLBACK_HEADER, SMALL, Attempt, Move
 from gpupoold.gateway.proxy.continuation import Continuation, Engine, Seam, Unverified, together
 from gpupoold.gateway.proxy.downstream import Downstream
 from gpupoold.gateway.proxy.retries import RetryState
+from gpupoold.gateway.proxy.sink import Sink
 from gpupoold.gateway.proxy.timeouts import first_token_timeout, give_up_timeout
 from gpupoold.gateway.routing.router import Router
 from gpupoold.gateway.routing.upstream import Upstream
 from gpupoold.gateway.settings import Settings
 from gpupoold.gateway.worker import Worker
-from gpupoold.net.aiohttp_internals import EventSink, write_chunk
 
 log = structlog.get_logger(__name__)
 
@@ -38,7 +37,6 @@ log = structlog.get_logger(__name__)
 # refused can go back. A tenant waits meanwhile, so the overlap lasts this long at most.
 _OVERLAP = 2.0
 _KEEP_ALIVE = 10.0  # seconds between comments, while a stream is held back
-_LAST_BYTES = 0.1  # seconds for the end of a body after [DONE], which lets us reuse the connection
 _BATCH = 256  # events
 _COST_OF_SENDING = 1000  # a request, with its new connection
 # Bytes of a reply that need no room in the limit, so that large bodies cannot end ordinary streams.
@@ -93,8 +91,8 @@ class Exchange:
         self._quiet = 0.0  # seconds for which the stream has been held back
         self._aborted = False
         self._decoding = False
-        # Since the last tick: the sink has sent tokens, and the task has dealt with any.
-        self._relayed = self._woken = False
+        self._sink: Sink | None = None
+        self._woken = False  # since the last tick, for events that the sink did not take
 
     @property
     def tokens(self) -> tuple[int, int]:
@@ -142,9 +140,7 @@ class Exchange:
 
     def tick(self, seconds: float) -> None:
         attempt, client = self.attempt, self.downstream
-        flows = self._relayed and not (self._woken or self._stream.has_long_run)
-        self._relayed = self._woken = False
-        if flows and attempt and not attempt.upstream.evacuating:  # the rest would change nothing
+        if self._only_flowed() and attempt and not attempt.upstream.evacuating:
             attempt.idle = seconds
             return
         self._stream.tick()
@@ -163,6 +159,14 @@ class Exchange:
             attempt.worked |= attempt.idle > 0
             attempt.idle = 0 if client.blocked or self._decoding else attempt.idle + seconds
             self.check()
+
+    def _only_flowed(self) -> bool:
+        """Whether the sink has done all since the last tick, which leaves nothing to count or check."""
+        if not (sink := self._sink):
+            return False
+        flowed = sink.has_sent and not (self._woken or self._stream.has_long_run)
+        sink.has_sent = self._woken = False
+        return flowed
 
     def _count_memory(self) -> None:
         """With no room left, a stream first gives up being able to move. After that this raises."""
@@ -336,15 +340,7 @@ class Exchange:
 
     async def _relay_reply(self, replies: list[Attempt], number: int, lock: asyncio.Lock) -> None:
         stream, client, attempt = self._stream, self.downstream, replies[number]
-        upstream, translation = attempt.upstream, self.request.translation
-
-        def send(frames: bytes) -> None:
-            attempt.idle, self._relayed = 0, True
-            if out := translation.events(frames) if translation else frames:
-                write_chunk(client.transport, out)
-
-        # Most tokens go through the sink, from socket to socket, without waking this task.
-        sink = EventSink(lambda: not upstream.draining and client.is_clear(), stream.relay, send)
+        self._sink = sink = Sink(stream.relay, attempt, client.transport, self.request.translation)
         while True:
             self._woken = True
             while attempt.events:
@@ -355,15 +351,16 @@ class Exchange:
                 await self._flush()
             if stream.is_done(number):
                 break
-            if upstream.evacuating:
+            if attempt.upstream.evacuating:
                 self.check()
             while not attempt.events:
-                await attempt.read_events(sink if len(replies) == 1 and stream.begun else None)
-                self._count_memory()
+                await attempt.read_events(
+                    sink if len(replies) == 1 and client.takes_chunks else None
+                )
+                if attempt.bytes_read > SMALL:  # or the next tick is soon enough
+                    self._count_memory()
             replies[0].idle = 0
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_BYTES):
-                await attempt.read()
+        await attempt.read_end()
 
     async def _read(self, data: bytes) -> Event:
         large = size_to_decode(data) > SMALL

@@ -1,0 +1,32 @@
+"""Takes most of a stream's tokens from socket to socket, without waking the request's task."""
+
+import asyncio
+from collections.abc import Callable
+
+import attrs
+
+from gpupoold.gateway.protocols.translation import Translation
+from gpupoold.gateway.proxy.attempt import Attempt
+from gpupoold.net.aiohttp_internals import write_chunk
+
+
+@attrs.define
+class Sink:
+    """It runs for each token, where every call and every object that it touches counts."""
+
+    relay: Callable[[bytes], bytes | None]
+    _attempt: Attempt
+    _client: asyncio.Transport
+    _translation: Translation | None
+    has_sent: bool = False  # since the last tick
+
+    def ready(self) -> bool:
+        """The task must see to a client that is slow or has gone, and to a move."""
+        client = self._client
+        blocked = client.get_write_buffer_size() or client.is_closing()
+        return not (blocked or self._attempt.upstream.draining)
+
+    def send(self, frames: bytes) -> None:
+        self._attempt.idle, self.has_sent = 0, True
+        if out := self._translation.events(frames) if self._translation else frames:
+            write_chunk(self._client, out)
