@@ -161,10 +161,10 @@ class Exchange:
             self.check()
 
     def _only_flowed(self) -> bool:
-        """Whether the sink has done all since the last tick, which leaves nothing to count or check."""
+        """Whether the sink has done all since the last tick, which leaves nothing to check."""
         if not (sink := self._sink):
             return False
-        flowed = sink.has_sent and not (self._woken or self._stream.has_long_run)
+        flowed = sink.has_sent and not (self._woken or self._aborted or self._stream.has_long_run)
         sink.has_sent = self._woken = False
         return flowed
 
@@ -354,9 +354,8 @@ class Exchange:
             if attempt.upstream.evacuating:
                 self.check()
             while not attempt.events:
-                await attempt.read_events(
-                    sink if len(replies) == 1 and client.takes_chunks else None
-                )
+                direct = len(replies) == 1 and client.takes_chunks
+                await attempt.read_events(sink if direct else None)
                 if attempt.bytes_read > SMALL:  # or the next tick is soon enough
                     self._count_memory()
             replies[0].idle = 0
