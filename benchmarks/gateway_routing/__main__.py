@@ -136,7 +136,8 @@ async def measure(case: Case, hosts: list[str], proxies, cache_tokens: int) -> F
     app.router.add_route("*", "/{path:.*}", fleet.handle)
     async with AsyncExitStack() as stack:
         for host in hosts:
-            await stack.enter_async_context(serving(app, Address(host, _PORT), "engine"))
+            site = serving(app, Address(host, _PORT), "engine", shutdown_timeout=0.1)
+            await stack.enter_async_context(site)
         await replay(case.requests, await stack.enter_async_context(proxies), fleet)
     return fleet
 

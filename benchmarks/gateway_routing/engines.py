@@ -29,6 +29,19 @@ class PrefixCache:
             self._blocks.popitem(last=False)
 
 
+def _prompt(body: Json) -> str:
+    turns = [f"<{each['role']}>{each['content']}" for each in body.get("messages", ())]
+    return "".join([*turns, "<assistant>"]) if turns else body["prompt"]
+
+
+def _rendered(body: Json) -> bytes:
+    """vllm-router asks an engine for a prompt's tokens before it chooses."""
+    text = _prompt(body).encode()
+    whole = text[: len(text) - len(text) % BYTES_PER_TOKEN]
+    rendered = {"token_ids": memoryview(whole).cast("I").tolist(), "sampling_params": {}}
+    return msgspec.json.encode(rendered if "messages" in body else [rendered])
+
+
 class Fleet:
     """Has each replica's cache twice: at its size, and with no limit."""
 
@@ -41,8 +54,7 @@ class Fleet:
         self.arrivals = asyncio.Queue[tuple[str, Json, asyncio.Future[str]]]()
 
     def serve(self, host: str, body: Json, answer: str) -> None:
-        turns = [f"<{each['role']}>{each['content']}" for each in body.get("messages", ())]
-        prompt = "".join([*turns, "<assistant>"]) if turns else body["prompt"]
+        prompt = _prompt(body)
         text, size = prompt + answer, self.block * BYTES_PER_TOKEN
         pieces = (text[end - size : end] for end in range(size, len(text) + 1, size))
         blocks = list(accumulate(pieces, lambda *both: hash(both), initial=0))[1:]
@@ -53,6 +65,8 @@ class Fleet:
 
     async def handle(self, request: web.Request) -> web.Response:
         body = msgspec.json.decode(await request.read()) if request.method == "POST" else {}
+        if request.path.endswith("/render"):
+            return web.Response(body=_rendered(body), content_type="application/json")
         if not body.get("stream"):  # a probe
             return web.json_response({})
         answer = asyncio.get_running_loop().create_future()

@@ -8,7 +8,7 @@ import pytest
 from tests.gateway.rig import MODEL
 from tests.real_engine.vllm_pod import VllmPod
 
-pytestmark = [pytest.mark.vllm, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.timeout(1800)
 
 
 async def check_prefill(pod):
