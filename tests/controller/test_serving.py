@@ -73,9 +73,11 @@ async def limit(cluster, gpus, used):
     await cluster.patch(QUOTA, status={"hard": {GPUS: str(gpus)}, "used": {GPUS: str(used)}})
 
 
-async def roll_out(cluster, chat):
+async def roll_out(cluster, chat, change):
     """Plays that controller until the rollout is complete, and returns the fewest that served."""
-    known, serving = set(), []
+    # Listed before the change, since on a busy machine the first drain can end before a poll.
+    known, serving = {pod["metadata"]["name"] for pod in await cluster.borrowers()}, []
+    await change
 
     async def step():
         pods = await cluster.borrowers()
@@ -100,8 +102,7 @@ async def test_a_rollout_goes_on_under_a_full_quota_unless_that_can_never_admit_
     await cluster.lent(2)
     await eventually(lambda: updated(cluster, chat), "Complete")
 
-    await cluster.patch(chat, spec={"args": ["--seed=2"]})
-    assert await roll_out(cluster, chat) == 1
+    assert await roll_out(cluster, chat, cluster.patch(chat, spec={"args": ["--seed=2"]})) == 1
     await eventually(lambda: verbs(cluster)[2:], ["delete", "create"] * 2)
     assert not await cluster.events("RolloutHalted", "InferenceWorkload")
 
@@ -111,8 +112,7 @@ async def test_a_rollout_goes_on_under_a_full_quota_unless_that_can_never_admit_
     assert "has no room in a ResourceQuota" in said
     assert verbs(cluster)[6:] == []
 
-    await limit(cluster, 4, used=2)
-    assert await roll_out(cluster, chat) == 1
+    assert await roll_out(cluster, chat, limit(cluster, 4, used=2)) == 1
 
 
 async def test_raising_a_quota_resumes_a_rollout_that_has_no_gpu_to_try_with(cluster):
