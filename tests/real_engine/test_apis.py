@@ -2,6 +2,7 @@
 
 import json
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Literal
 
 import aiohttp
@@ -20,15 +21,18 @@ from tests.gateway.apis.clients import (
     tone,
 )
 from tests.gateway.rig import MODEL, Rig
+from tests.real_engine.thinker import thinker
 from tests.real_engine.vllm_pod import VllmPod
 from tests.support import eventually
 
 pytestmark = pytest.mark.timeout(1800)
 
-# SmolLM2 neither reasons nor calls tools. But OLMo 3's parser takes all that precedes </think> for
-# reasoning, which a budget ends, and a call that is forced follows its schema.
-PLAIN = ("--enable-auto-tool-choice", "--tool-call-parser=hermes")
-REASONING = ("--reasoning-parser=olmo3",)
+# SmolLM2 neither reasons nor calls tools. But a budget ends a thought that the template has begun,
+# and a call that is forced and strict follows its schema.
+THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.reasoning }}{{ m.content }}<|im_end|>\n"
+    "{% endfor %}<|im_start|>assistant\n<think>"
+)
 GREEDY = {"model": MODEL, "extra_body": {"temperature": 0}}
 QUICK = {**GREEDY, "max_tokens": 40}
 BRIEF = {**GREEDY, "max_output_tokens": 40}
@@ -82,7 +86,7 @@ class Chatting:
     @pytest.fixture(scope="class")
     @classmethod
     def pod(cls):
-        pod = VllmPod(args=cls.args)
+        pod = cls.new_pod()
         try:
             _run(pod.start())
             yield pod
@@ -112,29 +116,36 @@ class Chatting:
 
 
 class TestReasoning(Chatting):
-    args = REASONING
+    new_pod = staticmethod(thinker)
 
     async def test_a_message_thinks_within_its_budget(self, rig):
-        asked = {
-            "thinking": {"type": "enabled", "budget_tokens": 8},
-            "messages": user("Who are you?"),
-        }
-        message = await rig.anthropic.messages.create(**QUICK, **asked)
-        streamed = await Streaming(rig.anthropic.messages.stream(**QUICK, **asked))
+        asked = {**QUICK, "extra_body": {"temperature": 0, "chat_template": THINKING}}
+        asked |= {"thinking": {"type": "enabled", "budget_tokens": 8}, "messages": user("Why?")}
+        message = await rig.anthropic.messages.create(**asked)
+        streamed = await Streaming(rig.anthropic.messages.stream(**asked))
         assert [block.type for block in message.content] == ["thinking", "text"]
-        assert summary(streamed) == summary(message)
+        assert streamed.content[0].thinking == message.content[0].thinking
+        assert streamed.content[1].text.strip() == message.content[1].text.strip()
 
-    async def test_a_responses_reasoning_is_taken_back(self, rig):
-        asked = {**BRIEF, "extra_body": {"thinking_token_budget": 8}, "input": user("Who are you?")}
-        first = await Streaming(rig.openai.responses.stream(**asked))
+    async def test_a_message_does_not_think_if_that_is_disabled(self, rig):
+        asked = {**QUICK, "thinking": {"type": "disabled"}, "messages": user("Why?")}
+        message = await Streaming(rig.anthropic.messages.stream(**asked))
+        assert [block.type for block in message.content] == ["text"]
+
+    async def test_a_responses_reasoning_goes_back_to_the_template(self, rig):
+        extra = {"temperature": 0, "chat_template": THINKING, "thinking_token_budget": 8}
+        asked = {**BRIEF, "extra_body": extra, "max_output_tokens": 16}
+        first = await Streaming(rig.openai.responses.stream(**asked, input="Why?"))
         assert [item.type for item in first.output] == ["reasoning", "message"]
-        asked["input"] += [*first.output, *user("Why?")]
-        second = await rig.openai.responses.create(**asked)
-        assert second.usage.input_tokens > first.usage.input_tokens
+        with_it, without = [
+            await rig.openai.responses.create(**asked, input=[*user("Why?"), *items, *user("So?")])
+            for items in (first.output, first.output[1:])
+        ]
+        assert with_it.usage.input_tokens > without.usage.input_tokens
 
 
 class TestPlain(Chatting):
-    args = PLAIN
+    new_pod = partial(VllmPod, args=["--enable-auto-tool-choice", "--tool-call-parser=hermes"])
 
     async def test_both_say_what_vllms_own_routes_say(self, rig, pod):
         asked = {"model": MODEL, "temperature": 0}
@@ -157,7 +168,7 @@ class TestPlain(Chatting):
 
     @pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "weather"}])
     async def test_a_message_calls_a_tool_and_its_result_goes_back(self, rig, choice):
-        tools = [{"name": "weather", "input_schema": Place.model_json_schema()}]
+        tools = [{"name": "weather", "input_schema": Place.model_json_schema(), "strict": True}]
         asked = {"tools": tools, "messages": user("How is the weather in Oslo?")}
         forced = {**QUICK, **asked, "tool_choice": {**choice, "disable_parallel_tool_use": True}}
         message = await Streaming(rig.anthropic.messages.stream(**forced))
@@ -181,7 +192,7 @@ class TestPlain(Chatting):
 
     async def test_a_response_calls_a_tool_and_its_result_goes_back(self, rig):
         named = {"type": "function", "name": "weather"}
-        tools = [{**named, "parameters": Place.model_json_schema()}]
+        tools = [{**named, "parameters": Place.model_json_schema(), "strict": True}]
         asked = {**BRIEF, "tools": tools, "input": user("How is the weather in Oslo?")}
         response = await Streaming(rig.openai.responses.stream(**asked, tool_choice=named))
         [call] = response.output

@@ -27,7 +27,7 @@ _VARIABLES = {
     "PYTHONDONTWRITEBYTECODE": "",  # or every start would compile vLLM and PyTorch
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
-    "TORCH_COMPILE_DISABLE": "1",  # or the first request for logprobs waits minutes for a compiler
+    "TORCHDYNAMO_DISABLE": "1",  # or the first request for logprobs waits minutes for a compiler
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
