@@ -24,9 +24,11 @@ def verbs(cluster):
 
 
 async def updated(cluster, chat):
-    condition = await cluster.condition(chat, "Updated")
-    current = (await cluster.get(chat))["metadata"]["generation"]
-    return (await cluster.status(chat))["observedGeneration"] == current and condition["reason"]
+    """From one reading, or an old condition could pass for the new generation's."""
+    stored = await cluster.get(chat)
+    reasons = {each["type"]: each["reason"] for each in stored["status"]["conditions"]}
+    is_current = stored["status"]["observedGeneration"] == stored["metadata"]["generation"]
+    return is_current and reasons["Updated"]
 
 
 async def test_a_replica_moves_to_a_second_node_and_outlasts_a_job_that_takes_the_first(cluster):
