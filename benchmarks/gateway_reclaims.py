@@ -177,7 +177,7 @@ class Arm:
                             for field in ("reasoning", "content"):
                                 said[field] += delta.get(field, "")
                             for call in delta.get("tool_calls", ()):
-                                said["arguments"] += call["function"]["arguments"]
+                                said["arguments"] += call["function"].get("arguments", "")
                             ending = choice["finish_reason"], choice.get("stop_reason")
                         tokens = event.get("usage", {}).get("completion_tokens")
         except (aiohttp.ClientError, TimeoutError):

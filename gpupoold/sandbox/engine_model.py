@@ -31,7 +31,7 @@ _TOOL_PREAMBLE = 3  # tokens of text before a tool call
 
 @attrs.frozen
 class Token:
-    field: str  # "content", "reasoning", "arguments", or "" for a mark that a parser takes
+    field: str  # "content", "reasoning", a call's "name" or "arguments", or "" for a mark
     text: str
     ids: tuple[int, ...] = (_END,)
     finish: str | None = None
@@ -153,7 +153,7 @@ def _answer(model: _Model, body: Json, start: int, length: int) -> Iterator[Toke
         if place >= length and not body.get("ignore_eos"):
             return
         if place == call_at:
-            yield model.next("", _CALL)
+            yield model.next("name", _CALL)
         elif place > call_at or is_json:
             token = model.next("arguments" if place > call_at else "content")
             opening = '{"text": "' if place == (call_at + 1 if calls else start) else ""

@@ -55,6 +55,7 @@ class Reply:
         ]
         self._chat = chat
         self._tool = body["tools"][0]["function"]["name"] if body.get("tools") else ""
+        self._call = {"id": f"chatcmpl-tool-{uuid.uuid4().hex[:16]}", "type": "function"}
         self._options = body.get("stream_options") or {}
         self._head = {
             "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex[:16]}",
@@ -86,7 +87,7 @@ class Reply:
         if self._reasoned is not None and token.field == "reasoning":
             self._reasoned[index] += token.count
         if self._chat:
-            delta = self._fields({token.field: token.text}) if token.field else {}
+            delta = self._delta(token)
             choice = _choice(index, {"delta": delta}, token)
             choice |= {"token_ids": ids, "weight_versions": None}
             if not token.finish:
@@ -117,11 +118,11 @@ class Reply:
                 self._reasoned[index] = sum(t.count for t in own if t.field == "reasoning")
             texts = {
                 field: "".join(token.text for token in own if token.field == field)
-                for field in {"content", *(token.field for token in own)} - {""}
+                for field in {"content", *(token.field for token in own)} - {"", "name"}
             }
             if self._chat:
                 message = nulls("role content refusal audio function_call reasoning")
-                message |= {"role": "assistant", **self._fields(texts)}
+                message |= {"role": "assistant", **self._message(texts)}
                 choice = _choice(index, {"message": message}, own[-1]) | nulls("token_ids")
             else:
                 choice = _choice(index, {"text": texts["content"]}, own[-1])
@@ -139,13 +140,19 @@ class Reply:
             **nulls("kv_transfer_params ec_transfer_params metrics"),
         }
 
-    def _fields(self, texts: Json) -> Json:
+    def _delta(self, token: Token) -> Json:
+        if token.field == "name":
+            call = {**self._call, "index": 0, "function": {"name": self._tool}}
+        elif token.field == "arguments":
+            call = {"index": 0, "function": {"arguments": token.text}}
+        else:
+            return {token.field: token.text} if token.field else {}
+        return {"content": None, "tool_calls": [call]}
+
+    def _message(self, texts: Json) -> Json:
         if (arguments := texts.pop("arguments", None)) is not None:
-            call: Json = {"index": 0, "function": {"arguments": arguments}}
-            if arguments.startswith("{"):
-                call |= {"id": f"call-{self._head['id']}", "type": "function"}
-                call["function"]["name"] = self._tool
-            texts["tool_calls"] = [call]
+            function = {"name": self._tool, "arguments": arguments}
+            texts["tool_calls"] = [{**self._call, "function": function}]
         return texts
 
     def _chunk(self, choice: Json) -> Json:

@@ -29,7 +29,9 @@ def route(request):
 
 
 def masked(text):
-    string = r'("(?:id|model|content|text|system_fingerprint)":)"(?:[^"\\]|\\.)*"'
+    string = (
+        r'("(?:id|model|content|reasoning|arguments|text|system_fingerprint)":)"(?:[^"\\]|\\.)*"'
+    )
     return re.sub(r":\d+", ":#", re.sub(string, r"\1*", text))
 
 

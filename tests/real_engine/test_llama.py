@@ -109,12 +109,7 @@ async def test_a_stream_that_is_drained_and_then_killed_ends_as_an_uncut_one(nam
         await moved
 
         print(repr(moved.text), uncut.summary["usage"], moved.summary["usage"])
-        expected, got = uncut.summary, moved.summary
-        if not uncut.text.isascii():
-            # llama.cpp gives no running count, and a character of several tokens is one event.
-            for summary in (expected, got):
-                summary["usage"] = [usage["total_tokens"] for usage in summary["usage"]]
-        assert got == expected
+        assert moved.summary == uncut.summary
         await rig.counted(completed=1, continued=1)
 
 

@@ -1,9 +1,12 @@
 """Moves on real vLLM with its parsers, its grammars and the chat templates of other models."""
 
+import re
+
 import pytest
 
 from tests.conftest import _run
-from tests.gateway.rig import CHAT, MODEL
+from tests.contract.test_replies import RUNNING, masked
+from tests.gateway.rig import CHAT, MODEL, Leashed
 from tests.gateway.tap import Engine, ignore_ids
 from tests.real_engine.thinker import download, thinker
 from tests.real_engine.vllm_install import VENV
@@ -17,6 +20,7 @@ CALL = {
     "tools": [{"type": "function", "function": {"name": "note", "parameters": TEXT}}],
     "tool_choice": {"type": "function", "function": {"name": "note"}},
 }
+TWO = {"n": 2, "temperature": 0.5, "top_p": 0.001}  # vLLM refuses two at a temperature of 0
 JSON = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": TEXT}}}
 
 
@@ -36,7 +40,7 @@ def chat(name="MiniCPM", thinks=True, budget=None, **fields):
     greedy = {"temperature": 0, "max_tokens": 16, "stream_options": {"include_usage": True}}
     # SmolLM2 has never seen a thought, and would take one for the end of its turn.
     greedy["logit_bias"] = {"0": -100, "1": -100}
-    own["min_tokens"] = 8
+    own["min_tokens"] = 8 if fields.keys() & {"tools", "response_format"} else 14
     if name == "SmolLM3":  # or its own would be long, and have today's date
         fields["messages"] = [{"role": "system", "content": "/system_override"}, *CHAT["messages"]]
     return CHAT | greedy | {"extra_body": own} | fields
@@ -62,13 +66,32 @@ async def is_whole_wherever_it_dies(engine, request, places, settings=None):
     expected = await engine.uncut(request)
     for after in places:
         reading, second = await engine.killed(request, after, settings)
-        assert reading.whole == expected.whole, (after, reading.whole, expected.whole)
+        if request.get("stop"):  # vLLM counts the reasoning that it withholds later
+            for each in (reading, expected):
+                each.usages[0].pop("completion_tokens_details", None)
+        assert reading.whole == expected.whole, after
         assert second.asked
     return expected.choice()
 
 
 class TestWithParsers:
     PARSES = True
+
+    @pytest.mark.parametrize("fields", [CALL, JSON | TWO], ids=["a call", "two structures"])
+    async def test_the_sandboxs_engine_spells_its_events_alike(self, engine, fields):
+        async def shapes(engine):
+            _, reply = await engine.reply("/v1/chat/completions", body)
+            return {re.sub(r"\[[\d,]+\]", "[#]", masked(e)) for e in reply.decode().split("\n\n")}
+
+        body = chat(budget=3, max_tokens=12 if "n" in fields else 30, **fields)
+        body |= body.pop("extra_body") | {"stream": True, "stream_options": RUNNING}
+        body |= {"return_token_ids": True, "min_tokens": body["max_tokens"]}
+        simulated = Leashed(reasoning_tokens=3)
+        try:
+            port = await simulated.start("127.0.0.1", 0)
+            assert await shapes(Engine(f"http://127.0.0.1:{port}")) == await shapes(engine)
+        finally:
+            await simulated.kill()
 
     @pytest.mark.parametrize("name", ["SmolLM2", "SmolLM3", "MiniCPM", "ChatML"])
     async def test_reasoning_goes_on_under_any_template(self, engine, name):

@@ -82,5 +82,6 @@ def join(
         return None
     starts_stop = spelled.startswith((HALF, *(stop.lstrip() for stop in stops)))
     if not spelled or _MARK.match(spelled) or (first.finish_reason and starts_stop):
-        return rest.rstrip() if progress.is_reasoning else rest
+        # White space at the end of a thought is what a parser was keeping in order to drop it.
+        return rest.rstrip() if progress.is_reasoning and not progress.withheld else rest
     return None
