@@ -13,7 +13,8 @@ from gpupoold.gateway.protocols.answer import Progress
 from gpupoold.gateway.protocols.base import ApiProtocol
 from gpupoold.gateway.protocols.chat import ChatCompletions
 from gpupoold.gateway.protocols.chunks import read_event, read_reply
-from gpupoold.gateway.protocols.routes import PROTOCOLS
+from gpupoold.gateway.protocols.completions import Completions
+from gpupoold.gateway.protocols.embeddings import Embeddings
 from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.gateway.protocols.stream import ResumableStream
 from tests.support.fuzz import damaged, edited, json_values
@@ -104,6 +105,9 @@ def continued(protocol, body, progress):
         if type(body.get(name)) is int and body[name] > 0:
             body[name] = max(least, body[name] - progress.tokens)
     return body
+
+
+PROTOCOLS = ChatCompletions(), Completions(), Embeddings()  # test_apis.py has the others
 
 
 def sent(request, progress=None):
