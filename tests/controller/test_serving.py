@@ -11,7 +11,8 @@ QUICK_RETRIES = """
 from gpupoold.cli.main import main
 from gpupoold.controller import recheck
 from gpupoold.policy.state import health, quotas
-health._LONGEST_AFTER_REFUSAL = recheck._INTERVAL = 0.3
+health._LONGEST_AFTER_REFUSAL = 2  # longer than a slow plan, or every plan is a retry
+recheck._INTERVAL = 0.3
 main()
 """
 GPUS = "requests.nvidia.com/gpu"
@@ -82,6 +83,7 @@ async def roll_out(cluster, chat, change):
     await change
 
     async def step():
+        reason = await updated(cluster, chat)  # first, so that the pods are no older than it
         pods = await cluster.borrowers()
         serving.append(sum(is_ready(pod) and not is_draining(pod) for pod in pods))
         if known - (names := {pod["metadata"]["name"] for pod in pods}):
@@ -90,7 +92,7 @@ async def roll_out(cluster, chat, change):
             await cluster.patch(QUOTA, status={"used": {GPUS: str(used)}})
         known.clear()
         known.update(names)
-        return await updated(cluster, chat), serving[-1]
+        return reason, serving[-1]
 
     await eventually(step, ("Complete", 2))
     return min(serving)
