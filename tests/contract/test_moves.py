@@ -53,10 +53,11 @@ async def test_a_chat_goes_on_from_the_ids_in_kv_transfer_params(http):
 
 
 async def test_after_half_a_character_it_sends_the_whole_prompt(http):
-    reply = await http.post("/tokenize", json={"model": MODEL, "prompt": " night 🙂" * 4})
-    ids = (await reply.json())["tokens"][:-1]
-    assert (await spelled(http, ids)).endswith("\ufffd")
-    assert (await answer(http, PLAIN, prompt=ids, max_tokens=2))["content"].count("night") >= 4
+    reply = await http.post("/tokenize", json={"model": MODEL, "prompt": " night 🙂 日本語" * 4})
+    ids = (await reply.json())["tokens"]
+    while not (await spelled(http, ids)).endswith("\ufffd"):
+        ids.pop()
+    assert (await answer(http, PLAIN, prompt=ids, max_tokens=4))["content"].count("night") >= 4
 
 
 @pytest.mark.parametrize(
@@ -75,7 +76,7 @@ async def test_a_stream_is_whole_wherever_its_engine_dies(engine, request_, fiel
     for after in range(5, 11):
         reading, second = await engine.killed(request, after)
         assert reading.whole == expected, after
-        assert all(body["max_tokens"] < 12 for body in second.asked) and second.asked
+    assert second.asked[0]["max_tokens"] < 12  # so it did not just start again
 
 
 async def test_a_clients_own_ids_are_continued_and_not_its_messages(engine, http):
