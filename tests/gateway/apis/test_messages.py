@@ -127,3 +127,16 @@ async def test_a_team_past_its_tokens_gets_anthropics_rate_limit_error(start, tm
             await client.messages.create(**MESSAGE)
     assert refusal.value.body["error"]["type"] == "rate_limit_error"
     assert refusal.value.request_id and refusal.value.response.headers["retry-after"]
+
+
+async def test_a_call_that_is_held_back_survives_a_drain(start):
+    rig = await start(models={MODEL: {"holdBack": True}})
+    first = await rig.engine(steps=16, reasoning_tokens=5)
+    async with anthropic_client(rig) as client:
+        stream = Streaming(client.messages.stream(**MESSAGE, tools=TOOLS))
+        await eventually(lambda: first.held and stream.deltas)
+        await rig.engine(reasoning_tokens=5)
+        rig.drain(first)
+        assert summary(await stream) == summary(
+            await client.messages.create(**MESSAGE, tools=TOOLS)
+        )

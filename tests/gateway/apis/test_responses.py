@@ -89,3 +89,15 @@ async def test_a_large_request_and_its_large_reply_pass_through_the_child_proces
     response = await Streaming(responses.stream(**asked))
     assert response.instructions == asked["instructions"]
     assert summary(response) == summary(await responses.create(**asked))
+
+
+async def test_a_call_that_is_held_back_survives_a_drain(start):
+    rig = await start(models={MODEL: {"holdBack": True}})
+    first = await rig.engine(steps=16, reasoning_tokens=5)
+    async with openai_client(rig) as client:
+        stream = Streaming(client.responses.stream(**RESPONSE, tools=TOOLS))
+        await eventually(lambda: first.held and stream.deltas)
+        await rig.engine(reasoning_tokens=5)
+        rig.drain(first)
+        moved = await stream
+        assert summary(moved) == summary(await client.responses.create(**RESPONSE, tools=TOOLS))
