@@ -171,7 +171,7 @@ class TestPlain(Chatting):
         tools = [{"name": "weather", "input_schema": Place.model_json_schema(), "strict": True}]
         asked = {"tools": tools, "messages": user("How is the weather in Oslo?")}
         forced = {**QUICK, **asked, "tool_choice": {**choice, "disable_parallel_tool_use": True}}
-        forced["stop_sequences"] = ["</tool_call>"]  # or it would call the tool for ever
+        forced["max_tokens"] = 100  # its tokenizer spells out each tag of a call
         message = await Streaming(rig.anthropic.messages.stream(**forced))
         assert summary(message) == summary(await rig.anthropic.messages.create(**forced))
         [call] = message.content
