@@ -175,7 +175,7 @@ class Arm:
                         for choice in event.get("choices", ()):
                             delta = choice["delta"]
                             for field in ("reasoning", "content"):
-                                said[field] += delta.get(field, "")
+                                said[field] += delta.get(field) or ""
                             for call in delta.get("tool_calls", ()):
                                 said["arguments"] += call["function"].get("arguments", "")
                             ending = choice["finish_reason"], choice.get("stop_reason")
