@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import os
 from collections import defaultdict
+from contextlib import suppress
 from operator import truediv
 from statistics import median
 
@@ -36,7 +37,7 @@ CASES = {
 POLICIES = {ROUTER: "cache_aware", "vllm-router, round robin": "round_robin"}
 TARGETS = {"Added to the first token, p50": 0.5, **{f"CPU for a token, {c}": 1 for c in CASES}}
 CORES = sorted(os.sched_getaffinity(0))
-_RAMP = 2  # seconds in which the streams start
+_RAMP = 4  # seconds in which the streams start
 
 # Each measurement's value in each run, by its name and unit and then by route.
 Runs = dict[tuple[str, str], dict[str, list[float]]]
@@ -83,7 +84,14 @@ async def many_streams(route: Route, streams: int, seconds: float) -> tuple[floa
 
     async with asyncio.TaskGroup() as group:
         clients = [group.create_task(keep_streaming(n)) for n in range(streams)]
-        await asyncio.sleep(_RAMP + 1)
+        await asyncio.sleep(_RAMP)
+        with suppress(TimeoutError):  # until the proxy has caught up with their start, if it can
+            async with asyncio.timeout(_RAMP):
+                while True:
+                    delays.clear()
+                    await asyncio.sleep(0.5)
+                    if len(delays) > 0.49 * streams * TOKENS_PER_SECOND and max(delays) < 0.2:
+                        break
         cpu = route.cpu()
         delays.clear()
         await asyncio.sleep(seconds)
