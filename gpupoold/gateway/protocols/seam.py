@@ -77,10 +77,11 @@ def join(
         space = len(spelled) - len(spelled.lstrip())  # which some parsers strip from their start
         starts = (at for at in range(space + 1) if spelled.startswith(text, at))
         return None if (at := next(starts, None)) is None else rest + spelled[:at]
-    spelled, content = spelled.lstrip(), first.content.strip()
+    # A limit on tokens can end a thought, or the answer, in half a character.
+    spelled, content = spelled.replace(HALF, "").lstrip(), first.content.strip()
     if content and spelled.startswith(content):  # nothing closed the reasoning
         return None
-    starts_stop = spelled.startswith((HALF, *(stop.lstrip() for stop in stops)))
+    starts_stop = spelled.startswith(tuple(stop.lstrip() for stop in stops))
     if not spelled or _MARK.match(spelled) or (first.finish_reason and starts_stop):
         # White space at the end of a thought is what a parser was keeping in order to drop it.
         return rest.rstrip() if progress.is_reasoning and not progress.withheld else rest

@@ -64,6 +64,7 @@ def test_the_next_prompt_is_the_first_and_the_answer_so_far(by_ids, tokens, ids,
     [
         pytest.param(THINKING, "see", {"reasoning": "see"}, "\n", id="more reasoning"),
         pytest.param(THINKING, "</think>So", {"content": "So"}, "", id="its end"),
+        pytest.param(THINKING, "\ufffd</think>So", {"content": "So"}, "", id="in half a character"),
         pytest.param(THINKING, "see", {"content": "see"}, None, id="a thought as the answer"),
         pytest.param(THINKING, "<b>", {"content": "<b>"}, None, id="even one like a mark"),
         pytest.param(THINKING, "see<|end|>So", {"content": "So"}, None, id="a thought swallowed"),
