@@ -7,7 +7,10 @@ from typing import Any
 from gpupoold.gateway.errors import RequestError
 
 _SCHEME = re.compile(r"[\x00-\x20]*[a-z][a-z0-9+.\-\t\r\n]*:", re.IGNORECASE)
-_MEDIA_KEYS = ("url", "data", "image", "video")  # the last two are in SGLang's embeddings
+_PATH = re.compile(r"/(?!9j/)|[^.]{0,4096}+\.")  # a JPEG's base64 begins with /9j/
+_FILE_KEYS = ("image", "video")  # in SGLang's embeddings, where they can also name a local file
+_MEDIA_KEYS = ("url", "data", *_FILE_KEYS)
+_CONTENT_KEYS = ("content", "reasoning")  # vLLM takes a part in a message's reasoning too
 
 
 def remote_media(param: str) -> RequestError:
@@ -18,13 +21,13 @@ def remote_media(param: str) -> RequestError:
 def has_remote_media(field: Any, is_content: bool) -> bool:
     """Engines accept many shapes of content part, so this looks at every one, at any depth.
 
-    Unless all of the field `is_content`, only what is under a key `content` counts.
+    Unless all of the field `is_content`, only a message's content and reasoning count.
     """
     pending: list[tuple[str, Any, bool]] = [("", [field], is_content)]
     while pending:
         key, value, in_content = pending.pop()
         for name, item in value.items() if type(value) is dict else zip(repeat(key), value):
-            inside = in_content or name == "content"
+            inside = in_content or name in _CONTENT_KEYS
             if type(item) is str:
                 if inside and _is_remote(name, item):
                     return True
@@ -36,4 +39,5 @@ def has_remote_media(field: Any, is_content: bool) -> bool:
 def _is_remote(key: str, value: str) -> bool:
     if not key.endswith(_MEDIA_KEYS) or value[:5].lower() == "data:":
         return False
-    return key.endswith("url") or bool(_SCHEME.match(value))
+    is_path = key in _FILE_KEYS and _PATH.match(value)
+    return key.endswith("url") or bool(is_path or _SCHEME.match(value))
