@@ -61,5 +61,9 @@ class Unavailable(UpstreamError):
     """The upstream did not begin, so the request cannot be what went wrong."""
 
 
+class NoRoute(Unavailable):
+    """The upstream lacks this API, which says nothing of how it serves the others."""
+
+
 class Unreachable(Unavailable):
     """No connection could be made."""

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from gpupoold.gateway.errors import RequestError, UpstreamError
-from gpupoold.gateway.protocols.translated.messages_reply import MessageReply
+from gpupoold.gateway.protocols.translated.messages_reply import MessageReply, TokenCount
 from gpupoold.gateway.protocols.translated.responses_reply import ResponseReply
 from gpupoold.gateway.protocols.translated.responses_tools import Tool
 
@@ -86,6 +86,28 @@ def test_a_call_that_the_api_cannot_hold_is_an_error_unless_a_limit_cut_it():
 
 def test_a_named_tool_is_a_use_of_it_though_chat_says_stop():
     assert whole(MessageReply("m"), call(0, "{}", "f"), "stop")["stop_reason"] == "tool_use"
+
+
+@pytest.mark.parametrize("field", ["stop_reason", "matched_stop"])
+@pytest.mark.parametrize(
+    ("delta", "reason"),
+    [
+        ({"content": "A"}, "stop_sequence"),
+        (call(0, '{"a":', "f"), "stop_sequence"),
+        (call(0, "", "f"), "stop_sequence"),
+        (call(0, "{}", "f"), "tool_use"),
+    ],
+)
+def test_a_stop_string_is_the_reason_unless_a_whole_call_came_before_it(field, delta, reason):
+    choice = {"delta": delta, "finish_reason": "stop", field: "END"}
+    assert (
+        translated(MessageReply("m"), {"choices": [choice]})[-2]["delta"]["stop_reason"] == reason
+    )
+
+
+def test_an_engine_that_cannot_count_messages_is_not_taken_for_a_broken_one():
+    with pytest.raises(RequestError, match="cannot count"):
+        TokenCount().reply(b'{"tokens":[]}')
 
 
 def test_cached_tokens_are_counted_as_each_api_counts_them():

@@ -1,5 +1,6 @@
 """What an engine is asked for, and what is refused."""
 
+import email
 import json
 
 import pytest
@@ -81,6 +82,22 @@ def test_an_agents_messages_become_a_conversation_that_any_template_takes():
         said("tool", "Error:\nGone", tool_call_id="b"),
         said("user", picture(PNG), text("Go on"), text("Hurry")),
     ]
+
+
+def test_a_system_message_keeps_to_its_own_settings():
+    once = {"clear_at": "next_user_message"}
+    failed = {"type": "tool_result", "tool_use_id": "a", "content": "Gone", "status": "failed"}
+    messages = [
+        HI,
+        said("system", "Old", **once),
+        {"role": "system", "output_config": {"effort": "low"}},
+        said("user", failed),
+        said("system", "New", **once),
+    ]
+    chat = sent("messages", {"messages": messages, "output_config": {"effort": "high"}})
+    result = said("tool", "Error:\nGone", tool_call_id="a")
+    assert chat["messages"] == [HI, result, said("user", "New")]
+    assert chat["reasoning_effort"] == "low"
 
 
 def test_an_agents_items_become_a_conversation_that_any_template_takes():
@@ -239,6 +256,22 @@ def block(**fields):
             {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
             "context_management.edits[0].type cannot be",
         ),
+        ("messages", {"messages": [HI, said("user")]}, "messages[1].content is required"),
+        (
+            "messages",
+            block(type="tool_result", tool_use_id="a", status="running"),
+            "messages[0].content[0].status must be one of",
+        ),
+        (
+            "messages",
+            {"output_config": {"task_budget": {"total": 9}}},
+            "output_config.task_budget is not supported",
+        ),
+        (
+            "responses",
+            {"prompt_cache_options": {"prewarm": True}},
+            "prompt_cache_options.prewarm is not supported",
+        ),
         ("messages", {"n": 2}, "n must be 1"),
         ("responses", {"input": []}, "input must be a string, or a list"),
         ("responses", {"input": [HI] * 100_001}, "input takes the request past 100000"),
@@ -266,6 +299,7 @@ def test_a_refusal_names_the_field_and_the_reason(api, fields, start):
 REMOTE = {"type": "image", "source": {"type": "url", "url": URL}}
 INPUT_IMAGE = {"type": "input_image", "image_url": URL}
 PARTS = {"content": [picture(URL)]}
+THOUGHT = {"type": "prompt_embeds", "data": "AA==", "uuid": "u", "image_url": URL}
 PAIRS = ("queries", "documents", "items", "data_1", "data_2", "text_1", "text_2")
 
 
@@ -289,6 +323,13 @@ PAIRS = ("queries", "documents", "items", "data_1", "data_2", "text_1", "text_2"
             {"input": [said("user", {"type": "input_audio", "input_audio": {"data": URL}})]},
             "messages",
         ),
+        (
+            "responses",
+            {"input": [said("user", {"type": "input_audio", "audio_url": URL})]},
+            "input[0].content[0].audio_url",
+        ),
+        ("chat/completions", {"messages": [said("assistant", "", reasoning=THOUGHT)]}, "messages"),
+        ("/tokenize", {"messages": [said("assistant", "", reasoning=THOUGHT)]}, "messages"),
         ("rerank", {"query": PARTS}, "query"),
         ("rerank", {"documents": [URL, [picture(URL)]]}, "documents"),
         *(("score", {name: [PARTS]}, name) for name in PAIRS),
@@ -301,6 +342,17 @@ def test_remote_media_is_refused_wherever_an_engine_would_fetch_it(api, fields, 
         parse(api, fields)
     assert (refusal.value.code, refusal.value.param) == ("remote_media", param)
     assert URL.encode() in b"".join(parse(api, fields, allow_remote_media=True).body.pieces({}))
+
+
+@pytest.mark.parametrize("media", [{"image": "photos/a.png"}, {"video": "/data/clip"}])
+def test_sglang_cannot_be_asked_for_a_file_of_its_own(media):
+    with pytest.raises(RequestError, match="remote_media"):
+        parse("embeddings", {"input": [media]})
+
+
+@pytest.mark.parametrize("image", [PNG, "iVBORw0K/+A=", "/9j/4AAQ"])
+def test_sglang_can_be_sent_an_image(image):
+    assert sent("embeddings", {"input": [{"image": image}]})["input"] == [{"image": image}]
 
 
 def test_a_url_that_is_only_text_is_ranked():
@@ -327,11 +379,36 @@ NAME, FILE = "model\r\n\r\nm", 'file; filename="a.wav"\r\n\r\nsound'
         (form(NAME, FILE, end=""), "its last boundary is missing"),
         (form(NAME, *[FILE] * 64), "more than 64 parts"),
         (form(NAME, "a\r\n:"), "headers of a part cannot be read"),
+        (form(NAME, "a" * 5000 + FILE), "headers of a part cannot be read"),
+        (form(NAME, "a\r\nA: " * 8 + "\r\n\r\n"), "headers of a part cannot be read"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_wrong_form_is_refused_with_the_cause(data, message):
     with pytest.raises(RequestError, match=message):
         APIS["audio/transcriptions"].parse(data, content_type="multipart/form-data; boundary=b")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model",
+        'model; filename="a"',
+        '"a; name=model"',
+        r'"a\"; name=\"model"',
+        "a; name*=UTF-8''model",
+        "a; name=model",
+        "a\r\nContent-Disposition: form-data; name=model",
+    ],
+)
+def test_the_engine_finds_no_model_in_a_form_but_the_one_that_was_checked(name):
+    data = form(NAME, FILE, f"{name}\r\n\r\nother")
+    api = APIS["audio/transcriptions"]
+    request = api.parse(data, content_type="multipart/form-data; boundary=b")
+    head = f"Content-Type: {request.content_type}\r\n\r\n".encode()
+    parts = email.message_from_bytes(head + b"".join(request.body.pieces({}))).get_payload()
+    named = [p for p in parts if p.get_param("name", header="Content-Disposition") == "model"]
+    assert [part.get_payload() for part in named] == [request.model]
 
 
 def test_json_is_not_taken_for_a_form():

@@ -42,6 +42,7 @@ class _Choice(msgspec.Struct, frozen=True, gc=False):
     message: _Message | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    matched_stop: str | int | None = None  # SGLang's name for it
 
 
 class Details(msgspec.Struct, frozen=True, gc=False):
@@ -220,8 +221,8 @@ class Answer(Translation):
                     self._add_call(call.index if choice.delta else place, call)
             if choice.finish_reason:
                 self.finish_reason = choice.finish_reason
-                is_string = isinstance(choice.stop_reason, str)  # or the id of a token
-                self.stop_string = str(choice.stop_reason) if is_string else None
+                stop = choice.stop_reason or choice.matched_stop
+                self.stop_string = stop if isinstance(stop, str) else None  # or it is a token's id
 
     def _add_call(self, index: int, call: _Call) -> None:
         function, block = call.function or _Function(), self._calls.get(index)
@@ -269,10 +270,8 @@ class Answer(Translation):
             self.on_open(self.blocks[self._open])
 
     def _end(self) -> None:
-        if not self.finish_reason or (self.finish_reason, self.stop_string) == (
-            "length",
-            PREEMPTED,
-        ):
+        preempted = self.finish_reason == "length" and self.stop_string == PREEMPTED
+        if preempted or not self.finish_reason:
             cause = "The answer was preempted: its replica stopped, and no other could continue it."
             self._fail(503, f"{cause} Send the request again.")
         elif problem := self.problem():

@@ -26,7 +26,10 @@ _TRANSLATED = (
     "context_management max_tokens messages output_config output_format stop_sequences system "
     "thinking tool_choice tools"
 )
-_IGNORED = "cache_control diagnostics fallbacks inference_geo metadata service_tier speed"
+_IGNORED = (
+    "billing_policy cache_control diagnostics fallback_credit_token fallbacks inference_geo "
+    "metadata server_timeout_minutes service_tier speed"
+)
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 # Claude Code begins with this. It differs in each request, so that no prefix would be cached.
 _BILLING = "x-anthropic-billing-header"
@@ -80,12 +83,13 @@ def _prompt(body: Fields, allow_remote_media: bool) -> Json:
     if tools := [*map(_tool, body.each("tools"))]:
         chat["tools"] = tools
     config, thinking = body.object("output_config"), body.object("thinking")
+    config.refuse({"task_budget": "the engine has none. Use max_tokens"})
     if thinking.values:
         kind = thinking.one_of("type", "enabled", "adaptive", "between_tools", "disabled")
         given = body.object("chat_template_kwargs").values
         chat["chat_template_kwargs"] = {"enable_thinking": kind in ("enabled", "adaptive")} | given
     if effort := config.get("effort", str):
-        chat["reasoning_effort"] = effort
+        chat.setdefault("reasoning_effort", effort)
     for output in (body.object("output_format"), config.object("format")):
         if output.values:
             schema = {"name": "answer", "schema": output.required("schema", dict)}
@@ -129,17 +133,21 @@ class _Reader:
 
     def read(self, body: Fields) -> Json:
         self._system(body, "system")
-        if not body.required("messages", list):
+        if not (messages := [*body.each("messages")]):
             raise body.invalid("messages", "must not be empty")
-        for message in body.each("messages"):
-            role = message.one_of("role", "user", "assistant", "system")
-            if message.values.get("content") is None:
-                raise message.invalid("content", "is required")
-            if role == "system":
-                self._system(message, "content")
-            else:
+        roles = [message.one_of("role", "user", "assistant", "system") for message in messages]
+        last_turn = max((at for at, role in enumerate(roles) if role == "user"), default=0)
+        chat: Json = {}
+        for at, (message, role) in enumerate(zip(messages, roles, strict=True)):
+            if role != "system":
                 self._message(message, role)
-        return self._conversation.as_chat(continued=True)
+                continue
+            if effort := message.object("output_config").get("effort", str):
+                chat["reasoning_effort"] = effort
+            clear_at = message.one_of("clear_at", "never", "next_user_message", default="never")
+            if clear_at == "never" or at >= last_turn:
+                self._system(message, "content")
+        return chat | self._conversation.as_chat(continued=True)
 
     def _system(self, holder: Fields, name: str) -> None:
         for block in holder.content(name, "text"):
@@ -149,6 +157,9 @@ class _Reader:
                 self._conversation.say("system", [text])
 
     def _message(self, message: Fields, role: str) -> None:
+        # Without the user's turn, the model would go on with the answer before it.
+        if (content := message.values.get("content")) is None or (role == "user" and content == []):
+            raise message.invalid("content", "is required")
         conversation = self._conversation
         parts: list[Part] = []  # they follow the results of tools, as chat requires
         for block in message.content("content", "text"):
@@ -161,7 +172,8 @@ class _Reader:
                     arguments = encode(block.required("input", dict)).decode()
                     conversation.call(block.required("id"), block.required("name"), arguments)
                 case "user", "tool_result":
-                    failed = ["Error:"] if block.get("is_error", bool) else []
+                    status = block.one_of("status", "completed", "failed", default="completed")
+                    failed = ["Error:"] if block.get("is_error", bool) or status == "failed" else []
                     result = chain(failed, *map(self._parts, block.content("content", "text")))
                     conversation.result(block.required("tool_use_id"), result)
                 case _:

@@ -3,7 +3,7 @@
 import msgspec
 
 from gpupoold.api import Json
-from gpupoold.gateway.errors import UpstreamError
+from gpupoold.gateway.errors import UpstreamError, invalid
 from gpupoold.gateway.protocols.translated.answer import Answer, Block
 from gpupoold.gateway.protocols.translation import Translation
 
@@ -34,7 +34,8 @@ class MessageReply(Answer):
 
     def problem(self) -> str | None:
         calls = (block for block in self.blocks if block.kind == "call" and block.data)
-        if self.finish_reason not in _EARLY_ENDS and any(c.arguments is None for c in calls):
+        is_cut = self.finish_reason in _EARLY_ENDS or self.stop_string is not None
+        if not is_cut and any(call.arguments is None for call in calls):
             return "The model called a tool with input that is not a JSON object."
         return None
 
@@ -88,14 +89,13 @@ class MessageReply(Answer):
         return {"type": "tool_use", **call}
 
     def _ending(self) -> Json:
+        calls = [block for block in self.blocks if block.kind == "call"]
         if self.finish_reason in _EARLY_ENDS:
             reason = _EARLY_ENDS[self.finish_reason]
-        elif any(block.kind == "call" for block in self.blocks):
-            reason = "tool_use"  # for a named tool, chat says "stop"
-        elif self.stop_string is not None:
+        elif self.stop_string is not None and (not calls or calls[-1].arguments is None):
             return {"stop_reason": "stop_sequence", "stop_sequence": self.stop_string}
         else:
-            reason = "end_turn"
+            reason = "tool_use" if calls else "end_turn"  # for a named tool, chat says "stop"
         return {"stop_reason": reason, "stop_sequence": None}
 
     def _usage(self) -> Json:
@@ -109,12 +109,15 @@ class MessageReply(Answer):
 
 
 class _Tokenized(msgspec.Struct):
-    count: int
+    count: int | None = None
 
 
 class TokenCount(Translation):
     def reply(self, data: bytes) -> bytes:
         try:
-            return b'{"input_tokens":%d}' % msgspec.json.decode(data, type=_Tokenized).count
+            count = msgspec.json.decode(data, type=_Tokenized).count
         except (ValueError, RecursionError):
             raise UpstreamError("an unreadable reply") from None
+        if count is None:  # llama.cpp's /tokenize ignores messages, and the replica is not at fault
+            raise invalid("model", "has an engine that cannot count the tokens of messages")
+        return b'{"input_tokens":%d}' % count

@@ -40,6 +40,7 @@ class Responses(Translated):
 
     def translate(self, body: Fields, allow_remote_media: bool) -> tuple[Json, Translation]:
         body.refuse(_REFUSED)
+        body.object("prompt_cache_options").refuse({"prewarm": "set max_output_tokens to 1"})
         if "message.output_text.logprobs" in (body.get("include", list) or ()):
             raise body.invalid("include", f"cannot have logprobs: {_NO_LOGPROBS}")
         chat, tools = read_tools(body)
@@ -124,7 +125,11 @@ def _parts(item: Fields, name: str, allow_remote_media: bool) -> Iterator[Part]:
                 url = part.media_url("image_url", allow_remote_media)
                 detail = part.get("detail", str)
                 yield image(url, detail=detail) if detail in ("low", "high") else image(url)
+            case "input_audio" if "audio_url" in part.values:
+                url = part.media_url("audio_url", allow_remote_media)
+                yield {"type": "audio_url", "audio_url": {"url": url}}
             case "input_audio":
+                part.refuse({"file_id": NO_FILES})
                 yield {"type": "input_audio", "input_audio": part.required("input_audio", dict)}
             case _:
                 raise part.unsupported("type", "the engine reads only text, images and audio")
