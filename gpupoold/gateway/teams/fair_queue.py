@@ -14,19 +14,21 @@ import attrs
 # which is the priority of probes.
 _EPOCH = 1_767_225_600
 _LAST = 2**31 - 1
+# The front is this part of the longest wait ahead of that request, to allow for other gateways'.
+_HEAD_START = 1 / 16
 
 
 @attrs.define(eq=False)
 class Place:
     team: str
     weight: int
-    arrived: float
+    arrived: float  # on the priorities' scale
     priority: int
     begun: Callable[[], object] = bool  # whether its reply has
 
 
 class FairQueue:
-    """One model's open requests. The engines hold the queue itself."""
+    """The open requests for one model and its adapters. The engines hold the queue itself."""
 
     def __init__(self) -> None:
         self._open = Counter[str]()
@@ -41,11 +43,11 @@ class FairQueue:
         A team with half as many requests open waits half as long, so both get as many served.
         """
         own, most = self._open[team], max(self._open.values(), default=0)
-        skipped = self._longest_wait(now) * (1 - (own + 1) / (most + 1))
-        # This spreads out a burst, and tells a flood apart to gateways that see none of it.
-        delay = math.sqrt(own)
-        priority = min(_LAST, max(1, int(now - skipped + delay) - _EPOCH))
-        place = Place(team, weight, now, priority)
+        now -= _EPOCH
+        # The root spreads out a burst, and tells a flood apart to gateways that see none of it.
+        front, back = self._front(now), now + math.sqrt(most)
+        priority = int(front + (back - front) * (own + 1) / (most + 1))
+        place = Place(team, weight, now, min(_LAST, max(1, priority)))
         self._open[team] += weight
         self._waiting[place] = None
         return place
@@ -56,9 +58,10 @@ class FairQueue:
         if not self._open[place.team]:
             del self._open[place.team]
 
-    def _longest_wait(self, now: float) -> float:
+    def _front(self, now: float) -> float:
+        """Never before the oldest arrival, or requests that joined there would hold it back."""
         while self._waiting:
             if not (first := next(iter(self._waiting))).begun():
-                return now - first.arrived
+                return max(first.arrived, first.priority - (now - first.arrived) * _HEAD_START)
             del self._waiting[first]
-        return 0
+        return now
