@@ -10,7 +10,7 @@ lifecycle: {preStop: {sleep: {seconds: 5}}}
 {{- fail "gateway.redis.url cannot be combined with gateway.redis.secret" }}
 {{- else if .secret }}
 env: [{name: GPUPOOLD_REDIS_URL, valueFrom: {secretKeyRef: {name: {{ quote .secret }}, key: url}}}]
-{{- else if regexMatch `^rediss?://[-A-Za-z0-9._:\[\]]+(/[0-9]*)?$` (.url | default "") }}
+{{- else if regexMatch `^(redis|valkey)s?://[-A-Za-z0-9._:\[\]]+(/[0-9]*)?$` (.url | default "") }}
 env: [{name: GPUPOOLD_REDIS_URL, value: {{ quote .url }}}]
 {{- else if .url }}
 {{- fail "gateway.redis.url must be a URL such as redis://valkey:6379. One with a password goes in gateway.redis.secret" }}

@@ -5,6 +5,7 @@ request near a limit waits for a sync, and only while the server answers promptl
 """
 
 import asyncio
+import re
 import secrets
 import time
 from contextlib import suppress
@@ -145,7 +146,8 @@ def _report(account: Account, now: float) -> str:
 
 
 def _client(url: str) -> Redis:
-    url = url.strip()  # a Secret that was made from a file ends in a line break
+    # A Secret that was made from a file ends in a line break.
+    url = re.sub(r"\Avalkey(?=s?://)", "redis", url.strip())
     try:
         parts = urlsplit(url)
         if not parts.hostname or "@" in parts.path + parts.query + parts.fragment:

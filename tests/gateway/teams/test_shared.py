@@ -126,7 +126,7 @@ async def test_tls_is_verified_and_a_wrong_password_is_told(gateway, valkey, tmp
         monkeypatch.setenv("SSL_CERT_FILE", str(trusted))
         await gateway(url.replace("word", "wrong"), up=0)
         await eventually(lambda: "AuthenticationError" in str(lines))
-        await gateway(url + "\n")
+        await gateway(url.replace("rediss:", "valkeys:") + "\n")
     assert "s3cret" not in str(lines)
 
 
