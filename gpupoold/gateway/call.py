@@ -25,4 +25,3 @@ class Call:
     outcome: Outcome | None = None
     first_byte_after: float | None = None
     tokens: tuple[int, int] = (0, 0)  # of the prompt and of the completion
-    cut_short: bool = False  # it ended before the engine need have reported its tokens

@@ -79,6 +79,7 @@ def _log(request: web.Request, call: Call, status: int, code: str | None) -> Non
         "model": call.model,
         "status": status,
         "code": code,
+        "reason": call.refusal or None,
         "outcome": call.outcome,
         "prompt_tokens": call.tokens[0],
         "completion_tokens": call.tokens[1],

@@ -150,10 +150,6 @@ class Server:
         try:
             with self.monitor.watching(exchange), self._catalog.requested(request.model):
                 call.outcome = await exchange.run()
-            call.cut_short = call.outcome is Outcome.TRUNCATED
-        except (asyncio.CancelledError, ConnectionError):
-            call.cut_short = True
-            raise
         finally:
             call.tokens = exchange.tokens
             if client.first_byte_at is not None:

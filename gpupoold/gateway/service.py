@@ -53,7 +53,7 @@ class Gateway:
         self.router = Router(fallbacks, self.metrics)
         self.metrics.gauge("gpupoold_gateway_replicas", "Replicas that take requests.", self._ready)
         self._shared = self._share_limits(redis_url) if redis_url else None
-        self.teams = Teams(settings.teams, self._shared, self.metrics)
+        self.teams = Teams(settings.teams, self._shared, self.router.replicas_of, self.metrics)
 
     @asynccontextmanager
     async def serving(

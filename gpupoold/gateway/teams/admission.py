@@ -2,14 +2,19 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
 
+import structlog
+
 from gpupoold.gateway.auth.authenticator import Caller
 from gpupoold.gateway.call import Call
+from gpupoold.gateway.errors import RequestError
 from gpupoold.gateway.metrics import GatewayMetrics
 from gpupoold.gateway.protocols.request import InferenceRequest
+from gpupoold.gateway.protocols.tokenize import Detokenize, Tokenize
+from gpupoold.gateway.routing.upstream import Upstream
 from gpupoold.gateway.settings import Team
 from gpupoold.gateway.teams.account import Account
 from gpupoold.gateway.teams.fair_queue import FairQueue, Place
@@ -18,22 +23,31 @@ from gpupoold.gateway.teams.membership import DEFAULT, Member, member_of
 if TYPE_CHECKING:
     from gpupoold.gateway.teams.shared import SharedCounts
 
+log = structlog.get_logger(__name__)
+
 _BYTES_IN_A_TOKEN = 4
 _MAX_ESTIMATE = 32_768  # an image takes far fewer tokens than its bytes suggest
+_FREE_ROUTES = (Tokenize.route, Detokenize.route)  # the model does no work for these
 _MAX_WEIGHT = 1024  # `n` is the client's number
 _MAX_TOKENS = 1 << 31  # and the counts are an engine's
 
 
 class Teams:
     def __init__(
-        self, teams: Mapping[str, Team], shared: "SharedCounts | None", metrics: GatewayMetrics
+        self,
+        teams: Mapping[str, Team],
+        shared: "SharedCounts | None",
+        replicas_of: Callable[[str], Iterable[Upstream]],
+        metrics: GatewayMetrics,
     ) -> None:
+        self._replicas_of = replicas_of
         self._shared = shared
         self._metrics = metrics
         self._accounts: dict[str, Account] = {}
         self._prune_at = 0
-        self._queues = defaultdict[str, FairQueue](FairQueue)  # by model
+        self._queues = defaultdict[str, FairQueue](FairQueue)  # by a model's first name
         self._open = Counter[str]()  # by label
+        self._teams = teams
         self.change(teams)
         metrics.gauge(
             "gpupoold_gateway_team_requests_in_flight",
@@ -43,6 +57,8 @@ class Teams:
 
     def change(self, teams: Mapping[str, Team]) -> None:
         """Counts are kept, and so are open requests."""
+        if self._teams and not teams:  # an emptied file looks like this
+            log.warning("no teams are left, so every caller may use every model without limit")
         self._teams = teams
         self._labels = {*teams, DEFAULT} if teams else set()
         for label in self._labels:
@@ -55,7 +71,7 @@ class Teams:
     async def admitted(
         self, member: Member, request: InferenceRequest, call: Call
     ) -> AsyncIterator[Place | None]:
-        """Raises RateLimited. At its end it charges for `call.tokens`."""
+        """Raises RateLimited. At its end it charges for `call.tokens`, or for its own estimate."""
         if not member.account:
             yield None
             return
@@ -67,24 +83,33 @@ class Teams:
             account.take(estimate)
         finally:
             call.response_headers |= account.headers()
-        queue = self._queues[request.model]
+        queue = self._queues[name := self._first_name(request.model)]
         place = queue.join(member.account, min(max(1, request.choices), _MAX_WEIGHT), time.time())
         call.priority = place.priority
         self._open[member.label] += 1
+        unreported = estimate  # a client may hang up early, and a server may give no usage
         try:
             yield place
+        except RequestError:
+            unreported = 0
+            raise
         finally:
             self._open[member.label] -= 1
             queue.leave(place)
             if not queue:
-                del self._queues[request.model]
+                del self._queues[name]
             prompt, completion = (min(max(0, count), _MAX_TOKENS) for count in call.tokens)
-            prompt = prompt or (estimate if call.cut_short else 0)
+            prompt = prompt or unreported
             account.advance(time.monotonic())
             account.settle(estimate, prompt + completion)
             self._metrics.count_team_tokens(member.label, call.model, prompt, completion)
             if shared:
                 shared.settled(account)
+
+    def _first_name(self, model: str) -> str:
+        """A model's other names and its adapters wait in the same engines."""
+        names = (name for replica in self._replicas_of(model) for name in replica.served_names)
+        return next(names, model)
 
     def _account(self, member: Member) -> Account:
         now = time.monotonic()
@@ -106,5 +131,6 @@ class Teams:
 
 def _estimate(request: InferenceRequest) -> int:
     """Of its prompt's tokens. An upload's size says nothing about them."""
-    is_text = request.content_type == "application/json"
-    return min(request.body.size // _BYTES_IN_A_TOKEN, _MAX_ESTIMATE) if is_text else 0
+    if request.content_type != "application/json" or request.protocol.route in _FREE_ROUTES:
+        return 0
+    return min(request.body.size // _BYTES_IN_A_TOKEN, _MAX_ESTIMATE)

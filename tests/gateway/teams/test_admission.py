@@ -1,6 +1,8 @@
 """Teams, as their clients meet them."""
 
 import asyncio
+import time
+from types import SimpleNamespace
 
 import aiohttp
 import anthropic
@@ -11,7 +13,9 @@ from structlog.testing import capture_logs
 
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.gateway.auth.authenticator import Caller
+from gpupoold.gateway.service import Gateway
 from gpupoold.gateway.settings import Settings, Team
+from gpupoold.gateway.teams import admission
 from gpupoold.gateway.teams.membership import member_of
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
@@ -69,7 +73,9 @@ async def test_past_its_rate_a_team_gets_429_and_others_do_not(start, keys):
     limit = {"requestsPerMinute": 1}
     rig = await start(keys_file=keys, teams={"a": limit, "b": {}, "default": limit})
     await rig.engine()
-    first, second = await ask(rig, "a"), await ask(rig, "a")
+    with capture_logs() as lines:
+        first, second = await ask(rig, "a"), await ask(rig, "a")
+    assert lines[-1]["reason"] == "requests_per_minute"
     assert (first.status_code, first.headers["x-ratelimit-remaining-requests"]) == (200, "0")
     assert (second.status_code, second.headers["x-ratelimit-limit-requests"]) == (429, "1")
     assert 0 < int(second.headers["Retry-After"]) <= 60
@@ -168,6 +174,28 @@ async def test_a_quiet_team_is_queued_before_a_flood_that_a_drain_has_moved(star
         reading.hang_up()
 
 
+async def test_a_request_for_an_adapter_passes_a_flood_of_its_model(start, keys, monkeypatch):
+    async def queueing(request):
+        if request.method == "GET":
+            return web.Response()
+        priorities.append((await request.json())["priority"])
+        return await asyncio.Future()
+
+    rig, priorities, readings = await start(keys_file=keys, teams={"a": {}}), [], []
+    clock = SimpleNamespace(monotonic=time.monotonic, time=lambda: 2e9 + 60 * len(readings))
+    monkeypatch.setattr(admission, "time", clock)
+    rig.lend(queueing, await rig.server(queueing))
+    rig.change(queueing, served_names={MODEL: MODEL, "adapter": "adapter"})
+    for _, replica in rig.gateway.router.replicas():
+        replica.takes_priority = True
+    for key, fields in (("a", {"n": 100}), ("a", {}), ("b", {"model": "adapter"})):
+        readings.append(Reading(await rig.client_with(key), CHAT | fields))
+        await eventually(lambda: len(priorities), len(readings))
+    assert priorities[2] < priorities[1]
+    for reading in readings:
+        reading.hang_up()
+
+
 async def test_an_edit_applies_at_once_and_a_bad_one_changes_nothing(start, keys, tmp_path):
     (folder := tmp_path / "settings").mkdir()
     rig, path = await start(keys_file=keys), folder / "teams.yaml"
@@ -183,6 +211,14 @@ async def test_an_edit_applies_at_once_and_a_bad_one_changes_nothing(start, keys
     assert any("gateway.teams.a.requestPerMinute" in line.get("cause", "") for line in lines)
     assert any("need a restart" in line["event"] for line in lines)  # the rig's own settings
     following.cancel()
+
+
+def test_losing_the_last_team_is_a_warning():
+    teams = Gateway(Settings(teams={"a": Team()})).teams
+    with capture_logs() as lines:
+        for changed in ({"b": Team()}, {}, {}):
+            teams.change(changed)
+    assert [line["log_level"] for line in lines] == ["warning"]
 
 
 async def test_with_no_teams_there_is_no_limit_and_no_sign_of_one(rig):
