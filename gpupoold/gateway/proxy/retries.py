@@ -1,8 +1,9 @@
 """Decides where one request may go next, given where it has been."""
 
+import math
 import time
 
-from gpupoold.gateway.errors import Unavailable, Unreachable, UpstreamError
+from gpupoold.gateway.errors import NoRoute, Unavailable, Unreachable, UpstreamError
 from gpupoold.gateway.limits import Limit
 from gpupoold.gateway.protocols.stream import ResumableStream
 from gpupoold.gateway.proxy.attempt import Attempt
@@ -132,6 +133,8 @@ class RetryState:
             self._failed_at[upstream] = time.monotonic()
             upstream.reachable = False
             self._router.replica_changed(upstream)
+        elif isinstance(error, NoRoute):
+            self._failed_at[upstream] = math.inf  # only this request avoids it
         else:
             self.stalled(upstream)
         # The gateway that sent a local request retries it too, and the counts would multiply.
