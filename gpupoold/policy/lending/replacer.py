@@ -57,7 +57,9 @@ class Replacer:
         name = wanted.workload.name
         replicas = self._replicas[name]
         starting = replicas.updated > replicas.updated_ready or replicas.count > wanted.replicas
-        if starting or name in self._leaving:
+        # A pod that may yet be refused must not pass for one whose drain frees room in a quota.
+        creating = not all(each.uid for each in replicas.borrowers)
+        if starting or creating or name in self._leaving:
             return None
         promoting = False  # the next replica that is missing would get the present spec
         for each in replacements(self._snapshot, wanted, replicas.borrowers):

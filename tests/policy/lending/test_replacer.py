@@ -172,6 +172,21 @@ def test_under_a_full_quota_a_rollout_drains_first_and_is_not_halted(quota, repl
     assert world.said("Updated").reason == "Complete"
 
 
+def test_nor_is_it_halted_when_the_new_replica_is_ready_while_an_old_one_is_being_created():
+    world = deploy(under_quota(2, 4), "v2")
+    think = world.think
+
+    def think_and_start(after=0):
+        think(after)
+        if any(each.model == "v1" and not each.uid for each in world.replicas()):
+            for new in [each for each in world.replicas() if each.uid and not each.ready]:
+                world.update(new.name, ready=True)
+                think()
+
+    world.think = think_and_start
+    assert world.run(900).models() == {"v2": 2}
+
+
 def test_nor_is_it_halted_when_the_new_replica_is_ready_before_the_next_try():
     world = under_quota(2, 4)
     world.start_takes, think, reasons = 0, world.think, set()
