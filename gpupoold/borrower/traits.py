@@ -12,8 +12,9 @@ from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.start import Start
 from gpupoold.engines.choice import engine_of
 
-# Some of these releases of vLLM schedule by priority only with their older, slower engine.
-_EARLY_IMAGE = re.compile(r":v?0\.[0-9]\.[^/]*\Z")
+# Scheduling by priority, an earlier vLLM can crash when it preempts a request or gets one with n=2.
+_PRIORITY_SINCE = 13
+_RELEASE = re.compile(r"(?<![0-9.])0\.([0-9]{1,3})\.[0-9]")
 
 
 def planned_traits(start: Start) -> EngineTraits:
@@ -31,7 +32,14 @@ def takes_priority(spec: WorkloadSpec) -> bool:
     flags = engine_of(spec).flags
     theirs = flags.parser.parse(spec.args).flags
     chosen = any(flag in theirs for flag in (*flags.for_priority, *flags.scheduler_flags))
-    return bool(flags.for_priority) and not (chosen or _EARLY_IMAGE.search(spec.image or ""))
+    return bool(flags.for_priority) and not chosen and (not spec.image or _is_recent(spec.image))
+
+
+def _is_recent(image: str) -> bool:
+    """A tag that names no release may stand for any."""
+    tag = image.partition("@")[0].rpartition("/")[2].partition(":")[2]
+    release = _RELEASE.search(tag)
+    return bool(release and int(release[1]) >= _PRIORITY_SINCE)
 
 
 def _tokenizer(start: Start) -> str:

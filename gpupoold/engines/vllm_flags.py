@@ -30,7 +30,7 @@ VLLM_FLAGS = flags.Flags(
     local_sizes={"--data-parallel-size-local": "--data-parallel-size"},
     memory_overrides=("--kv-cache-memory-bytes", "--num-gpu-blocks-override"),
     gauge_removers=("--disable-log-stats",),
-    scheduler_flags=("--scheduler-cls", "--config"),
+    scheduler_flags=("--scheduler-cls", "--cache-aware-admission-window", "--config"),
     tokenizer_flags=(
         *("--revision", "--code-revision", "--hf-config-path"),
         *("--tokenizer", "--tokenizer-mode", "--tokenizer-revision"),
