@@ -22,6 +22,7 @@ class _State:
     used: float  # when it was last known to be needed
     seen: float  # when a gateway last reported on it
     silent: bool = False  # a gateway did not, at the last reading
+    served: float = -math.inf  # when it last had a ready replica
     starting: bool = False
 
 
@@ -88,9 +89,12 @@ def _update(
     if idle:
         state.seen, state.used = now, max(state.used, now - min(idle))
     ready = any(each.ready for each in replicas)
-    if ready and state.starting:  # whoever was told to come back gets the whole time to do so
-        state.used = now
-    state.starting = bool(replicas) and not ready
+    if ready:
+        state.served = now
+        if state.starting:  # whoever was told to come back gets the whole time to do so
+            state.used = now
+    # A start that is due may wait for a GPU, a window or a back-off, and clients are told of it.
+    state.starting = not ready and (bool(replicas) or state.used > state.served)
     scaling = workload.spec.autoscaling
     needed = now - state.used < ((scaling and scaling.sleep_after) or SLEEP_AFTER)
     if state.asleep:

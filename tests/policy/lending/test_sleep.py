@@ -60,6 +60,27 @@ def test_it_stays_through_a_long_start_and_the_wait_begins_when_that_ends():
     assert [read(world, at, NEVER) for at in (2001, 2300, 2301)] == [1, 1, 0]
 
 
+@pytest.mark.parametrize(("idle", "replicas"), [(0, 1), (NEVER, 0)], ids=["asked for", "not"])
+def test_a_request_that_finds_no_gpu_still_gets_its_replica_when_there_is_one(idle, replicas):
+    world = asleep().tenant("job", 8, node="a")
+    assert [read(world, 1001, idle), read(world, 5000, NEVER)] == [0, 0]
+    assert read(world.remove("job"), 5001, NEVER) == replicas
+
+
+def test_one_that_lost_its_gpu_and_is_not_asked_for_falls_asleep():
+    world = awake()
+    read(world, 10, 5)
+    world.pool(workloads={"inference": False})
+    assert [read(world, at, at - 5) for at in (20, 30, 400)] == [0, 0, 0]
+    assert read(world.pool(), 401, NEVER) == 0
+
+
+def test_one_that_cannot_start_does_not_pass_for_asleep():
+    world = World(a=8).pool().workload("chat", 1, gpus=16, **SLEEPS).settle()
+    read(world, 1000, NEVER)
+    assert conditions(world)["Ready"] != "Asleep"
+
+
 def test_requests_that_bypass_the_gateways_keep_it_awake():
     world = awake()
     world.act(world.core.observe_load({"chat": [1]}, 400))
