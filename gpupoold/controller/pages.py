@@ -12,8 +12,7 @@ _MAX_BYTES = 2 << 20
 
 
 def page_session() -> aiohttp.ClientSession:
-    """It closes an idle connection before an engine does, after 5 s."""
-    return new_session(3, timeout=aiohttp.ClientTimeout(total=TIMEOUT), auto_decompress=False)
+    return new_session(timeout=aiohttp.ClientTimeout(total=TIMEOUT), auto_decompress=False)
 
 
 async def read_page(
@@ -22,7 +21,8 @@ async def read_page(
     try:
         async with session.get(
             f"http://{address}{path}",
-            headers={"Accept-Encoding": "identity"},
+            # An engine's preStop hook may wait for a connection that is left open.
+            headers={"Accept-Encoding": "identity", "Connection": "close"},
             allow_redirects=False,
             raise_for_status=True,
         ) as response:
