@@ -225,6 +225,22 @@ def test_each_field_becomes_chats(api, fields, chat):
     assert sent(api, fields) == {"model": "m", "messages": [HI], **limit, **chat}
 
 
+@pytest.mark.parametrize(
+    ("api", "system", "turns"),
+    [("messages", "system", "messages"), ("responses", "instructions", "input")],
+)
+def test_each_turn_of_a_conversation_is_routed_as_chats_first_is(api, system, turns):
+    rules, first, other = "Be brief. " * 50, said("user", "Why? " * 9), said("user", "How? " * 9)
+    later = [first, said("assistant", "Because."), other]
+    chat = parse("chat/completions", {"messages": [said("system", rules), first]})
+    keys = [
+        parse(api, {system: rules, turns: each}).prefix[0] for each in ([first], later, [other])
+    ]
+    assert chat.prefix[0] == keys[0] == keys[1] != keys[2]
+    named = [parse(api, {turns: [each], "prompt_cache_key": "a"}) for each in (first, other)]
+    assert named[0].prefix[0] == named[1].prefix[0]
+
+
 def block(**fields):
     return {"messages": [said("user", fields)]}
 
