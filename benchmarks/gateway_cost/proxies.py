@@ -94,7 +94,9 @@ class _Router(Program):
         raise self.failure("has exited")
 
 
-async def start_router(cluster: Cluster, engines: list[Address], policy: str, core: int) -> Route:
+async def start_router(
+    cluster: Cluster, engines: list[Address], policy: str, core: int, *flags: str
+) -> Route:
     """It logs nothing, and checks no key."""
     group = cluster.plane.processes
     address = Address(_LOOPBACK, group.reserve_port(_LOOPBACK))
@@ -102,7 +104,7 @@ async def start_router(cluster: Cluster, engines: list[Address], policy: str, co
         str(Path(sys.executable).with_name("vllm-router")),
         *("--host", _LOOPBACK, "--port", str(address.port), "--log-level", "error"),
         *("--prometheus-host", _LOOPBACK, "--prometheus-port", str(group.reserve_port(_LOOPBACK))),
-        *("--worker-startup-check-interval", "1", "--policy", policy),
+        *("--worker-startup-check-interval", "1", "--policy", policy, *flags),
         *("--worker-urls", *(f"http://{each}" for each in engines)),
     ]
     router = _Router(group, f"vllm-router-{policy}", command)

@@ -8,6 +8,10 @@ Requests start and end in the order of their times, each after the one before ha
 So each proxy sees the load that it would in real time, however fast or busy this machine is.
 
 What is possible is what one cache would hit, if it were as large as all the replicas' together.
+
+vllm-router runs with its defaults. Those let one replica get 64 requests ahead before another is
+used, and a common system prompt leads every chat to that one. So the chats also go through it
+tuned to 8, as a user would who saw that.
 """
 
 import argparse
@@ -17,8 +21,10 @@ import random
 import signal
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sized
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from itertools import chain, product
 from pathlib import Path
 
 import aiohttp
@@ -41,6 +47,7 @@ from gpupoold.telemetry.logs import configure_logs
 
 MODEL = "sandbox/chat"
 _PORT = 8000
+_TUNED = ("--balance-abs-threshold", "8")
 _TIMEOUT = 60  # seconds for one step of a replay
 
 
@@ -76,23 +83,25 @@ async def replay(requests: list[Request], urls: list[str], fleet: Fleet) -> None
 
 @asynccontextmanager
 async def gateways(
-    cluster: Cluster, count: int, replicas: int, source: Path | None = None
+    cluster: Cluster, source: Path | None, count: int, engines: Sized
 ) -> AsyncIterator[list[str]]:
     env = {"PYTHONPATH": str(source), "PYTHONSAFEPATH": "1"} if source else {}
     flags = "--kubeconfig", cluster.plane.kubeconfig_for("gpupoold"), "--listen", ANY_PORT
     daemons = [cluster.daemon("gateway", *flags, env=env) for _ in range(count)]
     await asyncio.gather(*(each.start() for each in daemons))
     for each in daemons:
-        while await each.metric("gpupoold_gateway_replicas") < replicas:  # noqa: ASYNC110
+        while await each.metric("gpupoold_gateway_replicas") < len(engines):  # noqa: ASYNC110
             await asyncio.sleep(0.2)
     yield [each.urls["gateway"] for each in daemons]
     await asyncio.gather(*(each.kill() for each in daemons))
 
 
 @asynccontextmanager
-async def routers(cluster: Cluster, count: int, hosts: list[str]) -> AsyncIterator[list[str]]:
-    engines, core = [Address(host, _PORT) for host in hosts], max(os.sched_getaffinity(0))
-    routes = [await start_router(cluster, engines, "cache_aware", core) for _ in range(count)]
+async def routers(
+    cluster: Cluster, core: int, flags: tuple[str, ...], count: int, engines: list[Address]
+) -> AsyncIterator[list[str]]:
+    start = partial(start_router, cluster, engines, "cache_aware", core, *flags)
+    routes = [await start() for _ in range(count)]
     yield [f"http://{each.addresses[0]}" for each in routes]
     for each in routes:
         each.process.send_signal(signal.SIGKILL)
@@ -126,42 +135,53 @@ async def lend(cluster: Cluster, replicas: int) -> list[str]:
     kubeconfig = cluster.plane.kubeconfig_for("gpupoold")
     operator = cluster.daemon("run", "--kubeconfig", kubeconfig, "--no-leader-elect")
     await operator.start()
-    async with gateways(cluster, 1, replicas):  # which waits until all are ready
+    async with gateways(cluster, None, 1, range(replicas)):  # which waits until all are ready
         await operator.kill()
     return [pod.ip for pod in cluster.kubelets.pods.values()]
 
 
-async def measure(case: Case, hosts: list[str], proxies, cache_tokens: int) -> Fleet:
-    fleet, app = Fleet(hosts, case.block, cache_tokens), web.Application(client_max_size=1 << 24)
+async def measure(case: Case, engines: list[Address], proxies, cache_tokens: int) -> Fleet:
+    fleet = Fleet([each.host for each in engines], case.block, cache_tokens)
+    app = web.Application(client_max_size=1 << 24)
     app.router.add_route("*", "/{path:.*}", fleet.handle)
     async with AsyncExitStack() as stack:
-        for host in hosts:
-            site = serving(app, Address(host, _PORT), "engine", shutdown_timeout=0.1)
-            await stack.enter_async_context(site)
+        for each in engines:
+            await stack.enter_async_context(serving(app, each, "engine", shutdown_timeout=0.1))
         await replay(case.requests, await stack.enter_async_context(proxies), fleet)
     return fleet
 
 
 async def main(options: argparse.Namespace) -> bool:
     cases = chats(options.chats, options.users), mooncake(options.trace, options.requests)
-    rows: list[Figure] = []
-    async with ControlPlane(await find_binaries()) as plane, Cluster.on(plane) as cluster:
-        hosts = await lend(cluster, options.replicas)
-        arms = {"gateway": lambda count: gateways(cluster, count, len(hosts))}
-        if not options.alone:
-            arms["vllm-router"] = lambda count: routers(cluster, count, hosts)
+
+    async def run(name: str, start, port: int, cases, counts) -> list[Figure]:
+        rows: list[Figure] = []
+        for case, count in product(cases, counts):
+            title = f"{case.name}, {count} x {name}"
+            engines = [Address(host, port) for host in hosts]
+            fleet = await measure(case, engines, start(count, engines), options.cache_tokens)
+            found = list(figures(title, fleet, has_targets=name == "gateway"))
+            print(title, *(f"{each.value:.3g}" for each in found), file=sys.stderr)
+            rows += found
+        return rows
+
+    async def ours() -> list[Figure]:
+        rows = await run("gateway", partial(gateways, cluster, None), _PORT, cases, options.proxies)
         if options.commit:
             source = export(options.commit, plane.processes.folder / "source")
-            arms[options.commit[:8]] = lambda count: gateways(cluster, count, len(hosts), source)
-        for case in cases:
-            for name, start in arms.items():
-                for count in options.proxies:
-                    title = f"{case.name}, {count} x {name}"
-                    fleet = await measure(case, hosts, start(count), options.cache_tokens)
-                    found = list(figures(title, fleet, has_targets=name == "gateway"))
-                    print(title, *(f"{each.value:.3g}" for each in found), file=sys.stderr)
-                    rows += found
-    return report("gateway_routing", rows)
+            start = partial(gateways, cluster, source)
+            rows += await run(options.commit[:8], start, _PORT, cases, [1])
+        return rows
+
+    async with ControlPlane(await find_binaries()) as plane, Cluster.on(plane) as cluster:
+        hosts, cores = await lend(cluster, options.replicas), os.sched_getaffinity(0)
+        runs = [ours()]
+        if not options.alone:  # the trace takes it minutes, so it runs meanwhile
+            plain = partial(routers, cluster, max(cores), ())
+            tuned = partial(routers, cluster, min(cores), _TUNED)
+            runs.append(run("vllm-router", plain, _PORT + 1, cases, [1]))
+            runs.append(run("tuned vllm-router", tuned, _PORT + 2, cases[:1], options.proxies))
+        return report("gateway_routing", list(chain(*await asyncio.gather(*runs))))
 
 
 if __name__ == "__main__":

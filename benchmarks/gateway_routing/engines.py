@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter, OrderedDict
+from functools import lru_cache
 from itertools import accumulate, takewhile
 
 import msgspec
@@ -34,8 +35,10 @@ def _prompt(body: Json) -> str:
     return "".join([*turns, "<assistant>"]) if turns else body["prompt"]
 
 
-def _rendered(body: Json) -> bytes:
-    """vllm-router asks an engine for a prompt's tokens before it chooses."""
+@lru_cache(maxsize=8)
+def _rendered(request: bytes) -> bytes:
+    """vllm-router asks every engine for a prompt's tokens before it chooses."""
+    body = msgspec.json.decode(request)
     text = _prompt(body).encode()
     whole = text[: len(text) - len(text) % BYTES_PER_TOKEN]
     rendered = {"token_ids": memoryview(whole).cast("I").tolist(), "sampling_params": {}}
@@ -64,9 +67,10 @@ class Fleet:
         self.tokens[host] += len(prompt) // BYTES_PER_TOKEN
 
     async def handle(self, request: web.Request) -> web.Response:
-        body = msgspec.json.decode(await request.read()) if request.method == "POST" else {}
+        data = await request.read()
         if request.path.endswith("/render"):
-            return web.Response(body=_rendered(body), content_type="application/json")
+            return web.Response(body=_rendered(data), content_type="application/json")
+        body = msgspec.json.decode(data or b"{}")
         if not body.get("stream"):  # a probe
             return web.json_response({})
         answer = asyncio.get_running_loop().create_future()
