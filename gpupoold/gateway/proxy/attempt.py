@@ -12,6 +12,7 @@ from yarl import URL
 
 from gpupoold.gateway.errors import (
     MAX_ERROR,
+    NoRoute,
     Unavailable,
     Unreachable,
     UpstreamError,
@@ -145,6 +146,8 @@ class Attempt:
             raise engine_error(400, await self._error_body(response))
         if upstream.is_replica and status == 404 and await self._error_body(response) == _NO_ROUTE:
             raise invalid("model", f"does not serve {URL(url).path}")
+        if status in (404, 405) and not route.endswith("completions"):
+            raise NoRoute(f"status {status}")
         failure = UpstreamError if status >= 500 and status != 503 else Unavailable
         raise failure(f"status {status}")
 

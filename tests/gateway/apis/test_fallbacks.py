@@ -1,6 +1,8 @@
 """Each API, while its model has only fallbacks."""
 
 import aiohttp
+import pytest
+from aiohttp import web
 
 from tests.gateway.apis.clients import ASKED, MESSAGE, RESPONSE, post, tone
 from tests.gateway.rig import MODEL
@@ -35,3 +37,19 @@ async def test_another_gateway_serves_every_route_under_its_own_name_for_the_mod
     for path in REQUESTS:
         assert (await ask(rig, path))[0] == 200, path
     await other.counted(completed=len(REQUESTS))
+
+
+@pytest.mark.parametrize("path", ["/v1/messages/count_tokens", "/v1/rerank"])
+async def test_a_fallback_that_lacks_a_route_stays_the_first_for_chat(start, path):
+    async def only_chat(request):
+        if request.path != "/v1/chat/completions":
+            return web.Response(status=404)
+        choice = {"message": {"content": "First"}, "finish_reason": "stop"}
+        return web.json_response({"choices": [choice]})
+
+    other = await start()
+    await other.engine(model="theirs")
+    provider = f"http://127.0.0.1:{await other.server(only_chat)}/v1"
+    rig = await start(models=falling_back_to(provider, other.url))
+    assert (await ask(rig, path))[0] == 200
+    assert (await ask(rig, "/v1/messages"))[1]["content"][0]["text"] == "First"
