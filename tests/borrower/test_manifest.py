@@ -104,8 +104,8 @@ def test_the_image_is_pinned_and_suits_the_vendor():
     amd = pool_record(resourceName="amd.com/gpu"), node_record(resource="amd.com/gpu")
     assert engine()["image"] == "vllm/vllm-openai:v0.35.0"
     assert engine(None, *amd)["image"] == "vllm/vllm-openai-rocm:v0.35.0"
-    own = engine(resolved(image="example.org/old:1"))
-    assert own == {**engine(), "image": "example.org/old:1"}
+    own = engine(resolved(image="example.org/own:v0.20.1"))
+    assert own == {**engine(), "image": "example.org/own:v0.20.1"}
 
 
 def test_a_borrower_shows_its_effective_configuration():
