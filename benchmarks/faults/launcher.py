@@ -21,11 +21,11 @@ def _touches_nodes() -> None:
 
     delete = ClusterWriter.delete
 
-    async def label_then_delete(self, borrower, **options):
+    async def label_then_delete(self, drain, **options):
         with suppress(ApiError):
             label = {"metadata": {"labels": {"draining": "true"}}}
-            await self._client.patch(f"/api/v1/nodes/{borrower.node}", label)
-        return await delete(self, borrower, **options)
+            await self._client.patch(f"/api/v1/nodes/{drain.borrower.node}", label)
+        return await delete(self, drain, **options)
 
     _replace("controller.writer.ClusterWriter.delete", label_then_delete)
 
