@@ -177,6 +177,8 @@ def sample(tokens: Iterator[Token], limit: int, stops: Sequence[str]) -> Iterato
                 return
             cut = len(text) if finish else max(0, len(text) - reserve)
             text, withheld = text[:cut], text[cut:]
+        elif field == "name":  # its text is the content before the call
+            text, withheld = withheld, ""
         yield Token(field, text, token.ids, finish)
         if finish:
             return

@@ -120,6 +120,7 @@ class Reply:
                 field: "".join(token.text for token in own if token.field == field)
                 for field in {"content", *(token.field for token in own)} - {"", "name"}
             }
+            texts["content"] += "".join(token.text for token in own if token.field == "name")
             if self._chat:
                 message = nulls("role content refusal audio function_call reasoning")
                 message |= {"role": "assistant", **self._message(texts)}
@@ -147,7 +148,8 @@ class Reply:
             call = {"index": 0, "function": {"arguments": token.text}}
         else:
             return {token.field: token.text} if token.field else {}
-        return {"content": None, "tool_calls": [call]}
+        content = token.text if token.field == "name" else ""
+        return {"content": content or None, "tool_calls": [call]}
 
     def _message(self, texts: Json) -> Json:
         if (arguments := texts.pop("arguments", None)) is not None:

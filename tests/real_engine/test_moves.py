@@ -59,7 +59,7 @@ def engine(request):
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
     """A tap answers only when the engine has finished."""
-    monkeypatch.setattr("gpupoold.gateway.proxy.exchange._OVERLAP", 600)
+    monkeypatch.setattr("gpupoold.gateway.proxy.overlap._OVERLAP", 600)
 
 
 async def is_whole_wherever_it_dies(engine, request, places, settings=None):

@@ -5,7 +5,7 @@ the start of a stop string, since the next engine would see only the rest, or in
 chat template would trim.
 """
 
-from gpupoold.gateway.protocols.answer import Answer
+from gpupoold.gateway.protocols.answer import REASONING, Answer
 from gpupoold.gateway.protocols.chunks import Choice
 from gpupoold.gateway.protocols.request import InferenceRequest
 
@@ -35,11 +35,24 @@ class Places:
             return request.prompts == 1 or bool(answer.prompt_ids)
         if not (answer.remembers and answer.clean):
             return False
-        if self.goes_by_ids(answer) and answer.prompt_ids:
-            return True
-        verifiable = answer.counted or not request.protocol.has_template
+        by_text = self._can_go_by_text(answer) and "content" in answer.texts
+        return self._can_go_by_ids(answer) or by_text
+
+    def should_go_on(self, answer: Answer) -> bool:
+        """Whether a move is likely to work once the client has what is held.
+
+        Most templates drop or rewrite a thought, so going by text seldom works after one.
+        """
+        has_reasoned = not answer.held_texts.keys().isdisjoint(REASONING)
+        return self._can_go_by_ids(answer) or (self._can_go_by_text(answer) and not has_reasoned)
+
+    def _can_go_by_ids(self, answer: Answer) -> bool:
+        return self.goes_by_ids(answer) and bool(answer.prompt_ids)
+
+    def _can_go_by_text(self, answer: Answer) -> bool:
+        verifiable = answer.counted or not self._request.protocol.has_template
         whole = answer.has_ids or not answer.withheld
-        return request.takes_text and verifiable and whole and "content" in answer.texts
+        return self._request.takes_text and verifiable and whole
 
     def goes_by_ids(self, answer: Answer) -> bool:
         return answer.has_ids and self._request.takes_ids

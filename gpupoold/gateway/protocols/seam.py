@@ -14,9 +14,12 @@ from gpupoold.gateway.protocols.encoded import is_truthy
 HALF = "\ufffd"  # what half a character is decoded to
 # vLLM's parser for gpt-oss starts by waiting for a header, and swallows all until the next one.
 HARMONY = "<|channel|>"
+HARMONY_PROMPT_END = b",200006,173781"  # the ids of "<|start|>assistant"
 _TAIL = 64  # characters
 # Every special token has one of these, and so has whatever opens or closes reasoning or a call.
 _MARK = re.compile(r"[<>\[{◁]")
+# Parsers for Llama take JSON or a list for a call if it comes first, as it would after a move.
+_BARE_CALL = re.compile(r"\{|\[(?![A-Z_]+\])")
 
 
 def unsent(progress: Progress, spelled: str) -> str | None:
@@ -80,6 +83,8 @@ def join(
     # A limit on tokens can end a thought, or the answer, in half a character.
     spelled, content = spelled.replace(HALF, "").lstrip(), first.content.strip()
     if content and spelled.startswith(content):  # nothing closed the reasoning
+        return None
+    if progress.text.strip() and _BARE_CALL.match(spelled):
         return None
     starts_stop = spelled.startswith(tuple(stop.lstrip() for stop in stops))
     if not spelled or _MARK.match(spelled) or (first.finish_reason and starts_stop):

@@ -21,6 +21,7 @@ from gpupoold.gateway.protocols.places import Places
 from gpupoold.gateway.protocols.reply import Reply
 from gpupoold.gateway.protocols.request import MAX_CONTINUED_CHOICES, InferenceRequest
 from gpupoold.gateway.protocols.rewrite import frame, own_event, rewrite, usage_of
+from gpupoold.gateway.protocols.seam import HARMONY_PROMPT_END
 
 MAX_HELD = 32  # events; more than this go out, and the stream cannot move until a clean place
 MAX_HELD_BACK = 8 << 20  # bytes of one choice's events, or about 25,000 tokens
@@ -304,6 +305,9 @@ class ResumableStream:
             self._speed_up(reply, answer, event, changed, sent)
 
     def _record(self, reply: Reply, answer: Answer, choice: Choice, event: Event) -> None:
+        if event.prompt_ids.endswith(HARMONY_PROMPT_END) and self.request.protocol.has_template:
+            self._remembers = False
+            answer.forget()
         if event.prompt_ids and answer.remembers and not answer.begun:
             known = (each.prompt_ids for each in self._answers.values())  # choices share them
             answer.prompt_ids = next(filter(event.prompt_ids.__eq__, known), event.prompt_ids)
@@ -326,8 +330,7 @@ class ResumableStream:
             if not kept and (self.has_token or len(self._answers) > MAX_CONTINUED_CHOICES):
                 self._release(answer)
         elif self._places.is_clean(answer, choice):
-            # A template would close the thought, so by text only an answer can go on.
-            if choice.content or self._places.goes_by_ids(answer) or not self._holds_back:
+            if not self._holds_back or self._places.should_go_on(answer):
                 self._release(answer, clean=True)
         elif len(answer.held) > MAX_HELD and not self._holds_back:
             self._release(answer)

@@ -72,16 +72,16 @@ class Continuation(Attempt):
         engine: Engine,
         choices: list[Progress],
         use_ids: bool,
-        answered: Callable[[list[Progress]], None],
+        taken: Callable[[list[Progress]], None],
     ) -> list[Seam]:
-        """Calls `answered` when the engine has taken the requests. No event is used up."""
+        """Calls `taken` before the engine's first words. No event is used up."""
         self.others = [self._another() for _ in choices[1:]]
         attempts, route = [self, *self.others], self._request.protocol.route
         try:
             cuts = await together(self._cut(engine, each, use_ids) for each in choices)
             pairs = list(zip(attempts, cuts, strict=True))
             await together(engine.post(a, route, engine.body(cut[0])) for a, cut in pairs)
-            answered([cut[0] for cut in cuts])
+            taken([cut[0] for cut in cuts])
             return await together(self._verify(engine, a, *cut) for a, cut in pairs)
         except RequestError as error:
             if error.status >= 500:  # the gateway's own

@@ -1,7 +1,7 @@
 """Carries one request to its end, with an attempt on each upstream that it tries."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import TypeVar
 
@@ -23,6 +23,7 @@ from gpupoold.gateway.protocols.stream import ResumableStream
 from gpupoold.gateway.proxy.attempt import FALLBACK_HEADER, SMALL, Attempt, Move
 from gpupoold.gateway.proxy.continuation import Continuation, Engine, Seam, Unverified, together
 from gpupoold.gateway.proxy.downstream import Downstream
+from gpupoold.gateway.proxy.overlap import Overlap
 from gpupoold.gateway.proxy.retries import RetryState
 from gpupoold.gateway.proxy.sink import Sink
 from gpupoold.gateway.proxy.timeouts import first_token_timeout, give_up_timeout
@@ -33,9 +34,6 @@ from gpupoold.gateway.worker import Worker
 
 log = structlog.get_logger(__name__)
 
-# A move keeps the old attempt open until the new one is accepted, so that a request that is
-# refused can go back. A tenant waits meanwhile, so the overlap lasts this long at most.
-_OVERLAP = 2.0
 _KEEP_ALIVE = 10.0  # seconds between comments, while a stream is held back
 _BATCH = 256  # events
 _COST_OF_SENDING = 1000  # a request, with its new connection
@@ -59,8 +57,7 @@ class ProxyContext:
         # nothing larger than an event, so that only one of the two can need much memory.
         self.body_worker = Worker(self.pacer)
         self.event_worker = Worker(self.pacer)
-        # The weights that have gone on from token ids, and whether that was in their reasoning.
-        self.verified: set[tuple[str, bool]] = set()
+        self.verified: set[Hashable] = set()  # see Overlap
 
 
 class Exchange:
@@ -82,8 +79,7 @@ class Exchange:
         self._body_size = request.body.size
         self._stream = ResumableStream(request)
         self._retries = RetryState(context.router, settings, self._stream, local)
-        self._previous: Attempt | None = None  # still open, and unread, during a move
-        self._overlap: asyncio.TimerHandle | None = None
+        self._overlap = Overlap(context.verified, self._retries.moved)
         self._reply = b""  # when it is not streamed
         self._reply_tokens = (0, 0)
         self._outcome = Outcome.COMPLETED
@@ -113,7 +109,7 @@ class Exchange:
         try:
             complete = await self._try_upstreams()
         finally:
-            for attempt in filter(None, (self.attempt, self._end_overlap())):
+            for attempt in filter(None, (self.attempt, self._overlap.end())):
                 attempt.close()
             self.attempt = None
         if self._reply:
@@ -144,6 +140,7 @@ class Exchange:
             attempt.idle = seconds
             return
         self._stream.tick()
+        self._overlap.check()
         self._quiet = self._quiet + seconds if self._stream.holding else 0
         if self._quiet >= _KEEP_ALIVE:
             self._quiet = 0
@@ -182,7 +179,7 @@ class Exchange:
     def _size(self) -> int:
         size = len(self._reply) + self._stream.size + self.downstream.size
         size += self.request.translation.size if self.request.translation else 0
-        for attempt in (self.attempt, self._previous):
+        for attempt in (self.attempt, self._overlap.previous):
             size += attempt.size if attempt else 0
         return self._body_size + max(0, size - _UNCOUNTED)
 
@@ -223,7 +220,7 @@ class Exchange:
             except Unverified as error:
                 attempt.close()
                 log.info("a continuation was not used", target=name, cause=str(error))
-                self._retries.unverified(attempt, error, can_stay=bool(self._previous))
+                self._retries.unverified(attempt, error, can_stay=bool(self._overlap.previous))
             except UpstreamError as error:
                 attempt.close()
                 if self._stream.complete:
@@ -235,7 +232,7 @@ class Exchange:
                 if self._stream.begun:
                     log.warning("cannot continue", target=name, cause=error.code)
                     self._retries.exhausted = True
-                elif self._previous:  # it accepted the request, so the client is not at fault
+                elif self._overlap.previous:  # it accepted the request, so that is valid
                     self._retries.failed(attempt, Unavailable(error.code))
                 else:
                     raise
@@ -243,8 +240,8 @@ class Exchange:
 
     async def _next_attempt(self) -> Attempt | None:
         context, begun, last, self.attempt = self._context, self._stream.begun, self.attempt, None
-        if self._previous:
-            upstream = self._retries.pick(self._previous.upstream)
+        if self._overlap.previous:
+            upstream = self._retries.pick(self._overlap.previous.upstream)
         else:
             upstream = await self._retries.wait_for_upstream(context.waiting, self._call.team)
         if upstream and begun:
@@ -256,16 +253,15 @@ class Exchange:
             shielded = bool(context.router.fallbacks.get(self.request.model))
             self.attempt = Attempt(upstream, self._body_size, shielded, context.pacer)
         else:
-            self.attempt = self._end_overlap()
+            self.attempt = self._overlap.end()
         return self.attempt
 
     def _begin_move(self, attempt: Attempt) -> None:
         if not attempt.upstream.evacuating:
             self._stalls += 1
             self._retries.stalled(attempt.upstream)
-        if not self._previous and self._worth_keeping(attempt):
-            self._previous = attempt
-            self._overlap = asyncio.get_running_loop().call_later(_OVERLAP, self._drop_previous)
+        if not self._overlap.previous and self._worth_keeping(attempt):
+            self._overlap.begin(attempt)
         else:
             attempt.close()
             self._retries.moved(attempt)
@@ -278,36 +274,19 @@ class Exchange:
         better = self._retries.pick(attempt.upstream)
         return attempt.shielded and not (better and better.is_replica)
 
-    def _drop_previous(self) -> None:
-        if previous := self._end_overlap():
-            previous.close()
-            self._retries.moved(previous)
-
-    def _end_overlap(self) -> Attempt | None:
-        if self._overlap:
-            self._overlap.cancel()
-        previous, self._previous, self._overlap = self._previous, None, None
-        return previous
-
     async def _send(self, attempt: Attempt) -> None:
         upstream, stream, context = attempt.upstream, self._stream, self._context
         cost = cost_of_copying(4 * stream.size)  # of decoding and encoding the text so far
         await context.pacer.admit(cost + _COST_OF_SENDING)
         seams: list[Seam] = []
         if isinstance(attempt, Continuation):
-            engine = Engine(
-                self._post, partial(self._body, upstream), self._read, self._count_memory
-            )
-            use_ids = upstream not in self._retries.ignores_ids
-            answered = partial(self._await_verdict, upstream)
-            seams = await attempt.open(engine, stream.progress(), use_ids, answered)
-            context.verified |= {(upstream.weights, p.is_reasoning) for p, _ in seams if p.by_ids}
+            seams = await self._continue(attempt)
             await context.pacer.admit(cost)
             self._call.moves += 1
             self._outcome = Outcome.CONTINUED
         else:
             await self._post(attempt, self.request.protocol.route, self._body(upstream, None))
-        self._drop_previous()
+        self._overlap.drop()
         model = context.settings.models.get(self.request.model)
         # A fallback that cannot continue is no borrower, so nothing drains it.
         holds_back = bool(model and model.hold_back) and (upstream.is_replica or upstream.continues)
@@ -315,13 +294,20 @@ class Exchange:
         self._retries.accepted(upstream)
         attempt.accepted = True
 
-    def _await_verdict(self, upstream: Upstream, choices: list[Progress]) -> None:
-        """A stream that may well fail its check keeps its old engine, or it would be cut short."""
-        verified = self._context.verified
-        asked = (each for each in choices if each.tokens and self.request.protocol.has_template)
-        sure = all(p.by_ids and (upstream.weights, p.is_reasoning) in verified for p in asked)
-        if self._overlap and not sure:
-            self._overlap.cancel()
+    async def _continue(self, attempt: Continuation) -> list[Seam]:
+        upstream, passed = attempt.upstream, None
+        engine = Engine(self._post, partial(self._body, upstream), self._read, self._count_memory)
+        use_ids = upstream not in self._retries.ignores_ids
+        taken = partial(self._overlap.taken, upstream, self.request)
+        try:
+            seams = await attempt.open(engine, self._stream.progress(), use_ids, taken)
+            passed = True
+        except Unverified:
+            passed = False
+            raise
+        finally:
+            self._overlap.checked(passed)
+        return seams
 
     def _body(self, upstream: Upstream, progress: Progress | None) -> Pieces:
         model = upstream.own_name(self.request.model)

@@ -163,8 +163,10 @@ async def test_each_choice_moves_again_and_frees_its_engine(rig):
     engine = await rig.engine(steps=6)
     reading = await rig.held_stream(engine, n=3, **USAGE)
     for steps in (15, 1000):
-        old, engine = engine, await rig.engine(steps=steps)
+        old, engine = engine, await rig.engine(steps=0)
         rig.drain(old)
+        await eventually(lambda engine=engine: engine.held, 3)  # so that they share the steps
+        engine.allow(steps)
         await eventually(lambda old=old: old.in_flight, 0)
     assert (await reading).whole == (await uncut(CHAT, {"n": 3, **USAGE})).whole
     await eventually(lambda: [each.load for _, each in rig.gateway.router.replicas()], [0, 0, 0])
@@ -198,6 +200,37 @@ async def test_a_call_moves_although_the_parser_says_nothing_until_it_is_whole(e
     engine = await engine_with()
     reading, _ = await engine.killed(CHAT | {"tools": TOOLS}, 9, HOLD_BACK, rewrite=silent)
     assert reading.endings() == [("tool_calls", None)]
+
+
+async def test_gpt_oss_is_held_back_whole_and_starts_again(start, engine_with):
+    def harmony(reply):
+        return re.sub(rb'("prompt_token_ids":\[[\d,]+)', rb"\1,200006,173781", reply)
+
+    rig, engine = await start(**HOLD_BACK), await engine_with(**THINKS)
+    first = await Tap(engine, 18, rewrite=harmony).lend(rig)
+    reading = rig.stream()
+    await first.paused.wait()
+    await Tap(engine, rewrite=harmony).lend(rig)
+    first.dies = True
+    first.go_on.set()
+    assert (await reading).whole == (await engine.uncut(CHAT)).whole
+    await rig.counted(retried=1)
+
+
+async def test_the_old_engine_is_kept_for_a_verdict_only_until_one_move_has_passed(rig):
+    first = await rig.engine(steps=8)
+    reading = await rig.held_stream(first)
+    second = await rig.engine(steps=0)
+    rig.drain(first)
+    await eventually(lambda: second.held)
+    assert first.in_flight
+    second.allow(8)
+    await eventually(lambda: first.in_flight, 0)
+    third = await rig.engine(steps=0)
+    rig.drain(second)
+    await eventually(lambda: second.in_flight, 0)
+    third.allow()
+    assert (await reading).whole == (await uncut()).whole
 
 
 async def test_with_no_room_what_is_held_back_goes_out(start):

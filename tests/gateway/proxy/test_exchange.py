@@ -240,7 +240,7 @@ def sse(*events):
     ids=["refuses", "fails", "starts to reason again"],
 )
 async def test_a_stream_goes_back_if_the_next_engine_will_not_continue_it(rig, reply, monkeypatch):
-    monkeypatch.setattr("gpupoold.gateway.proxy.exchange._OVERLAP", 600)
+    monkeypatch.setattr("gpupoold.gateway.proxy.overlap._OVERLAP", 600)
     asked = asyncio.Event()
 
     async def unwilling(request):
@@ -260,7 +260,7 @@ async def test_a_stream_goes_back_if_the_next_engine_will_not_continue_it(rig, r
 
 
 async def test_a_replica_that_is_slow_to_accept_does_not_keep_the_tenant_waiting(rig, monkeypatch):
-    monkeypatch.setattr("gpupoold.gateway.proxy.exchange._OVERLAP", 0.05)
+    monkeypatch.setattr("gpupoold.gateway.proxy.overlap._OVERLAP", 0.05)
 
     async def deaf(request):
         await asyncio.Future()

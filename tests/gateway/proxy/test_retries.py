@@ -51,7 +51,7 @@ def loads(rig):
 async def test_the_last_replica_keeps_a_request_that_the_fallback_refuses(
     rig, start, monkeypatch, stream, status
 ):
-    monkeypatch.setattr("gpupoold.gateway.proxy.exchange._OVERLAP", 600)
+    monkeypatch.setattr("gpupoold.gateway.proxy.overlap._OVERLAP", 600)
     fallback = Unwilling(status)
     near = await start(models=falling_back_to(await rig.server(fallback.handle)))
     only = await near.engine(steps=0)
@@ -93,7 +93,7 @@ async def test_a_request_goes_back_to_a_replica_that_it_let_go_and_then_stays(
 async def test_a_fallback_that_is_slow_to_accept_does_not_keep_the_tenant_waiting(
     rig, start, monkeypatch
 ):
-    monkeypatch.setattr("gpupoold.gateway.proxy.exchange._OVERLAP", 0.05)
+    monkeypatch.setattr("gpupoold.gateway.proxy.overlap._OVERLAP", 0.05)
     far = await rig.engine(steps=0)
     near = await start(models=falling_back_to(far.port))
     only = await near.engine(steps=0)
