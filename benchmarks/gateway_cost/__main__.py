@@ -175,7 +175,7 @@ async def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--streams", type=int, default=1000)
+    parser.add_argument("--streams", type=int, default=500, help="too few to fill a core")
     parser.add_argument("--seconds", type=float, default=6, help="of each turn with many streams")
     parser.add_argument("--requests", type=int, default=500, help="for the time to first token")
     parser.add_argument("--runs", type=int, default=3)

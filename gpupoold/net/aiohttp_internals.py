@@ -15,7 +15,7 @@ from aiohttp import ClientResponse, web
 _CHUNK_HEAD = re.compile(rb"([0-9a-fA-F]{1,5})\r\ndata: ")
 # Bytes of events that are taken at once, since no pacer sees them. They last a stream for some
 # seconds, so that a gateway that has fallen behind catches up on the cheap path.
-_MAX_BURST = 64 << 10
+MAX_BURST = 64 << 10
 
 
 class CoalescedResponse(web.StreamResponse):
@@ -36,6 +36,9 @@ class EventSink(Protocol):
 
     def send(self, frames: bytes) -> None:
         """Gets all that `relay` has returned for one read."""
+
+    def take(self, body: bytes) -> bytes:
+        """Relays what it can of events that aiohttp has read, and returns the rest."""
 
 
 def intercept_events(
@@ -75,7 +78,7 @@ class EventInterceptor(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         sink, at, size, frames = self._sink, 0, len(data), []
         if sink.ready():
-            while at < size and at < _MAX_BURST and (head := _CHUNK_HEAD.match(data, at)):
+            while at < size and at < MAX_BURST and (head := _CHUNK_HEAD.match(data, at)):
                 end = head.end(1) + int(head[1], 16)
                 if data[end : end + 4] != b"\n\n\r\n":
                     break

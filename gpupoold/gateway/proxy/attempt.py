@@ -24,7 +24,7 @@ from gpupoold.gateway.protocols.base import cost_of_parsing
 from gpupoold.gateway.protocols.encoded import Pieces
 from gpupoold.gateway.protocols.sse import EventParser
 from gpupoold.gateway.routing.upstream import Upstream, load_of
-from gpupoold.net.aiohttp_internals import EventSink, intercept_events
+from gpupoold.net.aiohttp_internals import MAX_BURST, EventSink, intercept_events
 from gpupoold.net.body import BodyTooLarge, read_capped
 from gpupoold.net.client import FAILURES, cause_of
 from gpupoold.settings.proxy import proxy_for
@@ -38,7 +38,6 @@ _NO_ROUTE = b'{"detail":"Not Found"}'
 SMALL = 16 << 10  # bytes of a stream that are read at once, and of an event that needs no worker
 _COST_OF_A_LINE = 4
 _LAST_BYTES = 0.1  # seconds for the end of a body after [DONE], which lets us reuse the connection
-_FEW_TOKENS = 2 << 10  # bytes
 _SOCKET_READ = 256 << 10  # the most that one read or write of a socket moves
 
 
@@ -73,7 +72,7 @@ class Attempt:
         """About how many bytes of the reply it holds, with those that aiohttp has read ahead."""
         if not (response := self._response):
             return 0
-        ahead = self._read_ahead
+        ahead = self._read_ahead + len(self._unparsed)
         transport = response.connection and response.connection.transport
         if transport and not (transport.is_closing() or transport.is_reading()):
             ahead += _SOCKET_READ  # aiohttp's parser may have stopped early in one
@@ -181,22 +180,22 @@ class Attempt:
     async def read_events(self, sink: EventSink | None = None) -> None:
         """Adds any to `events`. While this waits, `sink` may take earlier ones off the socket."""
         assert self._response
+        sink = sink if self._parser.between_events and self.upstream.is_replica else None
+        # Tokens may have come while this waited for its turn. If they waited too, more would come,
+        # and the stream would never get back to the sink.
+        if sink and self._read_ahead and not self._unparsed:
+            self._unparsed = sink.take(await self.read(MAX_BURST))
         if not self._unparsed:
-            waits = self._parser.between_events and not self._read_ahead
-            direct = waits and self.upstream.is_replica
-            with intercept_events(self._response, sink if direct else None):
+            with intercept_events(self._response, None if self._read_ahead else sink):
                 self._unparsed = await self.read()
         if not self._unparsed:
             raise UpstreamError("the stream ended early")
         # This covers decoding the small events too, and the start of one that the parser holds.
-        cost = cost_of_parsing(self._unparsed) + _COST_OF_A_LINE * self._unparsed.count(b"\n")
+        chunk = self._unparsed[:SMALL]
+        cost = cost_of_parsing(chunk) + _COST_OF_A_LINE * chunk.count(b"\n")
         cost += min(self._parser.size, SMALL) // 2
         await self._pacer.admit(cost + (READ if self._read_ahead else 0))
-        # Tokens that came meanwhile go along. If they waited in their turn, more would come, and
-        # the stream would never get back to the sink.
-        if 0 < self._read_ahead <= _FEW_TOKENS:
-            self._unparsed += await self.read()
-        chunk, self._unparsed = self._unparsed, b""
+        self._unparsed = self._unparsed[SMALL:]
         if events := self._parser.feed(chunk):
             self.idle, self.worked = 0, True
             self.events += events
@@ -217,7 +216,7 @@ class Attempt:
             self._response.close()
         # Whatever still refers to this attempt, its buffers are not counted any more.
         self._response = self._sending = None
-        self._parser, self.reply = EventParser(), io.BytesIO()
+        self._parser, self.reply, self._unparsed = EventParser(), io.BytesIO(), b""
         self.events.clear()
 
 

@@ -26,6 +26,17 @@ class Sink:
         blocked = client.get_write_buffer_size() or client.is_closing()
         return not (blocked or self._attempt.upstream.draining)
 
+    def take(self, body: bytes) -> bytes:
+        at, frames = 0, []
+        while body.startswith(b"data: ", at) and (end := body.find(b"\n\n", at)) >= 0:
+            if self._client.is_closing() or (frame := self.relay(body[at + 6 : end])) is None:
+                break
+            frames.append(frame)
+            at = end + 2
+        if frames:
+            self.send(b"".join(frames))
+        return body[at:]
+
     def send(self, frames: bytes) -> None:
         self._attempt.idle, self.has_sent = 0, True
         if out := self._translation.events(frames) if self._translation else frames:

@@ -10,13 +10,14 @@ from aiohttp import web
 
 from benchmarks.gateway_cost import recordings
 from gpupoold.gateway.protocols.stream import ResumableStream
+from gpupoold.gateway.proxy.attempt import Attempt
 
 EVENTS = recordings.events("plain", "gateway")
 
 
 @asynccontextmanager
 async def in_step(rig, **fields):
-    """Yields a function that has the engine send one event, and returns the client's."""
+    """Yields a function that has the engine send events, and returns the client's last."""
     events = asyncio.Queue()
 
     async def engine(request):
@@ -30,9 +31,9 @@ async def in_step(rig, **fields):
     async def read():
         return json.loads((await reply.content.readuntil(b"\n\n")).removeprefix(b"data: "))
 
-    async def step(data):
-        events.put_nowait(data)
-        return await read()
+    async def step(*several):
+        events.put_nowait(b"\n\ndata: ".join(several))
+        return [await read() for _ in several][-1]
 
     rig.lend(engine, await rig.server(engine))
     for data in EVENTS[:2]:
@@ -51,6 +52,18 @@ async def test_no_token_between_the_first_and_the_last_wakes_the_task(rig, monke
         got = [await step(data) for data in EVENTS[2:-3]]
     direct = map(json.loads, recordings.events("plain", "client")[2:-3])
     assert [event | {"id": ""} for event in got] == [event | {"id": ""} for event in direct]
+
+
+async def test_tokens_that_have_piled_up_need_no_turn_of_their_own(rig, monkeypatch):
+    fed, feed = [], ResumableStream.feed
+    async with in_step(rig) as step:
+        # The task reads just the first, and finds that the others have come meanwhile.
+        monkeypatch.setattr(Attempt.read, "__defaults__", (len(b"data: %b\n\n" % EVENTS[4]),))
+        await step(*EVENTS[2:4])
+        monkeypatch.setattr(ResumableStream, "feed", lambda *given: fed.append(feed(*given)))
+        last = await step(*EVENTS[4:40])
+    assert last["choices"][0]["delta"] == json.loads(EVENTS[39])["choices"][0]["delta"]
+    assert len(fed) == 1
 
 
 async def test_the_text_that_is_kept_for_a_move_counts_against_the_limit(start, monkeypatch):
