@@ -13,7 +13,7 @@ from gpupoold.gateway.proxy.attempt import Attempt
 from gpupoold.gateway.routing.upstream import Upstream
 
 _OVERLAP = 2.0  # seconds for the next upstream to take the request
-_BY_TEXT = "text"  # whether a chat passes that way depends on its own words
+_UNSURE = "unsure"  # a kind whose verdict depends on the stream's own words
 
 
 class Overlap:
@@ -57,9 +57,12 @@ class Overlap:
         """With None, the continuation ended before there was a verdict."""
         kinds, self._kinds = self._kinds or set(), None
         if passed:
-            self._verified |= kinds - {_BY_TEXT}
-        elif passed is False:
+            self._verified |= kinds - {_UNSURE}
+            return
+        if passed is False:
             self._verified -= kinds
+        if previous := self.end():  # the next upstream has no longer to take it than this one had
+            self.begin(previous)
 
 
 def _kinds(
@@ -68,7 +71,9 @@ def _kinds(
     """By ids, the verdict depends on the engine's parsers and on the part of the answer."""
     engine = (upstream.weights, upstream.tokenizer) if upstream.is_replica else upstream.name
     for each in rest:
-        if each.tokens and each.by_ids:
+        if request.has_tools and each.text.strip():  # a parser may take what follows for a call
+            yield _UNSURE
+        elif each.tokens and each.by_ids:
             yield engine, request.protocol.route, bool(each.reasoning), bool(each.text)
         elif each.tokens and request.protocol.has_template:
-            yield _BY_TEXT
+            yield _UNSURE

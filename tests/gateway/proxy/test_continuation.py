@@ -1,5 +1,6 @@
 """Streams that reason, call tools or have several choices, and engines that would garble them."""
 
+import asyncio
 import json
 import re
 
@@ -231,6 +232,25 @@ async def test_the_old_engine_is_kept_for_a_verdict_only_until_one_move_has_pass
     await eventually(lambda: second.in_flight, 0)
     third.allow()
     assert (await reading).whole == (await uncut()).whole
+
+
+async def test_the_old_engine_is_not_kept_for_a_second_replica_that_is_slow_to_accept(
+    rig, monkeypatch
+):
+    async def deaf(request):
+        await asyncio.Future()
+
+    first = await rig.engine(steps=6)
+    reading = await rig.held_stream(first)
+    second = await rig.engine(steps=0)
+    monkeypatch.setattr("gpupoold.gateway.proxy.overlap._OVERLAP", 600)
+    rig.drain(first)
+    await eventually(lambda: second.held)
+    monkeypatch.setattr("gpupoold.gateway.proxy.overlap._OVERLAP", 0.05)
+    rig.lend(deaf, await rig.server(deaf))
+    rig.drain(second)
+    await eventually(lambda: first.in_flight, 0)
+    reading.hang_up()
 
 
 async def test_with_no_room_what_is_held_back_goes_out(start):
