@@ -350,7 +350,7 @@ if __name__ == "__main__":
     parser.add_argument("trace", type=Path, help="Azure's LLM inference trace of 2023")
     parser.add_argument("--requests", type=int, default=5200)
     parser.add_argument("--reclaims", type=int, default=60)
-    parser.add_argument("--seconds", type=float, default=200)
+    parser.add_argument("--seconds", type=float, default=400)
     parser.add_argument("--nodes", type=int, default=16, help="in each arm")
     parser.add_argument("--mixed", action="store_true", help="reasoning, tools and structure")
     configure_logs("error")

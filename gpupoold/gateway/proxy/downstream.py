@@ -47,7 +47,8 @@ class Downstream:
     async def write(self, data: bytes) -> None:
         """Nothing more is taken from the upstream while this waits for a slow client."""
         if len(data) <= _SLICE and not self._queued:
-            await self._write(data)
+            if data:
+                await self._write(data)
             return
         self._queued += data
         del data  # or it would be held twice while the client reads

@@ -128,9 +128,10 @@ class Exchange:
     async def _flush(self) -> None:
         """What was held back may be too much to translate in one turn."""
         stream, translation = self._stream, self.request.translation
-        while frames := stream.take(_BATCH):
-            if out := translation.events(frames) if translation else frames:
-                await self.downstream.write(out)
+        spell = translation.events if translation else bytes
+        while stream.has_output:
+            # No variable has the bytes, or they would be held uncounted while the client reads.
+            await self.downstream.write(spell(stream.take(_BATCH)))
             if stream.has_output:
                 await self._context.pacer.admit(TURN // 4)
 
@@ -333,6 +334,7 @@ class Exchange:
                 data = attempt.events[0]
                 stream.feed(data, await self._read(data) if len(data) > SMALL else None, number)
                 attempt.events.popleft()
+                del data
             async with lock:
                 await self._flush()
             if stream.is_done(number):
