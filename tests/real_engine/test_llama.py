@@ -19,6 +19,8 @@ from tests.support.workloads import resolved
 pytestmark = [pytest.mark.timeout(900), pytest.mark.filterwarnings("ignore:deprecated")]
 
 REQUESTS_TOTAL = "gpupoold_gateway_requests_total"
+# At SIGTERM on a busy core, llama.cpp can leave a stream open and silent until its client hangs up.
+STALLS = {"stallTimeout": "10s"}
 GREEDY = {"model": MODEL, "temperature": 0, "stream_options": {"include_usage": True}}
 REQUESTS = {
     "chat": {
@@ -117,7 +119,7 @@ async def test_a_stream_that_is_drained_and_then_killed_ends_as_an_uncut_one(nam
 async def test_a_stream_stays_on_an_engine_that_does_not_say_that_it_continues(stopped):
     request = {**GREEDY, **REQUESTS["completion"], "max_tokens": 100}
     async with AsyncExitStack() as stack:
-        rig = await Rig.start(stack)
+        rig = await Rig.start(stack, **STALLS)
         first = await Llama().start(rig, stack, continues=None)
         uncut = await rig.stream(request)
         second = await Llama().start(rig, stack, continues=True)
@@ -150,7 +152,7 @@ async def test_nothing_is_lost_if_sigterm_comes_before_the_gateway_hears_of_the_
         return (await rig.client.completions.create(**request)).choices[0].text
 
     async with AsyncExitStack() as stack:
-        rig = await Rig.start(stack)
+        rig = await Rig.start(stack, **STALLS)
         first = await Llama().start(rig, stack, continues=True)
         uncut = await ask()
         second = await Llama().start(rig, stack, continues=True)
