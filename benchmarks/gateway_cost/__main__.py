@@ -135,7 +135,7 @@ async def compare(routes: dict[str, Route], options: argparse.Namespace) -> None
         idle.set(xlabel="Time to first token, one request at a time (ms)", ylabel="Share")
         idle.set_xlim(0, 1.2 * max(percentile(each, 95) for each in first.values()))
         busy.set(xlabel=f"A token's delay among {options.streams:,} streams (ms)", xscale="log")
-        idle.legend()
+        busy.legend()
 
 
 def figures(runs: Runs, streams: int) -> list[Figure]:
