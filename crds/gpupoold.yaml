@@ -133,8 +133,14 @@ spec:
                 type: string
                 maxLength: 253
                 pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*/[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?)$
+              deviceClassName:
+                description: The DeviceClass whose devices are lent through DRA, in place of resourceName.
+                type: string
+                maxLength: 200
+                pattern: ^([a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$
               tolerations:
-                description: Taints that borrowers tolerate, beyond the one keyed by resourceName.
+                description: Taints that borrowers tolerate, beyond the one keyed by resourceName, or
+                  with deviceClassName by nvidia.com/gpu or amd.com/gpu.
                 type: array
                 items:
                   type: object
@@ -2688,6 +2694,10 @@ spec:
                   inference:
                     description: 'Lend to inference workloads. Default: false.'
                     type: boolean
+            x-kubernetes-validations:
+            - rule: '!has(self.deviceClassName) || !has(self.resourceName)'
+              message: cannot be set together with resourceName
+              fieldPath: .deviceClassName
           status:
             description: What gpupoold last saw.
             type: object

@@ -22,7 +22,7 @@ hypothesis.settings.load_profile("seeded")
 pytest.MonkeyPatch().setattr(providers, "_get_local_constants", providers.Constants)
 
 
-def _run(coroutine):
+def run_alone(coroutine):
     """In a loop of its own, leaving pytest-asyncio's current one alone."""
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         return runner.run(coroutine)
@@ -33,14 +33,14 @@ def binaries():
     """The folder of etcd, the Kubernetes programs, kubectl and helm."""
     from gpupoold.sandbox.binaries import find_binaries
 
-    return _run(find_binaries())
+    return run_alone(find_binaries())
 
 
 @pytest.fixture(scope="session")
 def plane(binaries):
     from tests.support.lifecycle import new_plane
 
-    plane = _run(new_plane(binaries))
+    plane = run_alone(new_plane(binaries))
     yield plane
     plane.close()
 

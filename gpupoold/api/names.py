@@ -5,8 +5,11 @@ from enum import StrEnum
 DEFAULT_NAMESPACE = "lilac-system"
 POOL_API = "gpu.getlilac.com/v1alpha1"
 WORKLOAD_API = "gpupoold.dev/v1alpha1"
+DRA_API = "resource.k8s.io/v1"
 HOSTNAME = "kubernetes.io/hostname"
 NVIDIA_GPU = "nvidia.com/gpu"
+AMD_GPU = "amd.com/gpu"
+_OF_A_CLASS = "deviceclass.resource.kubernetes.io/"
 GKE_DRIVER = "cloud.google.com/cuda.driver-version.major"  # an annotation of a node
 ENGINE_CONTAINER = "engine"
 
@@ -23,6 +26,7 @@ SOURCE = "gpupoold.dev/model-source"  # spec.model
 SERVED_NAMES = "gpupoold.dev/served-names"  # JSON: each name, and what to ask the engine for
 NODE = "gpupoold.dev/node"
 RESOURCE = "gpupoold.dev/resource"
+DEVICES = "gpupoold.dev/devices"  # how many its ResourceClaim asks for, if it has one
 REVISION = "gpupoold.dev/revision"
 PREFETCH = "gpupoold.dev/prefetch"  # the workload that a pod with no GPU prepares its node for
 WARMS = "gpupoold.dev/warms"  # keys for the image and the model that a pod leaves on its node
@@ -36,6 +40,20 @@ TOKENIZER = "gpupoold.dev/tokenizer"  # equal where the model and its token ids 
 CONTINUES = "gpupoold.dev/continues"
 HEALTH_PATH = "gpupoold.dev/health-path"
 LOAD_METRICS = "gpupoold.dev/load-metrics"  # names with commas between, or empty
+
+
+def device_resource(device_class: str) -> str:
+    """Kubernetes' own name for a DeviceClass as a resource."""
+    return _OF_A_CLASS + device_class
+
+
+def is_device_resource(name: str) -> bool:
+    return name.startswith(_OF_A_CLASS)
+
+
+def vendor_of(name: str) -> str:
+    """Of a resource, a DRA driver or a device: `nvidia` for nvidia.com/gpu and gpu.nvidia.com."""
+    return name.partition("/")[0].split(".")[-2:][0]
 
 
 class QoS(StrEnum):

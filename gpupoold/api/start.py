@@ -42,6 +42,7 @@ class Device:
     share: float = 1  # of its card's compute; 0 for a part of unknown size
     sliced: bool = False  # by MIG
     driver: int | None = None  # the major version of NVIDIA's
+    selector: str = ""  # by which a ResourceClaim asks for it
 
 
 @attrs.frozen

@@ -8,6 +8,7 @@ from gpupoold.api import Json, names
 from gpupoold.api.start import Fetch, Start
 from gpupoold.borrower.annotations import borrower_annotations
 from gpupoold.borrower.cache import add_cache
+from gpupoold.borrower.claim import has_claim, refer_to_claim
 from gpupoold.borrower.container import engine_container
 from gpupoold.borrower.custom import without_cache
 from gpupoold.borrower.network import add_network_settings
@@ -72,6 +73,8 @@ def borrower_manifest(start: Start, now: float) -> Json:
         make_prefetch(pod, start)
     pod = apply_template(pod, start.workload, start.pool)
     add_network_settings(pod["spec"], start.settings)  # it keeps whatever a template has set
+    if has_claim(start):
+        refer_to_claim(pod, start)
     if start.fetch is Fetch.IMAGE:
         only_pull(pod)
     return pod

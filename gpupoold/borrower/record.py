@@ -25,7 +25,7 @@ def borrower_shape(
 
 def own_shape(workload: Workload, pool: GPUPool, gpus: int) -> Shape:
     """Before any template."""
-    spec, resource = workload.spec, pool.spec.resource_name
+    spec, resource = workload.spec, pool.spec.resource
     cpu, memory = _CPU * gpus if spec.cpu is None else spec.cpu, spec.memory or _MEMORY * gpus
     return Shape(
         requests={"pods": 1, **({"cpu": cpu} if cpu else {}), "memory": memory, resource: gpus},
@@ -55,7 +55,7 @@ def as_borrower(start: Start, wall: float) -> Borrower:
         warms=tuple(filter(None, (image_key(workload, start.size), cache_key(workload, pool)))),
         priority=start.priority_class.value,
         node=start.node,
-        resource=pool.spec.resource_name,
+        resource=pool.spec.resource,
         shape=start.size.shape,
         created=math.floor(wall),
         grace=math.ceil(pool.spec.preemption.grace_period),

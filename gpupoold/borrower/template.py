@@ -46,7 +46,7 @@ def apply_template(pod: Json, workload: Workload, pool: GPUPool) -> Json:
         return pod
     ours, theirs = pod["spec"], template.setdefault("spec", {})
     (engine,) = ours["containers"]
-    has_gpu = amount("", engine["resources"]["limits"].get(pool.spec.resource_name, 0)) > 0
+    has_gpu = amount("", engine["resources"]["limits"].get(pool.spec.resource, 0)) > 0
     engine = _engine(engine, theirs, has_gpu)
     pull = {key: value for key, value in engine.items() if key == "imagePullPolicy"}
     own = [  # they run the engine's image
@@ -73,7 +73,7 @@ def shape_with_template(
         return shape
     spec, own = template.get("spec", {}), shape.requests
     requests = Counter({name: n for name, n in own.items() if name not in ("cpu", "memory")})
-    requests.update(_requests(spec, own, has_gpu=bool(own.get(pool.spec.resource_name))))
+    requests.update(_requests(spec, own, has_gpu=bool(own.get(pool.spec.resource))))
     selector = spec.get("nodeSelector", {})
     if runtime := runtime_classes.get(spec.get("runtimeClassName", "")):
         requests.update(runtime.overhead)

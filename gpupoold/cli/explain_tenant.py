@@ -15,13 +15,16 @@ from gpupoold.policy.actions import Delete
 from gpupoold.policy.core import Core
 from gpupoold.policy.demand.gangs import job_key
 from gpupoold.policy.demand.schedulers import membership
+from gpupoold.policy.fit.dynamic_resources import doubt_about
 from gpupoold.policy.fit.filters import why_unschedulable
 from gpupoold.policy.reasons import Why
+from gpupoold.policy.reclaim.reclaimer import MOST_EVALUATIONS
 from gpupoold.policy.reclaim.settings import ReclaimSettings
 from gpupoold.policy.reclaim.states import State
 from gpupoold.policy.report.tenants import describe_wait
 
 _ROUNDS = 3
+_FOR_ONE = Why.FOR_TENANT, Why.FOR_UNCLEAR_CLAIM
 _OLD_KUEUE = (
     "Kueue before 0.18.5, and 0.19.0, never looks at a queued job again when a borrower leaves;"
     " if its room has been free for over 10 s, upgrade Kueue"
@@ -92,6 +95,8 @@ def _explain_demand(core: Core, demand: Demand, settings: ReclaimSettings) -> Js
     said = _said(core, demand.name)
     if victims and not said:
         said = "draining these borrowers would make room; the operator has not reported doing so"
+    doubts = (doubt_about(core.ledger.nodes[n], pods) for n, pods in tenant.placement.items())
+    doubt = next(filter(None, doubts), "")
     backing_off = describe_wait(attrs.evolve(tenant, state=State.BACKING_OFF))
     left_unused = tenant.free_since is not None or said == backing_off
     refused_by_kueue = demand.refused and demand.key.startswith(f"{Scheduler.KUEUE}/")
@@ -101,10 +106,12 @@ def _explain_demand(core: Core, demand: Demand, settings: ReclaimSettings) -> Js
         "waitsAs": demand.name,
         "needs": [
             {"pods": each.count, "eachRequests": dict(each.shape.requests)}
+            | ({"claims": [ref.name for ref in each.shape.claims]} if each.shape.claims else {})
             for each in demand.pod_sets
         ],
         "nominatedNode": demand.nominated,
         "roomOn": sorted(tenant.placement),
+        **({"wholeNodeBecause": doubt} if doubt else {}),
         "nodesRuledOut": [{"nodes": n, "because": str(cause)} for cause, n in ruled_out],
         "inItsWay": victims,
         "alreadyDraining": [
@@ -128,6 +135,11 @@ def _victims(core: Core, demand: Demand, settings: ReclaimSettings) -> list[str]
     now = time.monotonic()
     core.take_over(now - settings.patience - 1)  # as if the schedulers had had their time
     # Time stands still here, so a tenant that is due again at once would be due for ever.
+    shapes = [p.shape for each in core.observed.demands.current.values() for p in each.pod_sets]
+    any(core.ledger.claims.evaluate(shapes) for _ in range(MOST_EVALUATIONS))
     steps = [core.reclaim(now) for _ in range(_ROUNDS * len(core.leadership.reclaimer.tenants))]
     drains = (each.drain for step in steps for each in step.actions if isinstance(each, Delete))
-    return sorted({d.borrower.name for d in drains if d.cause == Why.FOR_TENANT(demand.name)})
+    own = (
+        d for d in drains if d.cause and d.cause.why in _FOR_ONE and d.cause.facts[0] == demand.name
+    )
+    return sorted({each.borrower.name for each in own})

@@ -6,8 +6,9 @@ from pathlib import Path
 import click
 
 from gpupoold.cli import daemon, options
-from gpupoold.sandbox import demo_cluster
+from gpupoold.sandbox import demo_cluster, devices
 from gpupoold.sandbox.binaries import VARIABLE, find_binaries
+from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.logs import configure_logs
 
 bin_dir = click.option(
@@ -21,30 +22,34 @@ bin_dir = click.option(
 
 @click.command("sandbox")
 @bin_dir
-def command(bin_dir: Path | None) -> None:
+@click.option("--dra", is_flag=True, help="Hand out the GPUs through ResourceClaims.")
+def command(bin_dir: Path | None, dra: bool) -> None:
     """Run the demo's cluster on this machine until Ctrl-C, to try things out."""
     configure_logs("error")
-    daemon.run_until_stopped(_run(bin_dir))
+    daemon.run_until_stopped(_run(bin_dir, dra))
 
 
-async def _run(bin_dir: Path | None) -> None:
+async def _run(bin_dir: Path | None, dra: bool) -> None:
     binaries = await find_binaries(bin_dir)
+    if dra and not (binaries / "kube-controller-manager").exists():
+        raise UserError(f"--dra needs kube-controller-manager, which {binaries} lacks")
     click.echo("Starting a Kubernetes control plane, the operator and the gateway...", err=True)
-    async with demo_cluster.running(binaries) as demo:
+    async with demo_cluster.running(binaries, dra=dra) as demo:
         await demo.cluster.create(demo_cluster.WORKLOAD)
         while not (await demo.cluster.status(demo_cluster.WORKLOAD)).get("readyReplicas"):
             demo.check()
             await asyncio.sleep(0.1)
-        click.echo(_instructions(demo))
+        click.echo(_instructions(demo, dra))
         while True:
             demo.check()
             await asyncio.sleep(1)
 
 
-def _instructions(demo: demo_cluster.DemoCluster) -> str:
+def _instructions(demo: demo_cluster.DemoCluster, dra: bool) -> str:
     plane = demo.cluster.plane
     tenant = plane.folder / "tenant.json"
-    tenant.write_text(json.dumps(demo_cluster.SECOND_TENANT, indent=2))
+    pod = demo_cluster.SECOND_TENANT
+    tenant.write_text(json.dumps(next(devices.with_claims(pod)) if dra else pod, indent=2))
     messages = [{"role": "user", "content": "Hello"}]
     question = {"model": demo_cluster.MODEL, "messages": messages, "stream": True}
     return f"""
@@ -52,7 +57,7 @@ The sandbox has {len(demo_cluster.NODES)} simulated GPU nodes, and is lending. I
 
   export KUBECONFIG={_quoted(plane.kubeconfig)}
   export PATH="$PATH":{_quoted(plane.binaries)}
-  kubectl get gpupools,inferenceworkloads,pods -A
+  kubectl get gpupools,inferenceworkloads,pods{",resourceclaims" * dra} -A
 
 Ask the simulated model:
 

@@ -7,7 +7,7 @@ import time
 from gpupoold.api.start import Start
 from gpupoold.controller.env_sources import SourceRefused
 from gpupoold.controller.informers import Act, Informers
-from gpupoold.controller.writer import Writer
+from gpupoold.controller.writer import ClaimFailed, Writer
 from gpupoold.kube.client import TIMEOUT, ApiError, Fenced
 from gpupoold.kube.queue import WorkQueue
 from gpupoold.policy.core import Core
@@ -67,6 +67,9 @@ class Creator:
                 await self._writer.create(start, lambda: core.may_create(start, time.time()))
         except Fenced:
             self._act(core.not_created(start.name))
+        except ClaimFailed as error:
+            self._act(core.claim_failed(start.name, str(error), time.monotonic()))
+            self._unseen.add_after(start.name, _SETTLED)
         except ApiError as error:
             if error.status in _REFUSED or _BY_WEBHOOK.match(str(error)):
                 now, sent = time.monotonic(), not isinstance(error, SourceRefused)

@@ -14,13 +14,15 @@ from gpupoold.kube.client import Client, path_of
 from gpupoold.kube.informer import Informer
 from gpupoold.kube.wire import Object
 from gpupoold.objects import storage
+from gpupoold.objects.dra import TAINT_RULES, dra_sources
 from gpupoold.objects.namespaces import read_namespace
 from gpupoold.objects.nodes import NodeObject, read_node
+from gpupoold.objects.optional import optional_informers
 from gpupoold.objects.pods import Pod, read_pod
 from gpupoold.objects.priority_classes import PriorityClassObject, read_priority_class
 from gpupoold.objects.resources import CustomObject, read_pool, read_profile, read_workload
 from gpupoold.objects.runtime_classes import RuntimeClassObject, read_runtime_class
-from gpupoold.objects.schedulers.informers import scheduler_informers
+from gpupoold.objects.schedulers.integrations import SOURCES
 from gpupoold.objects.unreadable import read_unreadable
 from gpupoold.policy.actions import Action
 from gpupoold.policy.core import Core
@@ -55,6 +57,13 @@ def crd_missing(name: str) -> str:
 
 def _is_absent(informer: Informer[Any]) -> bool:
     return informer.error is not None and informer.error.status == 404
+
+
+def _unreadable(informer: Informer[Any]) -> str:
+    if _is_absent(informer):
+        return f"the cluster does not serve {names.DRA_API}, which came with Kubernetes 1.34"
+    forbidden = informer.error and informer.error.status == 403
+    return f"grant the operator list and watch on {informer.name}" if forbidden else ""
 
 
 def _log_error(name: str, error: Exception) -> None:
@@ -101,11 +110,14 @@ class Informers:
         self._runtime_classes = watch(
             "runtimeclass", path, RuntimeClassObject, read_runtime_class, optional=True
         )
+        if_served = optional_informers(client, self.observe, self._health_changed)
+        self._dra = [*map(if_served, dra_sources(namespace))]
         self.optional = [
             *self._storage,
             self._runtime_classes,
             watch("namespace", "/api/v1/namespaces", Object, read_namespace, optional=True),
-            *scheduler_informers(client, self.observe, self._health_changed),
+            *self._dra,
+            *map(if_served, (TAINT_RULES, *SOURCES)),
         ]
         self.all = [*self.required, *self.optional]
         self._health_changed()
@@ -145,6 +157,8 @@ class Informers:
             stale=next((each.path for each in (*self.required, *failing) if not each.fresh), ""),
             forbidden=tuple(each.name for each in of_tenants if errors[each] == 403),
             storage_fresh=all(each.fresh for each in self._storage),
+            devices_listed=all(each.synced.is_set() for each in self._dra),
+            no_devices=next(filter(None, map(_unreadable, self._dra)), ""),
             pods_since=self.pods.watching_since,
             pods_fresh=self.pods.fresh,
             relisted=self.pods.partial_list,

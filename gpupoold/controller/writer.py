@@ -7,16 +7,22 @@ from typing import Protocol
 import msgspec
 
 from gpupoold.api import Json
+from gpupoold.api.names import DRA_API
 from gpupoold.api.resources.crds import POOL, WORKLOAD
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.start import Start
+from gpupoold.borrower.claim import claim_manifest, has_claim
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.controller.env_sources import check_env_sources
 from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.objects.resources import CustomObject, read_pool
 from gpupoold.policy.state.ledger import Drain
 from gpupoold.policy.state.resources import same_but_for_status
+
+
+class ClaimFailed(Exception):
+    """A borrower's pod was created, and its claim may not have been."""
 
 
 class Writer(Protocol):
@@ -49,9 +55,16 @@ class ClusterWriter:
     async def create(self, start: Start, still_right: Callable[[], bool]) -> None:
         manifest = borrower_manifest(start, time.time())
         await check_env_sources(self._client, manifest, start.workload)
-        await self._client.call(
+        pod = await self._client.call(
             "POST", self._pods, manifest, allowed=lambda: self._leading() and still_right()
         )
+        if has_claim(start):
+            # This is not fenced: the pod exists, and a new leader would only have to drain it.
+            path = path_of(DRA_API, "resourceclaims", self._namespace)
+            try:
+                await self._client.call("POST", path, claim_manifest(start, pod["metadata"]["uid"]))
+            except ApiError as error:
+                raise ClaimFailed(error) from None
 
     async def exists(self, borrower: str) -> bool:
         return bool(await self._unless_gone("GET", f"{self._pods}/{borrower}"))

@@ -41,6 +41,8 @@ def within_bounds(shape: Shape) -> tuple[Shape, list[str]]:
         len(spread) > _CONSTRAINTS or too_long(tuple(each.selector for each in spread))
     ):
         cut["spec.topologySpreadConstraints"] = {"spread": ()}
+    if len(shape.claims) > MAX_CLAIMS:
+        cut["spec.resourceClaims"] = {"claims": shape.claims[:MAX_CLAIMS]}
     for change in cut.values():
         shape = attrs.evolve(shape, **change)
     return shape, list(cut)

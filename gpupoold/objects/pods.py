@@ -6,12 +6,13 @@ from datetime import datetime
 from functools import lru_cache
 from typing import TypeVar
 
+import attrs
 import msgspec
 import structlog
 
 from gpupoold.api import Json, names
 from gpupoold.api.priority_classes import PRIORITY_CLASSES
-from gpupoold.api.records import Borrower, Refused, Tenant, Waiting
+from gpupoold.api.records import Borrower, Refused, Shape, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
 from gpupoold.objects.bounds import MAX_CLAIMS, within_bounds
 from gpupoold.objects.engines import read_traits
@@ -57,12 +58,19 @@ class _ContainerStatus(Wire):
     restart_count: int = 0
 
 
+class _ClaimStatus(Wire):
+    name: str = ""
+    resource_claim_name: str = ""
+
+
 class _Status(Wire):
     phase: str = ""
     reason: str = ""
     message: str = ""
     nominated_node_name: str = ""
     pod_ip: str = msgspec.field(default="", name="podIP")
+    resource_claim_statuses: tuple[_ClaimStatus, ...] = ()
+    extended_resource_claim_status: _ClaimStatus | None = None
     # Left undecoded for running tenants, which are nearly all pods.
     conditions: msgspec.Raw = msgspec.Raw(b"[]")
     container_statuses: msgspec.Raw = msgspec.Raw(b"[]")
@@ -108,6 +116,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
     ports = [p.container_port for p in container.ports if p.name == "http"] if container else []
     grace, asked = pod.spec.termination_grace_period_seconds, meta.annotations.get(names.GRACE, "")
     workload = meta.labels[names.WORKLOAD_LABEL] if _is_labelled(meta) else ""
+    resource = meta.annotations.get(names.RESOURCE, names.NVIDIA_GPU)
     return Borrower(
         name=meta.name,
         uid=meta.uid,
@@ -119,8 +128,8 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         revision=meta.annotations.get(names.REVISION, ""),
         priority=pod.spec.priority,
         node=pod.spec.node_name or meta.annotations.get(names.NODE, ""),
-        resource=meta.annotations.get(names.RESOURCE, names.NVIDIA_GPU),
-        shape=read_shape(pod.spec, meta.namespace, meta.labels),
+        resource=resource,
+        shape=_borrowers_shape(pod, resource),
         created=meta.created,
         grace=max(grace, meta.deletion_grace_period_seconds),
         asked_grace=int(asked) if asked.isdecimal() and len(asked) < 19 else grace,
@@ -144,6 +153,19 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         preempted=(target.status, target.reason) == ("True", "PreemptionByScheduler"),
         deleting=meta.deletion_timestamp is not None,
     )
+
+
+def _borrowers_shape(pod: Pod, resource: str) -> Shape:
+    """The devices of its own claim count as a request."""
+    meta = pod.metadata
+    shape = read_shape(pod.spec, meta.namespace, meta.labels)
+    count = meta.annotations.get(names.DEVICES, "")[:9]
+    if not (
+        count.isdecimal()
+        and any(c.resource_claim_name == meta.name for c in pod.spec.resource_claims)
+    ):
+        return shape
+    return attrs.evolve(shape, requests={**shape.requests, resource: int(count)}, claims=())
 
 
 def _owning_pool(pod: Pod, namespace: str) -> Owner | None:
@@ -230,7 +252,7 @@ def _read_tenant(pod: Pod) -> Tenant | Refused | None:
         terminating,
         None if spec.node_name else _waiting(pod),
         annotations,
-        bool(spec.resource_claims),
+        _device_claims(pod),
         spec.priority,
         _gang(spec),
         resize == "Deferred",
@@ -239,6 +261,16 @@ def _read_tenant(pod: Pod) -> Tenant | Refused | None:
         bool(spec.node_name) and pod.status.phase == "Pending" and len(pod.status.conditions) <= 2,
         spec.priority_class_name in _PRIORITY_CLASSES,
     )
+
+
+def _device_claims(pod: Pod) -> tuple[str, ...]:
+    claims, extended = pod.spec.resource_claims, pod.status.extended_resource_claim_status
+    if not (claims or extended):
+        return ()
+    made = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
+    found = [each.resource_claim_name or made.get(each.name, "") for each in claims[:MAX_CLAIMS]]
+    found += [extended.resource_claim_name] if extended else []
+    return tuple(name and f"{pod.metadata.namespace}/{name}" for name in found)
 
 
 @lru_cache(maxsize=1 << 15)

@@ -16,7 +16,7 @@ from gpupoold.objects.pauses import read_pause
 
 R = TypeVar("R", GPUPool, InferenceWorkload, InferenceProfile)
 
-_SELECTION = "nodeSelector", "nodeExpressions", "precedence", "resourceName"
+_SELECTION = "nodeSelector", "nodeExpressions", "precedence", "resourceName", "deviceClassName"
 
 
 class CustomObject(Wire):

@@ -1,7 +1,6 @@
 """Reads what a pod, or a pod template, needs from a node."""
 
 from collections.abc import Iterable
-from typing import Any
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -117,6 +116,12 @@ class _Gate(Wire):
     name: str = ""
 
 
+class _PodClaim(Wire):
+    name: str = ""
+    resource_claim_name: str = ""
+    resource_claim_template_name: str = ""
+
+
 class PodSpec(Wire):
     containers: tuple[Container, ...] = ()
     init_containers: tuple[Container, ...] = ()
@@ -134,7 +139,7 @@ class PodSpec(Wire):
     priority: int = 0
     priority_class_name: str = ""
     preemption_policy: str = ""
-    resource_claims: tuple[Any, ...] = ()
+    resource_claims: tuple[_PodClaim, ...] = ()
     termination_grace_period_seconds: int = 30
     # Left undecoded for bound pods, which are nearly all pods.
     topology_spread_constraints: msgspec.Raw = msgspec.Raw(b"[]")
@@ -171,6 +176,7 @@ def read_shape(spec: PodSpec, namespace: str, labels: Labels) -> Shape:
             _node_terms(affinity.node_affinity),
             spec.tolerations,
             tuple(_spread(s, labels) for s in spread if s.when_unsatisfiable == "DoNotSchedule"),
+            claims=tuple(_claim_ref(each, namespace) for each in spec.resource_claims),
         )
     # Replicas share one record, which is most of what keeps a large cluster small in memory.
     key = (namespace, ports, anti_affinity, *requests.items(), *labels.items())
@@ -294,6 +300,11 @@ def _spread(wire: _Spread, labels: Labels) -> Spread:
         honors_affinity=wire.node_affinity_policy == "Honor",
         honors_taints=wire.node_taints_policy == "Honor",
     )
+
+
+def _claim_ref(wire: _PodClaim, namespace: str) -> records.ClaimRef:
+    name = wire.resource_claim_name or wire.resource_claim_template_name
+    return records.ClaimRef(f"{namespace}/{name}", not wire.resource_claim_name)
 
 
 def read_claims(spec: PodSpec, namespace: str, pod: str) -> tuple[str, ...]:

@@ -128,11 +128,25 @@ CARDS = tuple(map(_card, _TABLE.replace("\n ", " ").splitlines()))
 
 def hardware(node: Node, resource: str) -> Hashable:
     """A key of all that sizing reads from a node, so that equal nodes are sized once."""
+    if card := node.cards.get(resource):
+        return resource, node.allocatable.get(resource, 0), card
     own = f"{resource}.product", f"{resource}.memory"
     parts = _GKE_SLICE, _AMD_PARTITION, *_CLOUD_VRAM
     labels = *own, *_PRODUCTS.values(), *_CAPABILITY, _AMD_VRAM, *parts, *_CLOUD_LABELS
     count = node.allocatable.get(resource, 0)
     return resource, count, driver_of(node), *map(node.labels.get, labels)
+
+
+def device_of(node: Node, resource: str, cards: Sequence[Card]) -> Device:
+    if not (said := node.cards.get(resource)):
+        return attrs.evolve(identify(node.labels, resource, cards), driver=driver_of(node))
+    # A DRA driver tells what the vendors' labellers would, and the node's own labels may be absent.
+    resource, mebibytes = f"{said.vendor}.com/gpu", str(said.memory // MIB)
+    labels = {f"{resource}.product": said.product, f"{resource}.memory": mebibytes}
+    labels |= {_AMD_VRAM: mebibytes, _AMD_PARTITION: said.partition}
+    labels |= zip(_CAPABILITY, map(str, said.capability or ()), strict=False)
+    device = identify(labels, resource, cards)
+    return attrs.evolve(device, driver=said.driver, selector=said.selector)
 
 
 def driver_of(node: Node) -> int | None:
@@ -180,7 +194,7 @@ def parse_capability(text: str) -> tuple[int, int] | None:
 
 
 def identify(labels: Labels, resource: str, cards: Sequence[Card]) -> Device:
-    vendor = resource.partition("/")[0].split(".")[-2:][0]
+    vendor = names.vendor_of(resource)
     product = labels.get(f"{resource}.product") or labels.get(_PRODUCTS.get(vendor, ""), "")
     capability = parse_capability(".".join(labels.get(key, "") for key in _CAPABILITY))
     if vendor in ("amd", "intel"):  # NVIDIA's labels are then of another card on the node

@@ -203,7 +203,8 @@ class Core:
             inventory.set_pools(resources.served(GPUPool).values())
             pools = (pool.record for pool in inventory.pools.values())
             valid = (pool.spec for pool in pools if pool.only_template_invalid or not pool.problem)
-            lending = [spec for spec in valid if spec.workloads.inference]
+            # kube-scheduler evicts nobody for a claim.
+            lending = [s for s in valid if s.workloads.inference and not s.device_class_name]
             sampling.configure(lending, self.observed.priorities.highest)
         inventory.set_preempting_flavors(self.observed.demands.kueue.queues.preempting_flavors)
         if not sampling.refresh(now, most):
@@ -350,7 +351,9 @@ class Core:
             and (self.leadership.prefetcher.may_create(start) if start.fetch else is_open)
             and (start.closes_at is None or wall < start.closes_at - lead)
             and not self.observed.watches.stale
-            and all(self.ledger.nodes[start.node].spare[r] >= 0 for r in start.size.shape.requests)
+            and not any(
+                map(self.ledger.nodes[start.node].is_overcommitted, start.size.shape.requests)
+            )
         )
 
     def created(self, start: Start, wall: float) -> list[Action]:
@@ -368,6 +371,12 @@ class Core:
         else:
             self.observed.health.record_failure(pod, cause, now)
         return [Event(pod, cause), *self.not_created(start.name)]
+
+    def claim_failed(self, name: str, error: str, now: float) -> list[Action]:
+        """Its pod exists, and can never be scheduled."""
+        borrower = self.ledger.borrower(name)
+        self._replan()
+        return self._drain([Drain(borrower, Why.CLAIM_NOT_CREATED(error))], now) if borrower else []
 
     def create_failed(self, start: Start, error: str, wall: float) -> None:
         """The server gave no verdict. The start still counts, since its pod may exist."""

@@ -15,6 +15,7 @@ from gpupoold.api.records import (
     Tenant,
     Unreadable,
 )
+from gpupoold.api.records.devices import DeviceObject
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.api.records.storage import StorageObject
 from gpupoold.api.resources.crds import CustomResource
@@ -23,6 +24,7 @@ from gpupoold.policy.demand.refusals import Refusals
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.state.admission import altered
+from gpupoold.policy.state.devices import Devices
 from gpupoold.policy.state.flaps import Flaps, NodeSettings
 from gpupoold.policy.state.health import Health
 from gpupoold.policy.state.inventory import Inventory
@@ -43,6 +45,7 @@ Record = (
     | Node
     | Namespace
     | StorageObject
+    | DeviceObject
     | SchedulerObject
     | CustomResource
     | PriorityClass
@@ -71,6 +74,7 @@ class Observed:
         self.runtime_classes: dict[str, RuntimeClass] = {}
         self.watches = Watches()
         self.altered: list[Drain] = []  # that are called for; the reader empties it
+        self._devices = Devices(self.ledger)
         self._disowned = set[str]()  # UIDs of our own pods that admission made look like tenants
         self._unfit = set[str]()  # UIDs of pods that their kubelet is bound to refuse
         self._doubt_claims_at = math.inf
@@ -87,11 +91,20 @@ class Observed:
         if isinstance(old, _Pod) and isinstance(new, _Pod):
             return self._pod_changed(old, new, now)
         if isinstance(old, Node | None) and isinstance(new, Node | None):
-            self._node_changed(old, new, now)
+            self._node_changed(*self._devices.node_changed(old, new), now)
         elif isinstance(old, CustomResource | None) and isinstance(new, CustomResource | None):
             self.resources.update(old, new)
             if isinstance(new, GPUPool) and not (old and old.spec == new.spec):
                 self.health.pool_changed(new.name)
+            if isinstance(new or old, GPUPool):
+                for change in self._devices.pools_changed(self.resources.served(GPUPool).values()):
+                    self.ledger.node_changed(*change)  # which is no fault of the node's
+        elif isinstance(old, DeviceObject | None) and isinstance(new, DeviceObject | None):
+            nodes, pods = self._devices.changed(old, new, now)
+            for change in nodes:
+                self._node_changed(*change, now)
+            for was, tenant in pods:
+                self._tenant_changed(was, tenant, now)
         elif isinstance(old, SchedulerObject | None) and isinstance(new, SchedulerObject | None):
             self.demands.group_changed(old, new)
         elif isinstance(old, StorageObject | None) and isinstance(new, StorageObject | None):
@@ -114,6 +127,7 @@ class Observed:
         if before != after:
             self._doubt_claims_at = -math.inf if after else math.inf
         self.watches = watches
+        self._devices.watches_changed(watches)
         self._volumes_changed(self.ledger.storage.watches_changed(complete=watches.storage_fresh))
 
     @property
@@ -158,7 +172,7 @@ class Observed:
         was = old if isinstance(old, Tenant) else None
         tenant = new if isinstance(new, Tenant) else None
         if was or tenant:
-            self._tenant_changed(was, tenant, now)
+            self._tenant_changed(*self._devices.pod_changed(was, tenant), now)
         if isinstance(old, Borrower) and not isinstance(new, Borrower):
             self.demands.borrower_changed(old.uid, None)
         if isinstance(new, Borrower):
@@ -175,6 +189,8 @@ class Observed:
             self.health.forget_borrower(old.name)
             self.startups.forget_borrower(old.name)
             info, drain = self.ledger.nodes[known.node], self.ledger.drop_borrower(old.name)
+            if not (drain and drain.stuck):
+                self.ledger.pod_left(old.uid, known.node, now)
             # A standby is not told what a drain is for.
             reclaimed = drain and drain.reason in (DrainReason.TENANT_RECLAIM, None)
             if reclaimed and info.node and not known.prefetches:

@@ -30,6 +30,7 @@ class Why(Enum):
     DISCONNECTED = "no sync with the control plane: {}", Reason.DISCONNECTED, "Disconnected"
     DEGRADED = "no sync with the control plane: {}", None, "Degraded"
     STALE_CACHE = "{} is not being watched just now", None, "StaleCache"
+    DRA_UNREADABLE = "spec.deviceClassName: {}", Reason.NODE_UNAVAILABLE, "DRAUnavailable"
     SECRET_UNCHECKED = _SECRET + ": not checked yet", None, "SecretMissing"
     SECRET_ABSENT = _SECRET + ": there is no Secret {!r} in {}", None, "SecretMissing"
     SECRET_UNREADABLE = _SECRET + ": cannot read Secret {!r}: {}", None, "SecretMissing"
@@ -59,6 +60,10 @@ class Why(Enum):
 
     # Why one borrower is drained.
     FOR_TENANT = "for {}", Reason.TENANT_RECLAIM
+    FOR_UNCLEAR_CLAIM = (
+        "for {}, whose ResourceClaim cannot be judged ({}), so the whole node is cleared",
+        Reason.TENANT_RECLAIM,
+    )
     FOR_RETRY = "for {}, which has left other room unused", Reason.TENANT_RECLAIM
     PREEMPTED = "preempted by the scheduler", Reason.TENANT_RECLAIM
     TENANT_TOOK_ROOM = "a tenant took its room before it was bound", Reason.TENANT_RECLAIM
@@ -67,6 +72,7 @@ class Why(Enum):
     POOL_DELETED = "its pool was deleted", Reason.POOL_REMOVED
     NODE_LEFT_POOL = "the node is no longer in the pool", Reason.NODE_UNAVAILABLE
     NODE_SKIPPED = "the node is skipped: {}", Reason.NODE_UNAVAILABLE
+    DEVICE_LOST = "its device {} is tainted, or no longer offered", Reason.NODE_UNAVAILABLE
     NODE_FAULT = "it failed, and its node is to blame ({})", Reason.NODE_UNAVAILABLE
     OVER_NODE_CAPACITY = "the node has only {} GPUs", Reason.OVER_CAPACITY
     OVER_POOL_LIMIT = "the pool may lend {} GPUs", Reason.OVER_CAPACITY
@@ -84,6 +90,8 @@ class Why(Enum):
     CLOSE_MOVED = "its deadline was set for a close that has moved", Reason.SPEC_CHANGED
     NO_LONGER_GATED = "its pod is gated, and a new one would not be", Reason.SPEC_CHANGED
     FAILED = "{}", Reason.UNHEALTHY
+    CLAIM_NOT_CREATED = "its ResourceClaim could not be created: {:.468}", Reason.UNHEALTHY
+    CLAIM_MISSING = "it has no ResourceClaim, as when the operator stops", Reason.NODE_UNAVAILABLE
     ENGINE_ENDED = "the engine ended", Reason.UNHEALTHY
     NEVER_READY = "not ready in {}", Reason.UNHEALTHY
     NO_LONGER_READY = "no longer ready", Reason.UNHEALTHY
@@ -144,6 +152,9 @@ class Why(Enum):
     HELD_THROUGH_RESOURCE = "a tenant holds GPUs on it through {}, which the pool does not count"
     HELD_BY_TENSORFUSION = "a TensorFusion worker holds GPUs on it"
     HELD_THROUGH_DRA = "a tenant holds devices on it through DRA"
+    LENT_THROUGH_DRA = "a borrower holds its GPUs through DRA"
+    SAME_DEVICES = "pool {} has the same cards there, under another DeviceClass"
+    ALSO_A_RESOURCE = "its GPUs are also handed out as {}, which names no card"
     HELD_BY_UNREADABLE = "a pod on it cannot be read, and may hold any of its GPUs"
     TOO_MANY_GPUS = "it offers over {} GPUs, which cannot be whole cards"
     KUEUE_PREEMPTS = (
@@ -231,6 +242,9 @@ class Why(Enum):
     PORT_TAKEN = "a host port that it needs is taken"
     TOPOLOGY_SPREAD = "ruled out by its topology spread constraints"
     CLAIM_UNBOUND = "one of its PersistentVolumeClaims is missing, or waits for a volume"
+    RESOURCE_CLAIM_MISSING = "its ResourceClaim or ResourceClaimTemplate {} is missing"
+    ALLOCATED_ELSEWHERE = "one of its ResourceClaims is allocated on another node"
+    NO_DEVICES_FOR_CLAIM = "too few devices match its ResourceClaims and are not held by tenants"
     VOLUME_ELSEWHERE = "one of its volumes cannot be reached from there"
     NO_VOLUME = "no volume is available there for one of its claims, and none can be provisioned"
 

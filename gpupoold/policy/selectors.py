@@ -28,9 +28,13 @@ def untolerated(node: Node, tolerations: Iterable[Toleration]) -> Taint | None:
     # The taints for a cordon and for a node that is not ready arrive a moment after their causes.
     taints = node.taints + (_CORDONED,) * node.cordoned + (_NOT_READY,) * (not node.ready)
     for taint in taints:
-        if taint.effect != "PreferNoSchedule" and not any(_covers(t, taint) for t in tolerations):
+        if taint.effect != "PreferNoSchedule" and not tolerates(tolerations, taint):
             return taint
     return None
+
+
+def tolerates(tolerations: Iterable[Toleration], taint: Taint) -> bool:
+    return any(_covers(each, taint) for each in tolerations)
 
 
 def picks(term: PodTerm, pod: Shape, namespaces: Mapping[str, Labels]) -> bool:

@@ -21,6 +21,9 @@ _USERS = ("admin", "scheduler", "kubelet", "gpupoold")
 _START_TIMEOUT = 180
 # These admission plugins would wait for the controller manager, which does not run here.
 _NEEDS_CONTROLLERS = "ServiceAccount,TaintNodesByCondition,StorageObjectInUseProtection"
+# They make claims from templates, deallocate them, and delete them along with their pods.
+DRA_CONTROLLERS = "resourceclaim-controller", "garbage-collector-controller"
+_DRA_GATES = "DRADeviceTaints=true,DRAPartitionableDevices=true,DRAExtendedResource=true"
 _AUDIT_POLICY = {
     "apiVersion": "audit.k8s.io/v1",
     "kind": "Policy",
@@ -63,6 +66,7 @@ class ControlPlane:
     """It belongs to no event loop, so one control plane can serve many tests.
 
     `scheduler` is merged into the KubeSchedulerConfiguration, `apiserver_flags` into the flags.
+    With `dra`, the controllers that claims need run too, and DRA's newer features are on.
     """
 
     def __init__(
@@ -73,7 +77,9 @@ class ControlPlane:
         port: int = 0,
         scheduler: Mapping[str, Any] = {},
         apiserver_flags: Mapping[str, object] = {},
+        dra: bool = False,
     ) -> None:
+        self._gates = {"feature-gates": _DRA_GATES} if dra else {}
         self.binaries = binaries
         self.processes = group = ProcessGroup()
         self.folder = folder = group.folder
@@ -119,6 +125,8 @@ class ControlPlane:
             "audit-policy-file": self._write("audit-policy.json", json.dumps(_AUDIT_POLICY)),
             "audit-log-path": self.audit_file,
             "audit-log-maxsize": 1 << 20,  # MB: never rotated
+            **self._gates,
+            **({"runtime-config": "resource.k8s.io/v1alpha3=true"} if dra else {}),
             **apiserver_flags,
         }
         scheduler_flags = {
@@ -127,12 +135,36 @@ class ControlPlane:
             "secure-port": scheduler_port,
             "tls-cert-file": self.ca_file,
             "tls-private-key-file": folder / "apiserver.key",
+            **self._gates,
         }
         self.etcd = Server(group, binaries / "etcd", etcd_flags, f"{etcd}/health")
         self.apiserver = Server(group, binaries / "kube-apiserver", flags, f"{self.url}/readyz")
         readyz = f"https://{LOOPBACK}:{scheduler_port}/readyz"
         self.scheduler = Server(group, binaries / "kube-scheduler", scheduler_flags, readyz)
-        self.servers = (self.etcd, self.apiserver, self.scheduler)
+        self.servers = [self.etcd, self.apiserver, self.scheduler]
+        if dra:
+            self.servers.append(self.controller_manager(*DRA_CONTROLLERS, qps=2000))
+
+    def controller_manager(
+        self, *controllers: str, qps: int, flags: Mapping[str, object] = {}
+    ) -> Server:
+        """Not yet started."""
+        port = self.processes.reserve_port(LOOPBACK)
+        flags = {
+            "controllers": ",".join(controllers),
+            "kubeconfig": self.kubeconfig,
+            "leader-elect": "false",
+            "bind-address": LOOPBACK,
+            "secure-port": port,
+            "tls-cert-file": self.ca_file,
+            "tls-private-key-file": self.folder / "apiserver.key",
+            "kube-api-qps": qps,
+            "kube-api-burst": 2 * qps + 2,
+            **self._gates,
+            **flags,
+        }
+        program = self.binaries / "kube-controller-manager"
+        return Server(self.processes, program, flags, f"https://{LOOPBACK}:{port}/healthz")
 
     async def __aenter__(self) -> Self:
         try:

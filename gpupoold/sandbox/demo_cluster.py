@@ -9,7 +9,7 @@ from pathlib import Path
 import attrs
 
 from gpupoold.engines.vllm import VLLM
-from gpupoold.sandbox import objects
+from gpupoold.sandbox import devices, objects
 from gpupoold.sandbox.cluster import Cluster
 from gpupoold.sandbox.control_plane import ControlPlane
 from gpupoold.sandbox.daemon import ANY_PORT, Daemon
@@ -50,10 +50,10 @@ class DemoCluster:
 
 
 @asynccontextmanager
-async def running(binaries: Path) -> AsyncIterator[DemoCluster]:
+async def running(binaries: Path, *, dra: bool = False) -> AsyncIterator[DemoCluster]:
     """Starts it with its nodes, its first tenant and its pool, but no workload yet."""
     _check_engine_port()
-    async with ControlPlane(binaries) as plane, Cluster.on(plane) as cluster:
+    async with ControlPlane(binaries, dra=dra) as plane, Cluster.on(plane) as cluster:
         cluster.kubelets.engines = default_engine
         await cluster.install()
         identity = "--kubeconfig", plane.kubeconfig_for("gpupoold")
@@ -65,11 +65,13 @@ async def running(binaries: Path) -> AsyncIterator[DemoCluster]:
         gateway = cluster.daemon(
             "gateway", *identity, "--listen", ANY_PORT, "--http-address", metrics
         )
-        nodes = (objects.node(name, GPUS_PER_NODE) for name in NODES)
+        scene = [*(objects.node(name, GPUS_PER_NODE) for name in NODES), FIRST_TENANT, POOL]
+        if dra:
+            scene = [*devices.installation(), *devices.with_claims(*scene)]
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(operator.start())
             tasks.create_task(gateway.start())
-            tasks.create_task(cluster.create(*nodes, FIRST_TENANT, POOL))
+            tasks.create_task(cluster.create(*scene))
         yield DemoCluster(cluster, operator, gateway)
 
 

@@ -9,7 +9,7 @@ from gpupoold.api.schema.convert import merge_patch
 H100 = "NVIDIA-H100-80GB-HBM3"
 BEHAVIOUR = "SANDBOX_BEHAVIOUR"  # the variable that tells a simulated container how to behave
 # MiB and compute capability, as GPU Feature Discovery reports them.
-_CARDS = {
+CARDS = {
     "Tesla-T4": (15360, "7.5"),
     "NVIDIA-A10": (23028, "8.6"),
     "NVIDIA-L4": (23034, "8.9"),
@@ -68,8 +68,8 @@ def node(
 def _gpu_labels(product: str, count: int) -> dict[str, str]:
     facts = {"present": "true", "product": product, "count": count}
     facts |= {"replicas": 1, "sharing-strategy": "none"}
-    if product in _CARDS:
-        memory, capability = _CARDS[product]
+    if product in CARDS:
+        memory, capability = CARDS[product]
         major, minor = capability.split(".")
         facts |= {"memory": memory, "compute.major": major, "compute.minor": minor}
     return {f"nvidia.com/gpu.{fact}": str(value) for fact, value in facts.items()}

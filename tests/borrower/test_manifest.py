@@ -17,7 +17,9 @@ from gpupoold.objects.pods import Pod, read_borrower
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.cluster import collection_of
+from gpupoold.sandbox.devices import CLASS, with_claims
 from tests.support import eventually
+from tests.support.dra import DraWorld
 from tests.support.workloads import node_record, pool_record, resolved, shipped_profile
 
 NOW = 1_800_000_000.25
@@ -65,6 +67,20 @@ def test_the_pod_reads_back_as_the_borrower_that_was_decided(cache, cpu):
     pod.spec.termination_grace_period_seconds = 60  # as an admission webhook might
     borrower = read_borrower(pod, "lilac-system")
     assert (borrower.grace, borrower.asked_grace) == (60, 3)
+
+
+@pytest.mark.parametrize("template", [None, {"spec": {"nodeSelector": {"a": "b"}}}])
+def test_in_a_dra_pool_it_has_a_claim_in_place_of_a_request(template):
+    world = DraWorld(a=2).pool(deviceClassName=CLASS, podTemplate=template)
+    world.put(next(with_claims(objects.node("a", 0, labels={"a": "b"}))))
+    (start,) = world.workload("chat", 1, gpus=2).settle().starts
+    pod = borrower_manifest(start, NOW)
+    assert "deviceclass" not in json.dumps(pod["spec"])
+    (container,), (source,) = pod["spec"]["containers"], pod["spec"]["resourceClaims"]
+    assert container["resources"]["claims"] == [{"name": source["name"]}]
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container["env"]
+    borrower = read_borrower(msgspec.json.decode(json.dumps(pod), type=Pod), "ours")
+    assert (borrower.gpus, borrower.shape.requests) == (2, start.size.shape.requests)
 
 
 @pytest.mark.parametrize(

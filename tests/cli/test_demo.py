@@ -90,8 +90,9 @@ def test_on_a_terminal_the_demo_draws_the_nodes_and_ctrl_c_ends_it_cleanly(
     assert list(scratch.iterdir()) == []
 
 
-async def test_the_sandboxs_printed_commands_work_and_kill_9_leaves_nothing(launch, scratch):
-    with launch("sandbox") as sandbox:
+@pytest.mark.parametrize("flags", [(), ("--dra",)])
+async def test_the_sandboxs_printed_commands_work_and_kill_9_leaves_nothing(launch, scratch, flags):
+    with launch("sandbox", *flags) as sandbox:
         commands = []
         for line in sandbox.stdout:
             if line.startswith("Ctrl-C"):
@@ -110,6 +111,7 @@ async def test_the_sandboxs_printed_commands_work_and_kill_9_leaves_nothing(laun
         assert session.returncode == 0, session.stderr
         for expected in ("night-shift", "data: [DONE]", "pod/finetune created"):
             assert expected in session.stdout
+        assert ("resourceclaim.resource.k8s.io/chat-" in session.stdout) == bool(flags)
         family = psutil.Process(sandbox.pid).children(recursive=True)
     assert sandbox.returncode == -signal.SIGKILL
     await eventually(lambda: [each for each in family if is_alive(each)], [])

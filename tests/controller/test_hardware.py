@@ -2,8 +2,9 @@
 
 from collections import Counter
 
+from gpupoold.sandbox import devices
 from gpupoold.sandbox.objects import priority_class
-from tests.support import eventually, node, pool, tenant, workload
+from tests.support import dra, eventually, node, pool, tenant, workload
 from tests.support import scheduler_objects as o
 from tests.support.schedulers import drained
 
@@ -30,9 +31,8 @@ async def test_borrowers_leave_a_node_that_becomes_shared_or_doomed_and_status_s
         "cluster-autoscaler": tainted("ToBeDeletedByClusterAutoscaler"),
         "karpenter": tainted("karpenter.sh/disrupted"),
     }
-    reservation = [{"name": "gpu", "resourceClaimName": "gpu"}]
     arrivals = {
-        "dra": tenant("claimant", 0, nodeName="dra", resourceClaims=reservation),
+        "dra": devices.claim("gpu", devices.request()),
         "tensorfusion": o.fusion_pod("worker", nodeName="tensorfusion"),
     }
     doomed = [*changes, *arrivals]
@@ -44,6 +44,7 @@ async def test_borrowers_leave_a_node_that_becomes_shared_or_doomed_and_status_s
     for name, change in changes.items():
         await cluster.patch(node(name), **change)
     await cluster.create(*arrivals.values())
+    await cluster.patch(arrivals["dra"], status=dra.allocated("dra"))
     [left] = await cluster.lent(1)
     assert left["spec"]["nodeName"] == "plain"
     await eventually(lambda: operator.metric("gpupoold_drains_total", reason="NodeUnavailable"), 7)

@@ -6,7 +6,8 @@ from gpupoold.api.names import HOSTNAME, QoS
 from gpupoold.api.records import Borrower, Node, PodTerm, Requirement, Shape, Tenant
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.fit.filters import could_use
-from gpupoold.policy.state.ledger import Ledger, NodeInfo
+from gpupoold.policy.state.ledger import Ledger
+from gpupoold.policy.state.node_info import NodeInfo
 from tests.support.scheduler_objects import GPU
 
 

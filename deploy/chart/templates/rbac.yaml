@@ -20,6 +20,10 @@ rules:
   # Where a waiting tenant can run.
   - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, persistentvolumes], verbs: [list, watch]}
   - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [list, watch]}
+  # Devices that are handed out through DRA.
+  - apiGroups: [resource.k8s.io]
+    resources: [deviceclasses, devicetaintrules, resourceclaims, resourceclaimtemplates, resourceslices]
+    verbs: [list, watch]
   # Tenants that wait in another scheduler's queue.
   - apiGroups: [kueue.x-k8s.io]
     resources: [workloads, localqueues, clusterqueues, cohorts, resourceflavors, topologies]
@@ -46,6 +50,7 @@ rules:
   {{- if $writes }}
   - {apiGroups: [gpu.getlilac.com], resources: [gpupools], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [get, create, delete]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # A create cannot be limited by name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}

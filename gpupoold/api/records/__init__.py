@@ -1,6 +1,7 @@
 """What gpupoold remembers of nodes and pods. A cluster has 150,000 of them: keep them small."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import attrs
 
@@ -89,6 +90,13 @@ class HostPort:
     ip: str = ""  # empty: every address
 
 
+class ClaimRef(NamedTuple):
+    """A ResourceClaim that a pod names, or the template from which it gets one of its own."""
+
+    name: str  # NAMESPACE/NAME
+    is_template: bool
+
+
 def _items(mapping: Mapping[str, object]) -> frozenset[tuple[str, object]]:
     return frozenset(mapping.items())
 
@@ -109,6 +117,7 @@ class Shape:
     tolerations: tuple[Toleration, ...] = ()
     spread: tuple[Spread, ...] = ()
     volumes: Volumes | None = None  # the core fills this in from a tenant's `claims`
+    claims: tuple[ClaimRef, ...] = ()
 
 
 @attrs.frozen
@@ -126,6 +135,19 @@ class RuntimeClass:
     node_selector: Labels
 
 
+@attrs.frozen(cache_hash=True)
+class DeviceCard:
+    """What a DRA driver says of a card, or of a part of one."""
+
+    vendor: str
+    product: str
+    memory: int  # bytes, or 0 if it does not say
+    capability: tuple[int, int] | None
+    driver: int | None  # the major version of NVIDIA's
+    partition: str  # AMD's mode, such as cpx_nps4
+    selector: str  # in CEL, for just such devices
+
+
 @attrs.frozen
 class Node:
     name: str
@@ -137,6 +159,8 @@ class Node:
     cordoned: bool = False
     deleting: bool = False
     pressure: str = ""  # the type of a pressure condition that holds
+    # The core adds these, and their counts in `allocatable`, for each DeviceClass that is lent.
+    cards: Mapping[str, DeviceCard] = attrs.field(factory=dict)
 
 
 @attrs.frozen
@@ -163,7 +187,8 @@ class Tenant:
     terminating: bool = False
     waiting: Waiting | None = None  # set until it is bound
     annotations: Labels = attrs.field(factory=dict)  # only those that a decision reads
-    claims_devices: bool = False  # through DRA
+    # NAMESPACE/NAME of its ResourceClaims, in order. One that is yet to be made is empty.
+    device_claims: tuple[str, ...] = ()
     priority: int = 0
     group: str = ""  # the gang that its spec names: NAME, or WORKLOAD/GROUP/REPLICA in 1.35
     growing: bool = False  # the kubelet has put off a resize for lack of room

@@ -220,17 +220,23 @@ class PoolSpec:
         Field(minimum=-(2**31), maximum=2**31 - 1),
     ] = 0
     resource_name: Annotated[
-        str,
+        str | None,
         f"The extended resource that is lent. Default: {names.NVIDIA_GPU}.",
         Field(
             pattern=f"{fields.DNS_NAME}/{fields.LABEL_WORD}",
             expects="an extended resource such as nvidia.com/gpu",
             max_size=253,
         ),
-    ] = names.NVIDIA_GPU
+    ] = None
+    device_class_name: Annotated[
+        str | None,
+        "The DeviceClass whose devices are lent through DRA, in place of resourceName.",
+        Field(pattern=fields.DNS_NAME, expects="a name such as gpu.nvidia.com", max_size=200),
+    ] = None
     tolerations: Annotated[
         tuple[Toleration, ...],
-        "Taints that borrowers tolerate, beyond the one keyed by resourceName.",
+        "Taints that borrowers tolerate, beyond the one keyed by resourceName, or with "
+        f"deviceClassName by {names.NVIDIA_GPU} or {names.AMD_GPU}.",
         Field(max_size=64),
     ] = ()
     capacity: Annotated[Capacity, "How much may be lent. All limits hold."] = Capacity()
@@ -246,6 +252,15 @@ class PoolSpec:
     ] = None
     workloads: Annotated[Workloads, "What the pool lends to."] = Workloads()
 
+    RULES: ClassVar = (fields.exclusive("deviceClassName", "resourceName"),)
+
+    @property
+    def resource(self) -> str:
+        """Under which its GPUs are counted."""
+        if self.device_class_name:
+            return names.device_resource(self.device_class_name)
+        return self.resource_name or names.NVIDIA_GPU
+
     @property
     def prefetches(self) -> bool:
         return self.cache.enabled if self.prefetch.enabled is None else self.prefetch.enabled
@@ -254,7 +269,8 @@ class PoolSpec:
     def borrower_tolerations(self) -> tuple[records.Toleration, ...]:
         """Its own, after that of the taint which is named for its resource."""
         own = (records.Toleration(t.key, t.operator, t.value, t.effect) for t in self.tolerations)
-        return records.Toleration(self.resource_name, "Exists"), *own
+        keys = (names.NVIDIA_GPU, names.AMD_GPU) if self.device_class_name else (self.resource,)
+        return *(records.Toleration(key, "Exists") for key in keys), *own
 
 
 @attrs.frozen

@@ -23,7 +23,8 @@ from gpupoold.policy.observed import Record
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.reclaim.victims import Shortage, in_victim_order, select_victims
 from gpupoold.policy.settings import OperatorSettings
-from gpupoold.policy.state.ledger import Drain, NodeInfo, add
+from gpupoold.policy.state.ledger import Drain
+from gpupoold.policy.state.node_info import NodeInfo, add
 
 log = structlog.get_logger(__name__)
 

@@ -160,7 +160,7 @@ def _as_judged(pod_set: PodSet, request: PodSetRequest) -> Hashable:
     shape = pod_set.shape
     nodes = shape.node_selector, shape.node_affinity, shape.tolerations
     topology = pod_set.topology, request.levels, request.group, request.slice_size
-    return pod_set.count, frozenset(shape.requests.items()), nodes, topology
+    return pod_set.count, frozenset(shape.requests.items()), shape.claims, nodes, topology
 
 
 def _request(asked: _TopologyRequest, resources: Resources, group: str) -> PodSetRequest:

@@ -6,7 +6,7 @@ annotation is logged once and skipped.
 
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Annotated, Any, NamedTuple, get_type_hints
+from typing import Annotated, Any, get_type_hints
 
 import attrs
 import msgspec
@@ -16,6 +16,7 @@ from gpupoold.api.records.demand import MAX_POD_SETS
 from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.kube.wire import Object, Wire
 from gpupoold.objects.bounds import within_bounds
+from gpupoold.objects.optional import Source
 from gpupoold.objects.shapes import PodSpec, Quantities, read_resources, read_shape
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=150_000)]  # no cluster holds more pods
@@ -24,14 +25,6 @@ PodSets = msgspec.Meta(max_length=MAX_POD_SETS)
 _LONGEST_NAME = 317  # of a label's key, which is longer than that of an object
 Name = Annotated[str, msgspec.Meta(max_length=_LONGEST_NAME)]
 Reader = Callable[..., SchedulerObject | None]
-
-
-class Source(NamedTuple):
-    group: str
-    resource: str
-    versions: tuple[str, ...]  # newest first
-    wire: Any
-    record: Reader
 
 
 @attrs.frozen

@@ -9,7 +9,6 @@ from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.records import Requirement, Resources, Selector, Shape, Toleration
 from gpupoold.api.records.demand import Demand, PodSet
 
-AMD_GPU = "amd.com/gpu"
 _UNITS = {"cpu": 1000, "memory": 1 << 30}
 _MOST_DEVICES = 4  # kinds of them, each of which is a pod set to search for
 

@@ -2,10 +2,10 @@
 
 import attrs
 
-from gpupoold.api.names import HOSTNAME, NVIDIA_GPU
+from gpupoold.api.names import AMD_GPU, HOSTNAME, NVIDIA_GPU
 from gpupoold.api.records import PodTerm, Requirement, Shape, Tenant, Waiting, schedulers
 from gpupoold.api.records.demand import Demand, PodSet
-from gpupoold.policy.demand.reshape import AMD_GPU, devices, if_labelled, on_cards, preferring
+from gpupoold.policy.demand.reshape import devices, if_labelled, on_cards, preferring
 from gpupoold.policy.selectors import IS_MODEL
 from gpupoold.policy.state.nodes import FUSION_COMPONENT
 from gpupoold.policy.state.selection import PRODUCT

@@ -4,11 +4,10 @@ Each second it marks `Unschedulable` the waiting pods that fit in their queue's 
 that do not, it says nothing.
 """
 
-from gpupoold.api.names import NVIDIA_GPU
+from gpupoold.api.names import AMD_GPU, NVIDIA_GPU
 from gpupoold.api.records import Borrower, Labels, Tenant, Waiting, schedulers
 from gpupoold.policy.demand.gangs import PER_POD, Job, JobDemand, from_pods
 from gpupoold.policy.demand.quotas import Limit
-from gpupoold.policy.demand.reshape import AMD_GPU
 
 _PODS = "/pods"  # after an application's ID, this names the job of its pods that are no gang
 _UNSCHEDULABLE = "Unschedulable"

@@ -6,6 +6,7 @@ import attrs
 
 from gpupoold.api.records import Borrower, Shape, Spread
 from gpupoold.api.records.demand import Demand, PodSet
+from gpupoold.policy.fit.dynamic_resources import DynamicResources
 from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Gone
 from gpupoold.policy.fit.inter_pod_affinity import InterPodAffinity, meets_own_affinity
 from gpupoold.policy.fit.node_affinity import NodeAffinity
@@ -15,11 +16,13 @@ from gpupoold.policy.fit.pod_topology_spread import Domains, PodTopologySpread
 from gpupoold.policy.fit.taint_toleration import TaintToleration
 from gpupoold.policy.fit.volume_binding import VolumeBinding
 from gpupoold.policy.reasons import Cause
-from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement
+from gpupoold.policy.state.ledger import Ledger, Placement
+from gpupoold.policy.state.node_info import NodeInfo
 
 # The first rules out the most nodes. A wider exclusive domain must come before a narrower one.
 FILTERS = (
     NodeResourcesFit,
+    DynamicResources,
     NodeAffinity,
     TaintToleration,
     VolumeBinding,
@@ -38,6 +41,7 @@ class Fit:
         self.pod_set = pod_set
         applying = (each for each in FILTERS if each.applies(cycle, pod_set))
         self.filters = [each(cycle, pod_set, placed, colocated) for each in applying]
+        self.devices = next((f for f in self.filters if isinstance(f, DynamicResources)), None)
         self._unresolvable: set[NodeInfo] = set()
 
     def count(self, info: NodeInfo, gone: Gone) -> int:
@@ -92,7 +96,8 @@ def for_quick_test(shape: Shape) -> Shape:
 def depends_on_other_nodes(shape: Shape) -> bool:
     """Whether it can come to fit on a node, or cease to, with no change to that node."""
     late_binding = shape.volumes and shape.volumes.requests
-    return bool(shape.affinity or shape.anti_affinity or shape.spread or late_binding)
+    others = shape.affinity or shape.anti_affinity or shape.spread
+    return bool(others or late_binding) or not all(each.is_template for each in shape.claims)
 
 
 def still_fits(ledger: Ledger, demand: Demand, info: NodeInfo, *, quick: bool = False) -> bool:

@@ -10,7 +10,8 @@ from gpupoold.api.records import Borrower, PodTerm, Shape
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.reasons import Cause
 from gpupoold.policy.selectors import picks
-from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement
+from gpupoold.policy.state.ledger import Ledger, Placement
+from gpupoold.policy.state.node_info import NodeInfo
 
 UNLIMITED = 1 << 30
 

@@ -9,7 +9,7 @@ from gpupoold.api.records import PodTerm, Shape
 from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Filter, Gone, label
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 
 
 class InterPodAffinity(Filter):

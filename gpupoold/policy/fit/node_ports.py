@@ -3,7 +3,7 @@
 from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.fit.framework import CycleState, Filter, Gone
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 
 
 class NodePorts(Filter):

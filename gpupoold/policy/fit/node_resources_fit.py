@@ -9,7 +9,7 @@ from gpupoold.api.records.kueue import KUEUE_WORKLOAD
 from gpupoold.policy.demand.kai import unused_reservations
 from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Filter, Gone
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.state.ledger import NodeInfo, add
+from gpupoold.policy.state.node_info import NodeInfo, add
 
 
 class NodeResourcesFit(Filter):

@@ -10,7 +10,7 @@ from gpupoold.policy.fit.node_affinity import NodeAffinity
 from gpupoold.policy.fit.taint_toleration import TaintToleration
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.selectors import matches
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 
 
 class Domains(NamedTuple):

@@ -5,7 +5,7 @@ import attrs
 from gpupoold.api.records import Shape, Toleration
 from gpupoold.policy.fit.filters import could_use, for_quick_test
 from gpupoold.policy.selectors import picks
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 
 _MOST_SHAPES = 100  # each is tested on each node with room
 _ANYWHERE = Shape({}, tolerations=(Toleration(operator="Exists"),))

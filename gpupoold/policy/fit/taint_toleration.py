@@ -4,7 +4,7 @@ from gpupoold.api.records import Shape
 from gpupoold.policy.fit.framework import UNLIMITED, Filter, Gone
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.selectors import untolerated
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 
 
 class TaintToleration(Filter):

@@ -9,7 +9,7 @@ from gpupoold.api.records.storage import Offer, StorageClass
 from gpupoold.policy.fit.framework import UNLIMITED, CycleState, Filter, Gone
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.selectors import matches, matches_any
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 from gpupoold.policy.state.storage import Storage
 
 _Affinity = tuple[NodeTerms, ...]

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import attrs
 
-from gpupoold.api.names import Connection
+from gpupoold.api.names import DRA_API, Connection
 from gpupoold.api.resources.pool import GPUPool, SecretRef
 from gpupoold.policy.drains import FORCE_AFTER
 from gpupoold.policy.lending.desired import SyncState
@@ -83,10 +83,14 @@ def doubt_about(
         return Why.DISCONNECTED(sync.error)
     if obstacle := observed.priorities.obstacle():
         return obstacle
+    if pool.spec.device_class_name and (why := observed.watches.no_devices):
+        return Why.DRA_UNREADABLE(why)
     if pool.problem:
         return Why.POOL_TEMPLATE_INVALID(pool.problem)
     if observed.watches.stale:
         return Why.STALE_CACHE(observed.watches.stale)
+    if not observed.watches.devices_listed:
+        return Why.STALE_CACHE(DRA_API)
     if missing := observed.priorities.missing():
         return Why.PRIORITY_CLASS_MISSING(missing)
     secret = pool.spec.hf_token_secret_ref

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from itertools import product
 
-from gpupoold.api.names import QoS
+from gpupoold.api.names import QoS, is_device_resource
 from gpupoold.api.records import RESIZABLE, Borrower
 from gpupoold.policy.lending.availability import lead_time
 from gpupoold.policy.lending.outdated import find_surge, scale_down_order
@@ -16,8 +16,10 @@ from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.victims import Shortage, in_victim_order, select_victims
 from gpupoold.policy.specs.allowlist import forbidden_name
 from gpupoold.policy.state.ledger import Drain
+from gpupoold.policy.state.pool_inventory import PoolNode
 
 LONGEST_SLEEP = 30.0  # between two plans
+_CLAIM_DUE = 15.0  # after its pod, and longer than a create may take
 
 _Borrowers = dict[str, Borrower]  # by name
 
@@ -33,6 +35,9 @@ def enforce_limits(snapshot: Snapshot) -> tuple[list[Drain], float]:
             wake = min(wake, _ready_by(snapshot, borrower))
             if (stalls := snapshot.health.stalls_at(borrower)) > snapshot.now:
                 wake = min(wake, stalls)  # status is to say so
+            claim_due = borrower.created + _CLAIM_DUE - snapshot.wall
+            if is_device_resource(borrower.resource) and not borrower.bound and claim_due > 0:
+                wake = min(wake, snapshot.now + claim_due)
     staying = live
     rules = [_above_tenant, _over_node, _crowded_out, _over_replicas, overdue, _over_pool]
     if (relisted := snapshot.watches.relisted) is not None:
@@ -71,6 +76,8 @@ def _misplaced(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
         return Why.NODE_LEFT_POOL()
     if node.skip:
         return Why.NODE_SKIPPED(node.skip)
+    if pool.spec.device_class_name and (cause := _without_devices(snapshot, borrower, node)):
+        return cause
     # The kubelet ends a pod at its activeDeadlineSeconds, so it must have drained by then.
     ends = borrower.closes_at
     if (
@@ -84,6 +91,18 @@ def _misplaced(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
     return Why.WORKLOAD_DELETED() if desired.known and not listed else None
 
 
+def _without_devices(snapshot: Snapshot, borrower: Borrower, node: PoolNode) -> Cause | None:
+    catalog, lost = snapshot.ledger.catalog, node.info.holdings.lost.get(borrower.name)
+    if not catalog.visible or snapshot.watches.stale:
+        return None
+    # A driver that restarts may withdraw its devices for a moment. A taint is meant.
+    if lost and (lost in node.info.devices.bits or not node.in_doubt):
+        return Why.DEVICE_LOST(lost)
+    has_claim = f"{borrower.shape.namespace}/{borrower.name}" in catalog.claims
+    is_late = borrower.uid and snapshot.wall >= borrower.created + _CLAIM_DUE
+    return Why.CLAIM_MISSING() if is_late and not (has_claim or borrower.bound) else None
+
+
 def _unhealthy(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
     if borrower.ready:
         return None
@@ -93,7 +112,7 @@ def _unhealthy(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
     if borrower.unschedulable:
         info = snapshot.ledger.nodes[borrower.node]
         reserved = any(each.hard for each in info.reservations.values())
-        if reserved or any(info.spare.get(name, 0) < 0 for name in borrower.shape.requests):
+        if reserved or any(map(info.is_overcommitted, borrower.shape.requests)):
             return Why.TENANT_TOOK_ROOM()
     if borrower.failed or borrower.unschedulable:
         return Why.FAILED(borrower.error) if borrower.error else Why.ENGINE_ENDED()
@@ -186,7 +205,7 @@ def _over_pool(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
                 order.sort(key=lambda each: pool.nodes[each.node].resting)
                 resting = sum(each.gpus for each in here if pool.nodes[each.node].resting)
                 most = min(max(limit, resting), pool.cap)
-            excess = Shortage({pool.spec.resource_name: sum(each.gpus for each in here) - most})
+            excess = Shortage({pool.spec.resource: sum(each.gpus for each in here) - most})
             for victim in select_victims(excess, order):
                 yield Drain(victim, Why.OVER_POOL_LIMIT(limit))
 

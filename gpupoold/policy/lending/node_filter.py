@@ -83,7 +83,7 @@ class NodeFilter:
         volumes = template_of(workload, pool).get("spec", {}).get("volumes", ())
         sources = filter(None, (each.get("persistentVolumeClaim") for each in volumes))
         names = sorted({each["claimName"] for each in sources})
-        usual = "pods", pool.spec.resource_name
+        usual = "pods", pool.spec.resource
         devices = {r: n for r, n in shape.requests.items() if is_device(r) and r not in usual}
         shape = attrs.evolve(shape, requests=devices, namespace="", labels={}, tolerations=())
         claims = tuple(f"{pool.namespace}/{name}" for name in names)

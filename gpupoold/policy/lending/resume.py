@@ -63,7 +63,7 @@ def resume_flaps(observed: Observed, now: float) -> None:
         flaps.assume_was_ready(info.name)
         if borrower.resource not in info.node.allocatable:
             lent = sum(b.gpus for b in (*info.live.values(), *info.draining.values()))
-            held = lent + info.tenancy.get(borrower.resource, 0)
+            held = lent + info.tenants_hold(borrower.resource)
             flaps.assume_had_gpus(info.name, borrower.resource, held)
         if _is_unedited(pool) and (labels := _missing_labels(pool, info.node)):
             flaps.assume_had_labels(info.name, labels)

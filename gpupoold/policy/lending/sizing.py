@@ -16,8 +16,7 @@ from gpupoold.policy.cards import (
     CARDS,
     MIB,
     Card,
-    driver_of,
-    identify,
+    device_of,
     is_model,
     is_vgpu,
     parse_capability,
@@ -59,8 +58,8 @@ class Sizer:
         self._runtime_classes = runtime_classes
 
     def size(self, workload: Workload, pool: GPUPool, node: Node) -> Size | Miss:
-        spec, resource = workload.spec, pool.spec.resource_name
-        device = attrs.evolve(identify(node.labels, resource, self._cards), driver=driver_of(node))
+        spec, resource = workload.spec, pool.spec.resource
+        device = device_of(node, resource, self._cards)
         count = node.allocatable.get(resource, 0)
         misses = []
         alternatives = spec.allocations or (Allocation(gpus=spec.gpus or 1),)

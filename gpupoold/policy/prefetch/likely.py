@@ -15,7 +15,7 @@ from gpupoold.policy.lending.desired import Wanted
 from gpupoold.policy.lending.placement import Placer
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.lending.spread import only_node
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 from gpupoold.policy.state.pool_inventory import GPUs, PoolInventory, PoolNode
 
 # A forecast holds up the event loop, and no lead time is enough for more than this.

@@ -8,7 +8,7 @@ from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.fit.framework import CycleState, Nodes, label
 from gpupoold.policy.fit.inter_pod_affinity import attracts, has_match
 from gpupoold.policy.reclaim.slots import scarcest
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 
 
 @attrs.define(eq=False)

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping
 import attrs
 
 from gpupoold.api.records.demand import Demand, PodSet
+from gpupoold.policy.fit.dynamic_resources import DynamicResources
 from gpupoold.policy.fit.filters import could_use
+from gpupoold.policy.fit.framework import Gone
 from gpupoold.policy.fit.node_resources_fit import NodeResourcesFit
 from gpupoold.policy.reclaim.search import Room, find_room
 from gpupoold.policy.reclaim.slots import scarcest
-from gpupoold.policy.state.ledger import Ledger, NodeInfo
+from gpupoold.policy.state.ledger import Ledger
+from gpupoold.policy.state.node_info import NodeInfo
 
 
 def passed_over(ledger: Ledger, demand: Demand) -> set[str]:
@@ -35,7 +38,7 @@ def find_other_room(ledger: Ledger, demand: Demand, in_vain: set[str]) -> Room |
     most = max(unseen.values(), default=0)
     unlike = [info for info in lent if unseen[info.name] == most]
     for nodes in (unlike, lent) if len(unlike) < len(lent) else (lent,):
-        free = {info.name: NodeResourcesFit.quick_count(info, pods.shape, ()) for info in nodes}
+        free = {info.name: _room_for(pods, info, ()) for info in nodes}
         if nodes and (room := _on(ledger, demand, pods, free)):
             return room
     return None
@@ -69,10 +72,12 @@ def _parts(demand: Demand, largest: PodSet, extra: int) -> Iterator[Demand]:
 
 
 def _drain_helps(info: NodeInfo, pods: PodSet) -> bool:
-    now, then = (
-        NodeResourcesFit.quick_count(info, pods.shape, g) for g in ((), info.live.values())
-    )
-    return now < min(then, pods.count)
+    return _room_for(pods, info, ()) < min(_room_for(pods, info, info.live.values()), pods.count)
+
+
+def _room_for(pods: PodSet, info: NodeInfo, gone: Gone) -> int:
+    rules = NodeResourcesFit, DynamicResources
+    return min(each.quick_count(info, pods.shape, gone) for each in rules)
 
 
 def _labels(info: NodeInfo) -> set[tuple[str, str]]:

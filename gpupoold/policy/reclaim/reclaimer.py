@@ -11,10 +11,11 @@ from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
 from gpupoold.api.records.demand import Demand
 from gpupoold.policy.demand.overcommit import variants
+from gpupoold.policy.fit.dynamic_resources import doubt_about
 from gpupoold.policy.fit.filters import still_fits
 from gpupoold.policy.fit.protected import Protected
 from gpupoold.policy.observed import Observed
-from gpupoold.policy.reasons import Why
+from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.repack import beside_others, repack
 from gpupoold.policy.reclaim.reservations import is_free, unbound_borrowers
 from gpupoold.policy.reclaim.search import Room, find_room
@@ -22,11 +23,13 @@ from gpupoold.policy.reclaim.settings import ReclaimSettings
 from gpupoold.policy.reclaim.states import State, WaitingTenant
 from gpupoold.policy.reclaim.tenants import Tenants
 from gpupoold.policy.reclaim.unused import UnusedRoom
-from gpupoold.policy.state.ledger import Drain, NodeInfo, Placement
+from gpupoold.policy.state.ledger import Drain, Placement
+from gpupoold.policy.state.node_info import NodeInfo
 
 # kube-scheduler names its node and deletes its victims in separate writes, milliseconds apart.
 _PREEMPTION_LAG = 0.5
 _AFTER_AN_ERROR = 10.0
+MOST_EVALUATIONS = 1000  # steps that one tenant's selectors may take
 _AT_ONCE = 20  # jobs that one step looks at again after a change to their queue
 
 
@@ -237,9 +240,25 @@ class Reclaimer:
         if not (tenant := self.tenants.get(self._queue.pop())):
             return []
         with self._guard(tenant, now):
-            victims = self._decide(tenant, now)
-        why = Why.FOR_RETRY if tenant.state is State.UNUSED else Why.FOR_TENANT
-        return [Drain(each, why(tenant.demand.name)) for each in victims]
+            if self._selectors_are_known(tenant):
+                victims = self._decide(tenant, now)
+            else:
+                self._queue.add(tenant)
+        return [Drain(each, self._cause(tenant, each)) for each in victims]
+
+    def _selectors_are_known(self, tenant: WaitingTenant) -> bool:
+        """A step evaluates only some. In the end, those that are left count as met."""
+        shapes = (each.shape for each in tenant.demand.pod_sets)
+        known = tenant.evaluations >= MOST_EVALUATIONS or self._ledger.claims.evaluate(shapes)
+        tenant.evaluations += not known
+        return known
+
+    def _cause(self, tenant: WaitingTenant, victim: Borrower) -> Cause:
+        if tenant.state is State.UNUSED:
+            return Why.FOR_RETRY(tenant.demand.name)
+        doubt = doubt_about(self._ledger.nodes[victim.node], tenant.placement.get(victim.node, ()))
+        name = tenant.demand.name
+        return Why.FOR_UNCLEAR_CLAIM(name, doubt) if doubt else Why.FOR_TENANT(name)
 
     @contextmanager
     def _guard(self, tenant: WaitingTenant, now: float) -> Iterator[None]:

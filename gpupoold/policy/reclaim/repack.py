@@ -5,6 +5,7 @@ frees, which may be part of a large tenant's room, and the small one's own room 
 """
 
 from collections.abc import Mapping
+from functools import partial
 
 import attrs
 
@@ -12,7 +13,8 @@ from gpupoold.api.records.demand import Demand
 from gpupoold.policy.fit.filters import could_use, still_fits
 from gpupoold.policy.reclaim.search import Room, find_room
 from gpupoold.policy.reclaim.slots import scarcest
-from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement
+from gpupoold.policy.state.ledger import Ledger, Placement
+from gpupoold.policy.state.node_info import NodeInfo
 
 _MAX_MOVED = 8  # each costs a search, while a tenant is waiting
 
@@ -26,13 +28,14 @@ def repack(ledger: Ledger, demand: Demand, others: Reserved) -> dict[Demand, Pla
     """
     if len(others) > _MAX_MOVED:
         others = _on_best_node(ledger, demand, others)
-    if all(_size(other) == _size(demand) for other in others):
+    size = partial(_size, ledger)
+    if all(size(other) == size(demand) for other in others):
         return None
     for other in others:
         ledger.release(other.key)
     found: dict[Demand, Placement] = {}
     try:
-        for each in sorted((demand, *others), key=_size, reverse=True):
+        for each in sorted((demand, *others), key=size, reverse=True):
             if not (room := find_room(ledger, each, prefer=others.get(each, ()), drains=False)):
                 break
             found[each] = room.placement
@@ -67,11 +70,11 @@ def beside_others(
 def _on_best_node(ledger: Ledger, demand: Demand, others: Reserved) -> Reserved:
     """The smallest tenants of the node on which the least must move for its largest pod to fit."""
     largest = max(demand.pod_sets, key=scarcest)
-    size = _, amount, resource = scarcest(largest)
+    size, (_, amount, resource) = _size(ledger, demand), scarcest(largest)
     any_size = attrs.evolve(largest.shape, requests={})
     smaller: dict[NodeInfo, list[tuple[int, Demand]]] = {}
     for other, placement in others.items():
-        if len(placement) == 1 and _size(other) < size:
+        if len(placement) == 1 and _size(ledger, other) < size:
             asked = sum(p.shape.requests.get(resource, 0) * p.count for p in other.pod_sets)
             smaller.setdefault(ledger.nodes[next(iter(placement))], []).append((asked, other))
     best: tuple[tuple[int, int], list[Demand]] | None = None
@@ -87,5 +90,5 @@ def _on_best_node(ledger: Ledger, demand: Demand, others: Reserved) -> Reserved:
     return {other: others[other] for other in best[1]} if best else {}
 
 
-def _size(demand: Demand) -> tuple[bool, int, str]:
-    return max(map(scarcest, demand.pod_sets))
+def _size(ledger: Ledger, demand: Demand) -> tuple[int, tuple[bool, int, str]]:
+    return max((ledger.claims.of(p.shape.claims).size, scarcest(p)) for p in demand.pod_sets)

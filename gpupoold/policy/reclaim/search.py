@@ -8,14 +8,17 @@ from typing import NamedTuple, TypeVar
 import attrs
 
 from gpupoold.api.records import Borrower
-from gpupoold.api.records.demand import Demand
+from gpupoold.api.records.demand import Demand, PodSet
+from gpupoold.policy.devices.allocator import Allocator
+from gpupoold.policy.fit.dynamic_resources import fit_together
 from gpupoold.policy.fit.filters import Fit, blockers
 from gpupoold.policy.fit.framework import CycleState, Nodes
 from gpupoold.policy.fit.node_resources_fit import spare_for
 from gpupoold.policy.reclaim.colocation import PodSetGroup, PodSetInfo, domain_of, pod_set_groups
 from gpupoold.policy.reclaim.slots import GoneByNode, Slots, free_nodes
-from gpupoold.policy.reclaim.victims import Shortage, in_victim_order, select_victims
-from gpupoold.policy.state.ledger import Ledger, NodeInfo, Placement, add
+from gpupoold.policy.reclaim.victims import Need, Shortage, in_victim_order, select_victims
+from gpupoold.policy.state.ledger import Ledger, Placement
+from gpupoold.policy.state.node_info import NodeInfo, add
 
 T = TypeVar("T")
 
@@ -165,6 +168,33 @@ def _in_turn(
     return None
 
 
+@attrs.define
+class _WithDevices:
+    """A need for resources, and for the devices of some pods' claims."""
+
+    _resources: Need
+    _info: NodeInfo
+    _pod_sets: list[PodSet]
+    _gone: list[Borrower] = attrs.Factory(list)
+    _allocator: Allocator = attrs.Factory(Allocator)
+
+    def is_met(self) -> bool:
+        return self._resources.is_met() and self._fit(self._gone)
+
+    def take(self, borrower: Borrower) -> None:
+        self._resources.take(borrower)
+        self._gone.append(borrower)
+
+    def reprieve(self, borrower: Borrower) -> bool:
+        others = [each for each in self._gone if each is not borrower]
+        if spared := self._fit(others) and self._resources.reprieve(borrower):
+            self._gone = others
+        return spared
+
+    def _fit(self, gone: list[Borrower]) -> bool:
+        return fit_together(self._allocator, self._info, self._pod_sets, gone)
+
+
 def _needed(info: NodeInfo, plan: _Plan, cycle: CycleState) -> list[Borrower]:
     """The node's victims, now that it is known which pods go there."""
     placed = plan.placed[info.name]
@@ -173,7 +203,9 @@ def _needed(info: NodeInfo, plan: _Plan, cycle: CycleState) -> list[Borrower]:
         add(asked, pod_set.shape.requests, pod_set.count)
     certain = [each for pod_set in placed for each in blockers(cycle, info, pod_set)]
     spare = spare_for(info, max(placed, key=lambda each: each.shares_cards))
-    shortage = Shortage({name: amount - spare.get(name, 0) for name, amount in asked.items()})
+    shortage: Need = Shortage({name: n - spare.get(name, 0) for name, n in asked.items()})
+    if any(cycle.ledger.asks_for_devices(each.shape) for each in placed):
+        shortage = _WithDevices(shortage, info, [*cycle.reserved(info), *placed])
     if not certain and shortage.is_met():
         return []
     # A borrower that is not bound yet would beat the tenant to the freed room.

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from gpupoold.api.records import Borrower
 from gpupoold.api.records.demand import PodSet
+from gpupoold.policy.fit.dynamic_resources import DynamicResources
 from gpupoold.policy.fit.filters import Fit
 from gpupoold.policy.fit.framework import Nodes
 from gpupoold.policy.fit.node_resources_fit import spare_for
 from gpupoold.policy.reclaim.skew import Skew, spread_out
 from gpupoold.policy.reclaim.victims import select_victims
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 
 GoneByNode = Mapping[str, Sequence[Borrower]]
 
@@ -25,6 +26,8 @@ def scarcest(pod_set: PodSet) -> tuple[bool, int, str]:
 def free_nodes(nodes: Nodes, pod_set: PodSet) -> Nodes:
     """The nodes that may take a pod with no drain. This visits them all, so it does little."""
     _, amount, resource = scarcest(pod_set)
+    if pod_set.shape.claims:
+        nodes = DynamicResources.with_room(nodes, pod_set.shape)
     if pod_set.shares_cards or pod_set.preempts:
         return {n: i for n, i in nodes.items() if spare_for(i, pod_set).get(resource, 0) >= amount}
     return {name: info for name, info in nodes.items() if info.spare.get(resource, 0) >= amount}
@@ -44,6 +47,7 @@ class Slots:
         _, self._amount, self._resource = scarcest(fit.pod_set)
         # A node's room in the scarcest resource bounds its slots, which saves most recounts.
         self._room: dict[str, int] = {}
+        self._lacking: dict[str, int] = {}  # likewise, the devices that its first pod lacks
         choices = 0
         for info in (*(nodes[name] for name in gone if name in nodes), *free.values()):
             self._recount(info)
@@ -79,8 +83,14 @@ class Slots:
             room = spare_for(self._nodes[node], self._fit.pod_set).get(resource, 0)
             for each in self.gone.setdefault(node, []):
                 room += each.shape.requests.get(resource, 0)
+            if devices := self._fit.devices:
+                self._lacking[node] = devices.lacking(self._nodes[node], self.gone[node])
         self.gone[node].append(borrower)
         room = self._room[node] = room + borrower.shape.requests.get(resource, 0)
+        if self._lacking:
+            self._lacking[node] -= borrower.gpus
+            if self._lacking[node] > 0:
+                return
         if room // self._amount > self._slots.get(node, 0):
             self._recount(self._nodes[node])
 

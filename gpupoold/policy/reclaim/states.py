@@ -70,6 +70,7 @@ class WaitingTenant:
     round: Round | None = None  # of tries for that, while one is under way
     rounds: int = 0  # that it has had
     moves: int = 0  # to other room that needed no drain
+    evaluations: int = 0  # steps that have gone into its claims' selectors
 
     def retry_after_loss(self, now: float) -> float:
         """When to search again. Tenants that keep taking each other's room must not stop others."""

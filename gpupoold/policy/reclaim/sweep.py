@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from gpupoold.api.records import Shape
 from gpupoold.policy.fit.filters import could_use
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 
 T = TypeVar("T")
 

@@ -71,8 +71,12 @@ class Tenants:
         for node, pod_sets in unused.items():
             for each in pod_sets if node in self._ledger.nodes else ():
                 asked = {name: n * each.count for name, n in each.shape.requests.items()}
-                self._ledger.start_cooldown(self._ledger.nodes[node], asked, now)
-                self._yielded.asked_for(self._ledger.nodes[node], asked, now)
+                info = self._ledger.nodes[node]
+                asked |= {
+                    r: info.devices_kept([each], of) for r, of in info.devices.lendable.items()
+                }
+                self._ledger.start_cooldown(info, asked, now)
+                self._yielded.asked_for(info, asked, now)
         self.version += bool(unused)
         tenant.other_room, tenant.round = {}, None
         if keep_own:
@@ -95,6 +99,8 @@ class Tenants:
 
     def wants_gpus(self, tenant: WaitingTenant) -> bool:
         return any(
-            each.whole_node or not self._ledger.gpu_resources.isdisjoint(each.shape.requests)
+            each.whole_node
+            or each.shape.claims
+            or not self._ledger.gpu_resources.isdisjoint(each.shape.requests)
             for each in tenant.demand.pod_sets
         )

@@ -23,7 +23,8 @@ from gpupoold.policy.fit.filters import could_use, depends_on_other_nodes, for_q
 from gpupoold.policy.reclaim.polls import Polls
 from gpupoold.policy.reclaim.sweep import Sweep
 from gpupoold.policy.selectors import selected_keys
-from gpupoold.policy.state.ledger import Ledger, NodeInfo, tally
+from gpupoold.policy.state.ledger import Ledger, tally
+from gpupoold.policy.state.node_info import NodeInfo
 
 _PAUSE = 0.5  # after a hint that came to nothing, as they often do for a gang
 _MOST_INDEXED = 500  # classes of one namespace
@@ -157,6 +158,8 @@ class Unschedulable:
     def _needs_polls(self, equals: _Class, demand: Demand) -> bool:
         if any(each.preempts for each in demand.pod_sets):
             return True  # the quick test does not count on any tenant's leaving
+        if any(each.shape.claims for each in demand.pod_sets):
+            return True  # a claim or its template can change with no change to any node
         nodes = self._ledger.nodes.values()
         passed = (any(could_use(n, s, n.live.values()) for n in nodes) for s in equals.shapes)
         if not equals.indexed:

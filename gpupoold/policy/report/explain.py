@@ -1,6 +1,9 @@
 """Why a pool, a node or a workload is as it is: a summary, and the facts behind it."""
 
+from collections import Counter
 from collections.abc import Hashable, Iterable
+from functools import reduce
+from operator import or_
 
 import attrs
 
@@ -17,6 +20,8 @@ from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.conditions import stored_message
 from gpupoold.policy.report.gpus import node_gpus
 from gpupoold.policy.report.overview import node_facts, pool_facts, recovery_of
+from gpupoold.policy.state.ledger import Ledger
+from gpupoold.policy.state.node_info import NodeInfo
 from gpupoold.policy.state.pool_inventory import PoolInventory, PoolNode
 from gpupoold.policy.state.selection import label_of, unmet
 
@@ -40,6 +45,7 @@ def explain_pool(pool: PoolInventory) -> Json:
 
 def explain_node(snapshot: Snapshot, node: Node) -> Json:
     info, gpus = snapshot.ledger.nodes[node.name], snapshot.ledger.gpu_resources
+    claimed = _claimed(snapshot.ledger, info)
     pools = [_in_pool(pool, node) for pool in snapshot.pools.values()]
     its = (p for p in pools if p["gpus"] or recovery_of(snapshot.pools[p["name"]], node.name))
     verdicts = [f"pool {each['name']}: {each['verdict']}" for each in its]
@@ -49,7 +55,10 @@ def explain_node(snapshot: Snapshot, node: Node) -> Json:
         "tenants": [
             {"name": f"{tenant.shape.namespace}/{tenant.name}", "gpus": held}
             for tenant in sorted(info.tenants.values(), key=lambda tenant: tenant.name)
-            if (held := sum(tenant.shape.requests.get(name, 0) for name in gpus))
+            if (
+                held := sum(tenant.shape.requests.get(name, 0) for name in gpus)
+                or claimed[tenant.uid]
+            )
         ],
         "borrowers": _borrowers([*info.live.values(), *info.draining.values()]),
         "workloads": [
@@ -59,6 +68,16 @@ def explain_node(snapshot: Snapshot, node: Node) -> Json:
             if node.name in pool.nodes
         ],
     }
+
+
+def _claimed(ledger: Ledger, info: NodeInfo) -> Counter[str]:
+    """How many devices of the lent classes each pod has, by its UID."""
+    found, devices = Counter[str](), info.devices
+    lent = reduce(or_, (devices.overlapping(each.devices) for each in devices.lendable.values()), 0)
+    for claim in ledger.catalog.allocated.get(info.name, {}).values():
+        held = sum(bool(devices.bits.get(each, 0) & lent) for each in claim.devices)
+        found.update(dict.fromkeys(claim.reserved_for, held))
+    return found
 
 
 def _in_pool(pool: PoolInventory, node: Node) -> Json:
@@ -82,7 +101,7 @@ def _use(pool: PoolInventory, node: PoolNode) -> str:
 
 def _unselected(pool: PoolInventory, node: Node) -> str:
     if not (asked := unmet(pool.spec, node)):
-        return f"it has no {pool.spec.resource_name}"
+        return f"it has no {pool.spec.resource}"
     key, values = asked.key, ",".join(asked.values)
     has = "no such label" if (value := label_of(node, key)) is None else f"{key}={value}"
     if asked not in pool.spec.node_expressions:
@@ -137,7 +156,7 @@ def _fit(snapshot: Snapshot, workload: Workload, pool: PoolInventory, node: Node
             workload, pool, pool.nodes[node.name], size
         ):
             return str(why)
-        return f"fits on {size.gpus} x {size.device.product or pool.spec.resource_name}"
+        return f"fits on {size.gpus} x {size.device.product or pool.spec.resource}"
     return str(size.cause)
 
 

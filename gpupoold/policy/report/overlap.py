@@ -55,11 +55,11 @@ def _unsettled(one: GPUPool, other: GPUPool) -> str:
     ours, theirs = one.spec, other.spec
     if one.namespace != other.namespace or ours.precedence != theirs.precedence:
         return ""
-    if ours.resource_name == theirs.resource_name:
+    if ours.resource == theirs.resource:
         return "whichever is older gets them, so raise it in the one that should"
     if ours.workloads.inference == theirs.workloads.inference:
         return ""
-    lent = (ours if ours.workloads.inference else theirs).resource_name
+    lent = (ours if ours.workloads.inference else theirs).resource
     return f"their {lent} is lent unless the pool that withholds them has a higher one"
 
 

@@ -178,7 +178,9 @@ def _next_obstacle(snapshot: Snapshot, pool: PoolInventory) -> tuple[str, object
     if blocked := snapshot.availability[pool.name].blocked:
         return blocked.why.reason, blocked
     if not pool.allocatable:
-        none = f"no node of the pool has any {pool.spec.resource_name}"
+        none = f"no node of the pool has any {pool.spec.resource}"
+        if (name := pool.spec.device_class_name) and name not in snapshot.ledger.catalog.classes:
+            none = f"spec.deviceClassName: there is no DeviceClass {name}"
         return "NoGPUs", _nodes_owned(pool).message if pool.elsewhere else none
     if lent >= pool.idle:
         if lent:

@@ -32,7 +32,7 @@ def _risks(snapshot: Snapshot, pool: PoolInventory) -> Iterator[tuple[str, str]]
         yield "TenantPriority", f"nothing is lent, since {cause}"
     elif any(drain.borrower.priority >= lowest for drain in ledger.drains.values()):
         yield "TenantPriority", f"{Why.NOT_BELOW_TENANT(lowest)}, until borrowers above it are gone"
-    if count := ledger.ranked_as_borrowers[pool.spec.resource_name]:
+    if count := ledger.ranked_as_borrowers[pool.spec.resource]:
         message = f"{count} of the tenants took a PriorityClass of gpupoold's, and may go first"
         yield "TenantPriority", message
     if pool.spec.preemption.allow_kueue_evictions and (kueue := _kueue(pool)):

@@ -85,7 +85,7 @@ def sync_report(
         nodes = tuple(map(_node, pool.nodes.values()))
         borrowers = tuple(running[name]), tuple(draining.pop(name, ()))
         capacity = _count(offer.capacity)
-        pools.append(PoolReport(name, capacity, pool.spec.resource_name, nodes, *borrowers))
+        pools.append(PoolReport(name, capacity, pool.spec.resource, nodes, *borrowers))
     pools += [PoolReport(name, 0, draining=tuple(left)) for name, left in draining.items()]
     progress, wanted = progress_of_workloads(snapshot), snapshot.desired.wanted
     workloads = [_workload(snapshot, wanted[name], progress[name], offers) for name in wanted]

@@ -45,7 +45,7 @@ def template_conflicts(spec: WorkloadSpec, pool: PoolSpec) -> tuple[Problem, ...
     if not (spec.pod_template or pool.pod_template):
         return ()
     templates = pool.pod_template, spec.pod_template
-    return _conflicts(*templates, _engine_of(spec), pool.resource_name, pool.cache)
+    return _conflicts(*templates, _engine_of(spec), pool.resource, pool.cache)
 
 
 def _engine_of(spec: WorkloadSpec) -> _Engine:

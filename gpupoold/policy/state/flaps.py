@@ -13,7 +13,7 @@ import attrs
 from gpupoold.api.records import Borrower, Labels, Node, Resources, Taint
 from gpupoold.api.schema.fields import Duration
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.state.ledger import NodeInfo
+from gpupoold.policy.state.node_info import NodeInfo
 from gpupoold.settings.units import format_duration
 
 _NO_NETWORK = "NetworkUnavailable"

@@ -8,11 +8,13 @@ from gpupoold.policy.cards import hardware
 from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.flaps import Flaps
-from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo, add
+from gpupoold.policy.state.ledger import MAX_GPUS, Ledger
+from gpupoold.policy.state.node_info import NodeInfo, add
 from gpupoold.policy.state.nodes import flavor_of, skip_reason
 from gpupoold.policy.state.ownership import Claim, claims, rank
 from gpupoold.policy.state.pool_inventory import GPUs, PoolInventory, PoolNode
 from gpupoold.policy.state.set_aside import SetAside
+from gpupoold.policy.state.two_ways import lent_by_earlier, other_way
 from gpupoold.policy.state.yielded import Yielded
 
 _NO_NODE = ""  # the key of a deadline that is a pool's
@@ -43,7 +45,7 @@ class Inventory:
                 self.pools[pool.name].record = pool
             return
         self.pools = {pool.name: PoolInventory(pool) for pool in ordered}
-        self._ledger.gpu_resources |= {pool.spec.resource_name for pool in ordered}
+        self._ledger.gpu_resources |= {pool.spec.resource for pool in ordered}
         self._selected.clear()
         self._changed.update(self._ledger.nodes)
 
@@ -94,30 +96,39 @@ class Inventory:
             return
         if node is not known:
             found = claims([pool.record for pool in self.pools.values()], node)
-            selecting = [(each, hardware(node, each.pool.spec.resource_name)) for each in found]
+            selecting = [(each, hardware(node, each.pool.spec.resource)) for each in found]
         self._selected[name] = node, selecting
+        owners = [claim.pool for claim, _ in selecting if claim.owns]
         for claim, kind in selecting:
             pool = self.pools[claim.pool.name]
             if claim.owns:
-                pool.add(counted := self._count(pool.record, info, node, kind, now))
+                taken = lent_by_earlier(pool.record, owners, info)
+                pool.add(counted := self._count(pool.record, info, node, kind, taken, now))
                 # Beside a free GPU, any change may have made room for a replica's CPU or memory.
                 self.version += counted not in before or counted.gpus.free > 0
             if claim.rival:
                 pool.elsewhere[name] = claim.rival
 
     def _count(
-        self, pool: GPUPool, info: NodeInfo, node: Node, kind: Hashable, now: float
+        self,
+        pool: GPUPool,
+        info: NodeInfo,
+        node: Node,
+        kind: Hashable,
+        taken: Cause | None,
+        now: float,
     ) -> PoolNode:
         """`node` is as it was before any passing fault, and `info.node` as it is."""
-        resource = pool.spec.resource_name
+        resource = pool.spec.resource
         allocatable = node.allocatable.get(resource, 0)
-        skip, flavor = self._why_skipped(pool, info, node)
+        skip, flavor = (taken, "") if taken else self._why_skipped(pool, info, node)
         if allocatable > MAX_GPUS:
             allocatable = 0
-        tenant = min(allocatable, info.tenancy.get(resource, 0))
+        tenant = min(allocatable, info.tenants_hold(resource))
         lent = sum(b.gpus for b in info.live.values() if b.resource == resource)
         leaving = (*info.draining.values(), *info.stuck.values())
         draining = sum(b.gpus for b in leaving if b.resource == resource)
+        draining += info.left_behind(resource)
         unused = max(0, allocatable - tenant - lent - draining)
         if resting := now < info.resting_until:
             self.deadlines.set(node.name, info.resting_until)
@@ -153,9 +164,10 @@ class Inventory:
 
     def _why_skipped(self, pool: GPUPool, info: NodeInfo, node: Node) -> tuple[Cause | None, str]:
         """With the flavor in which Kueue may evict a tenant there, if no other cause is first."""
-        resource = pool.spec.resource_name
+        resource = pool.spec.resource
         allocatable = node.allocatable.get(resource, 0)
-        if skip := skip_reason(pool, node, info.tenants.values()):
+        skip = skip_reason(pool, node, info.tenants.values())
+        if skip := skip or other_way(resource, node, info, self._ledger.catalog):
             return skip, ""
         if allocatable > MAX_GPUS:
             return Why.TOO_MANY_GPUS(MAX_GPUS), ""
@@ -166,7 +178,7 @@ class Inventory:
 
     def _cooling(self, pool: GPUPool, info: NodeInfo, now: float) -> dict[str, int]:
         """What tenants have left within the pool's cooldown."""
-        resource, cooling = pool.spec.resource_name, dict[str, int]()
+        resource, cooling = pool.spec.resource, dict[str, int]()
         gpus = ((left_at, {resource: 1}) for left_at in info.vacated.get(resource, ()))
         for left_at, amounts in (*gpus, *self._yielded.cooling(info.name)):
             if (ends := left_at + pool.spec.preemption.cooldown) > now:

@@ -6,9 +6,8 @@ from typing import TypeVar
 
 import attrs
 
-from gpupoold.api.names import NVIDIA_GPU, DrainReason
+from gpupoold.api.names import NVIDIA_GPU, DrainReason, is_device_resource
 from gpupoold.api.records import (
-    RESIZABLE,
     Borrower,
     Labels,
     Namespace,
@@ -19,13 +18,17 @@ from gpupoold.api.records import (
     Tenant,
 )
 from gpupoold.api.records.demand import PodSet
+from gpupoold.policy.devices.catalog import Catalog
+from gpupoold.policy.devices.claims import Claims
 from gpupoold.policy.reasons import Cause, Why
+from gpupoold.policy.state.node_info import NodeInfo, Reservation, add
 from gpupoold.policy.state.storage import Storage
 
 # A terminating tenant's room counts as being released for this long. After that (a long grace
 # period, a finalizer, a dead node) nobody is made to wait for it.
 LEAVING_SECONDS = 45.0
 MAX_GPUS = 4096  # of a node
+_PLENTY = 1 << 20  # of a resource that only stands for a DeviceClass
 UNKNOWN_SHAPE = Shape({"pods": 1})  # of a pod that cannot be read
 
 Placement = Mapping[str, tuple[PodSet, ...]]  # by node
@@ -51,71 +54,6 @@ class Drain:
         return 1 if self.cause and self.cause.why is Why.HUNG and self.borrower.grace else None
 
 
-@attrs.frozen
-class Reservation:
-    """Room on one node for a waiting tenant. It is never lent."""
-
-    pod_sets: tuple[PodSet, ...]
-    hard: bool  # no other tenant may count on it either
-
-
-def add(total: dict[str, int], amounts: Resources, times: int = 1) -> None:
-    for name, amount in amounts.items():
-        total[name] = total.get(name, 0) + amount * times
-
-
-@attrs.define(eq=False)
-class NodeInfo:
-    """All that is on one node. It exists while the node does, or while anything is on it."""
-
-    name: str
-    node: Node | None = None
-    tenants: dict[str, Tenant] = attrs.Factory(dict)
-    live: dict[str, Borrower] = attrs.Factory(dict)
-    draining: dict[str, Borrower] = attrs.Factory(dict)
-    stuck: dict[str, Borrower] = attrs.Factory(dict)  # draining, and no longer waited for
-    reservations: dict[str, Reservation] = attrs.Factory(dict)
-    # What is left once everything on its way out has gone and every hard reservation is met.
-    spare: dict[str, int] = attrs.Factory(dict)
-    tenancy: dict[str, int] = attrs.Factory(dict)  # all that tenants hold
-    leaving: dict[str, int] = attrs.Factory(dict)  # the part of that which is being released
-    vacated: dict[str, list[float]] = attrs.Factory(dict)  # when, for each GPU that tenants left
-    resting_until: float = 0
-
-    def being_drained(self, resource: str) -> int:
-        return sum(each.shape.requests.get(resource, 0) for each in self.draining.values())
-
-    def releasing(self, resource: str) -> int:
-        return self.leaving.get(resource, 0) + self.being_drained(resource)
-
-    def could_admit(self, requests: Resources) -> bool:
-        """Whether its kubelet would take such a pod, with every borrower gone."""
-        allocatable = self.node.allocatable if self.node else {}
-        known = requests.keys() & allocatable.keys()  # it lets a pod ask for others
-        return all(self.tenancy.get(r, 0) + requests[r] <= allocatable[r] for r in known)
-
-    def shortfall(self, resource: str) -> int:
-        """How much borrowers must give up for its tenants to grow in place, if that will do."""
-        if self.spare.get(resource, 0) >= 0 or not any(t.growing for t in self.tenants.values()):
-            return 0
-        allocatable = self.node.allocatable if self.node else {}
-        room = {
-            name: allocatable.get(name, 0) - self.tenancy.get(name, 0) + self.leaving.get(name, 0)
-            for name in RESIZABLE
-        }
-        lent = sum(each.shape.requests.get(resource, 0) for each in self.live.values())
-        return max(0, lent - room[resource]) if min(room.values()) >= 0 else 0
-
-    def unreserved(self, resource: str) -> int:
-        """What is unused this moment, and asked for by no tenant."""
-        room = self.spare.get(resource, 0) - self.releasing(resource)
-        for reservation in self.reservations.values():
-            if not reservation.hard:  # a hard one is already out of what is spare
-                for pods in reservation.pod_sets:
-                    room -= pods.shape.requests.get(resource, 0) * pods.count
-        return room
-
-
 class Ledger:
     def __init__(self) -> None:
         self.nodes: dict[str, NodeInfo] = {}
@@ -129,9 +67,12 @@ class Ledger:
         self.ranked_as_borrowers = Counter[str]()  # such tenants, by device, which those leave out
         self.uncertain = Counter[str]()  # pods of unknown shape, by node
         self.storage = Storage()
+        self.catalog = Catalog()
+        self.claims = Claims(self.catalog)
         self.namespaces: dict[str, Labels] = {}
-        self.off_node_changes = 0  # to those two, which no reader of nodes is told of
+        self.off_node_changes = 0  # to those, which no reader of nodes is told of
         self._leaving: dict[str, tuple[float, Tenant]] = {}  # oldest first
+        self._departed: dict[str, tuple[float, str]] = {}  # pods with claims: when, and from where
         self._reservations: dict[str, Placement] = {}
         self._readers: list[set[str]] = []
 
@@ -163,10 +104,16 @@ class Ledger:
         yield from self.drainable()
         yield from (drain.borrower for drain in self.drains.values())
 
+    def reserved_nodes(self) -> set[str]:
+        return {name for placement in self._reservations.values() for name in placement}
+
+    def asks_for_devices(self, shape: Shape) -> bool:
+        return bool(shape.claims) or not self.catalog.extended.keys().isdisjoint(shape.requests)
+
     def node_changed(self, old: Node | None, new: Node | None) -> None:
         node = new or old
         assert node
-        info = self._touch(node.name)
+        info = self.touch(node.name)
         if new is None and info.node is not old:
             return  # another node has taken its name
         if info.node:
@@ -174,7 +121,20 @@ class Ledger:
         if new:
             add(info.spare, new.allocatable)
         info.node = new
+        self._find_extended(info)
         self._drop_if_empty(info)
+
+    def _find_extended(self, info: NodeInfo) -> None:
+        """kube-scheduler meets a request for one with devices, where no device plugin offers it."""
+        offered = info.node.allocatable if info.node else {}
+        add(info.spare, dict.fromkeys(info.extended, _PLENTY), -1)
+        info.extended = {
+            name: device_class
+            for name, device_class in self.catalog.extended.items()
+            if info.node and (is_device_resource(name) or name not in offered)
+            if self.catalog.devices_of(device_class, info.devices)
+        }
+        add(info.spare, dict.fromkeys(info.extended, _PLENTY))
 
     def namespace_changed(self, old: Namespace | None, new: Namespace | None) -> None:
         self.off_node_changes += 1
@@ -185,30 +145,54 @@ class Ledger:
 
     def tenant_changed(self, old: Tenant | None, new: Tenant | None, now: float) -> None:
         if old and old.node:
-            info = self._touch(old.node)
+            info = self.touch(old.node)
             self._count_tenant(info, old, -1)
             del info.tenants[old.uid]
             if not new or new.node != old.node:
-                self._leaving.pop(old.uid, None)
+                was_stuck = old.terminating and not self._leaving.pop(old.uid, None)
+                if not (new or was_stuck):
+                    self.pod_left(old.uid, old.node, now)
                 self.start_cooldown(info, old.shape.requests, now)
                 self._drop_if_empty(info)
         if new and new.node:
-            info = self._touch(new.node)
+            info = self.touch(new.node)
             if new.terminating and (not (old and old.terminating) or new.uid in self._leaving):
                 self._leaving[new.uid] = (self._leaving.get(new.uid, (now,))[0], new)
             info.tenants[new.uid] = new
             self._count_tenant(info, new, 1)
-            if info.vacated and not (old and old.node):
-                for resource, times in info.vacated.items():
-                    del times[: new.shape.requests.get(resource, 0)]
+            if not (old and old.node):
+                self.end_cooldown(info, new.shape.requests)
 
     def expire_terminating(self, now: float) -> float | None:
-        """Stops counting on tenants that are slow to terminate. Returns when to call it next."""
+        """Stops counting on pods and claims that are slow to go. Returns when to call it next."""
+        due = self._expire_tenants(now), self._expire_claims(now)
+        return min(filter(None, due), default=None)
+
+    def pod_left(self, uid: str, node: str, now: float) -> None:
+        """Kubernetes deallocates its claims a moment later."""
+        self._expire_claims(now)
+        if node in self.catalog.allocated:
+            self._departed[uid] = now, node
+            self.catalog.leaving.add(uid)
+
+    def _expire_claims(self, now: float) -> float | None:
+        while self._departed:
+            uid, (since, node) = next(iter(self._departed.items()))
+            if now < since + LEAVING_SECONDS:
+                return since + LEAVING_SECONDS
+            del self._departed[uid]
+            self.catalog.leaving.discard(uid)
+            claims = self.catalog.allocated.get(node, {}).values()
+            if node in self.nodes and any(uid in each.reserved_for for each in claims):
+                self.touch(node)
+        return None
+
+    def _expire_tenants(self, now: float) -> float | None:
         while self._leaving:
             since, tenant = next(iter(self._leaving.values()))
             if now < since + LEAVING_SECONDS:
                 return since + LEAVING_SECONDS
-            info = self._touch(tenant.node)
+            info = self.touch(tenant.node)
             self._count_tenant(info, tenant, -1)
             del self._leaving[tenant.uid]
             self._count_tenant(info, tenant, 1)
@@ -219,11 +203,15 @@ class Ledger:
         for resource in self.gpu_resources.intersection(requests):
             most = min(info.node.allocatable.get(resource, 0), MAX_GPUS) if info.node else 0
             times = [now] * min(requests[resource], most) + info.vacated.get(resource, [])
-            self._touch(info.name).vacated[resource] = times[:most]
+            self.touch(info.name).vacated[resource] = times[:most]
+
+    def end_cooldown(self, info: NodeInfo, taken: Resources) -> None:
+        for resource, times in info.vacated.items():
+            del times[: taken.get(resource, 0)]
 
     def rest(self, node: str, until: float) -> None:
         if node in self.nodes:
-            self._touch(node).resting_until = until
+            self.touch(node).resting_until = until
 
     def put_borrower(self, borrower: Borrower) -> None:
         if old := self.borrower(borrower.name):
@@ -272,14 +260,14 @@ class Ledger:
         if hard and any(each.shape.anti_affinity for sets in placement.values() for each in sets):
             self.reserved_apart[key] = placement
         for node, pod_sets in self._reservations[key].items():
-            info = self._touch(node)
+            info = self.touch(node)
             info.reservations[key] = Reservation(pod_sets, hard and node in placement)
             self._count_reservation(info, info.reservations[key], 1)
 
     def release(self, key: str) -> None:
         self.reserved_apart.pop(key, None)
         for node in self._reservations.pop(key, ()):
-            info = self._touch(node)
+            info = self.touch(node)
             self._count_reservation(info, info.reservations.pop(key), -1)
             self._drop_if_empty(info)
 
@@ -293,6 +281,7 @@ class Ledger:
         add(info.tenancy, requests, sign)
         if tenant.uid in self._leaving:
             add(info.leaving, requests, sign)
+            (self.catalog.leaving.add if sign > 0 else self.catalog.leaving.discard)(tenant.uid)
         else:
             add(info.spare, requests, -sign)
         if sign < 0 and info.node:  # a pod can make up any name, which must not stay
@@ -316,7 +305,7 @@ class Ledger:
                 del self.anti_affinity[term]
 
     def _count_borrower(self, borrower: Borrower, sign: int) -> None:
-        info = self._touch(borrower.node)
+        info = self.touch(borrower.node)
         drain = self.drains.get(borrower.name)
         group = info.live if not drain else info.stuck if drain.stuck else info.draining
         if group is not info.draining:
@@ -327,11 +316,12 @@ class Ledger:
             del group[borrower.name]
             self._drop_if_empty(info)
 
-    def _touch(self, node: str) -> NodeInfo:
+    def touch(self, node: str) -> NodeInfo:
         for reader in self._readers:
             reader.add(node)
         if node not in self.nodes:
-            self.nodes[node] = NodeInfo(node)
+            self.nodes[node] = NodeInfo(node, claims=self.claims)
+        self.nodes[node].changed()
         return self.nodes[node]
 
     def _drop_if_empty(self, info: NodeInfo) -> None:

@@ -29,17 +29,15 @@ def skip_reason(pool: GPUPool, node: Node, tenants: Iterable[Tenant]) -> Cause |
         return Why.OPTED_OUT(how, said.key, said.value)
     if cause := _unavailable(node):
         return cause
-    if cause := reconfiguration_of(node) or sharing_of(node, pool.spec.resource_name):
+    if cause := reconfiguration_of(node) or sharing_of(node, pool.spec.resource):
         return cause
     for tenant in tenants:
         if tenant.shape is UNKNOWN_SHAPE:
             return Why.HELD_BY_UNREADABLE()
         if tenant.shape.labels.get(FUSION_COMPONENT) == "worker":
             return Why.HELD_BY_TENSORFUSION()
-        # A claim beside a plain request is for something else, such as an NVLink domain.
-        if tenant.claims_devices and pool.spec.resource_name not in tenant.shape.requests:
-            return Why.HELD_THROUGH_DRA()
-        if other := uncounted(tenant.shape.requests, pool.spec.resource_name):
+        by_count = not pool.spec.device_class_name
+        if other := by_count and uncounted(tenant.shape.requests, pool.spec.resource):
             return Why.HELD_THROUGH_RESOURCE(other)
     taint = untolerated(node, pool.spec.borrower_tolerations)
     return Why.TAINTED(taint.key) if taint else None

@@ -39,11 +39,11 @@ def claims(ranked: Sequence[GPUPool], node: Node) -> Iterator[Claim]:
     its cards are offered as. Among equals, the oldest pool of each resource has that resource.
     """
     matching = [pool for pool in ranked if not unmet(pool.spec, node)]
-    served = [pool for pool in matching if pool.spec.resource_name in node.allocatable]
+    served = [pool for pool in matching if pool.spec.resource in node.allocatable]
     selecting = [
         pool
         for pool in matching
-        if pool.spec.resource_name in node.allocatable
+        if pool.spec.resource in node.allocatable
         # A node that a selector names is listed even with no GPU, so status can say why.
         or _names_nodes(pool.spec)
         or (served and not _lends(pool) and precedence(pool) > precedence(served[-1]))
@@ -51,10 +51,10 @@ def claims(ranked: Sequence[GPUPool], node: Node) -> Iterator[Claim]:
     owners: dict[str, GPUPool] = {}
     for pool in selecting:
         if precedence(pool) == precedence(selecting[0]):
-            owners.setdefault(pool.spec.resource_name, pool)
+            owners.setdefault(pool.spec.resource, pool)
     lenders = [p for resource, p in owners.items() if _lends(p) and resource in node.allocatable]
     for pool in selecting:
-        if (owner := owners.get(pool.spec.resource_name, selecting[0])) is not pool:
+        if (owner := owners.get(pool.spec.resource, selecting[0])) is not pool:
             yield Claim(pool, False, _winner(owner, pool))
         else:
             yield Claim(pool, True, _sharer(lenders[0]) if lenders and not _lends(pool) else None)
@@ -79,4 +79,4 @@ def _winner(owner: GPUPool, loser: GPUPool) -> Rival:
 
 
 def _sharer(pool: GPUPool) -> Rival:
-    return Rival(pool.name, f"pool {pool.name} too, which lends {pool.spec.resource_name}")
+    return Rival(pool.name, f"pool {pool.name} too, which lends {pool.spec.resource}")

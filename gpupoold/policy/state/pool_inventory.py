@@ -9,7 +9,7 @@ import attrs
 from gpupoold.api.records import Node, Resources
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.reasons import Cause
-from gpupoold.policy.state.ledger import NodeInfo, add
+from gpupoold.policy.state.node_info import NodeInfo, add
 from gpupoold.policy.state.ownership import Rival
 
 

@@ -16,7 +16,8 @@ from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.instance_types import INSTANCE_TYPE
 from gpupoold.policy.selectors import untolerated
 from gpupoold.policy.state.flaps import Flaps
-from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, NodeInfo, tally
+from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, tally
+from gpupoold.policy.state.node_info import NodeInfo
 
 SAMPLE = 100  # the fewest nodes that kube-scheduler collects: its minCandidateNodesAbsolute
 _RISK = 0.001  # that a sample has none of the idle nodes
@@ -97,7 +98,7 @@ class Sampling:
     def configure(self, pools: Collection[PoolSpec], highest_priority: int) -> None:
         tolerations: dict[str, set[Toleration]] = {}
         for pool in pools:
-            tolerations.setdefault(pool.resource_name, set()).update(pool.borrower_tolerations)
+            tolerations.setdefault(pool.resource, set()).update(pool.borrower_tolerations)
         percentage = min((p.preemption.min_candidate_nodes_percentage for p in pools), default=100)
         new = tolerations, percentage, highest_priority
         if new != (self._tolerations, self.percentage, self._highest):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gpupoold.api.names import vendor_of
 from gpupoold.api.records import Node, Requirement
 from gpupoold.api.resources.pool import PoolSpec
 from gpupoold.policy.cards import product_of, words_of
@@ -32,8 +33,12 @@ def meets(asked: Requirement, node: Node) -> bool:
 
 
 def label_of(node: Node, key: str) -> str | None:
-    """Other labels stand in for a missing NVIDIA product."""
-    return (product_of(node.labels) or None) if key == PRODUCT else node.labels.get(key)
+    """Other labels, or a DRA driver's word, stand in for a missing product."""
+    found = (product_of(node.labels) or None) if key == PRODUCT else node.labels.get(key)
+    if found is None and key in PRODUCT_KEYS:
+        cards = (each for each in node.cards.values() if each.vendor == vendor_of(key))
+        return next((each.product for each in cards), None)
+    return found
 
 
 def _is_product(product: str, name: str) -> bool:

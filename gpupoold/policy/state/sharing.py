@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 
+from gpupoold.api.names import vendor_of
 from gpupoold.api.records import Labels, Node, Resources
 from gpupoold.policy.cards import CARDS, most_partitions, named_card
 from gpupoold.policy.instance_types import INSTANCE_TYPE, cards_of
@@ -61,6 +62,15 @@ def sharing_of(node: Node, resource: str) -> Cause | None:
         if offered > most:
             return Why.MORE_THAN_CARDS(offered, resource, f"{key}={node.labels[key]}")
     return None
+
+
+def may_be_card(driver: str, resource: str) -> bool:
+    """Whether a DRA driver's devices may be the cards that `resource` counts."""
+    if _OTHER_WORDS.search(driver) or driver.startswith("compute-domain."):
+        return False
+    vendors = {vendor_of(driver), vendor_of(resource)}
+    are_rivals = vendors <= set(map(vendor_of, _VENDORS))
+    return len(vendors) == 1 or (bool(_GPU_WORDS.search(driver)) and not are_rivals)
 
 
 def uncounted(requests: Resources, resource: str) -> str:

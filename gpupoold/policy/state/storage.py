@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import TypeVar
 
 import attrs
 
 from gpupoold.api.records import NodeTerms, Requirement, Tenant, VolumeRequest, Volumes
 from gpupoold.api.records.storage import Claim, StorageClass, StorageObject, Volume
-
-R = TypeVar("R")
+from gpupoold.policy.indexes import index
 
 
 class Storage:
@@ -52,16 +50,16 @@ class Storage:
         for record, present in ((old, False), (new, True)):
             match record:
                 case Claim(name, volume):
-                    _index(self._claims, name, record, present)
-                    _index(self._claim_of, volume, record, present)
+                    index(self._claims, name, record, present)
+                    index(self._claim_of, volume, record, present)
                     claims.add(name)
                 case Volume(name, _, claim, offer):
-                    _index(self._volumes, name, record, present)
-                    _index(self._volume_of, claim, record, present)
-                    _index(self.available, name if offer else "", record, present)
+                    index(self._volumes, name, record, present)
+                    index(self._volume_of, claim, record, present)
+                    index(self.available, name if offer else "", record, present)
                     claims |= {claim, self._claim_of[name].name if name in self._claim_of else ""}
                 case StorageClass(name):
-                    _index(self.classes, name, record, present)
+                    index(self.classes, name, record, present)
                     claims.update(self._users)
         return self._again(uid for name in claims for uid in self._users.get(name, ()))
 
@@ -110,10 +108,3 @@ class Storage:
 
     def _again(self, uids: Iterable[str]) -> list[Tenant]:
         return [self.resolved(self._pods[uid]) for uid in dict.fromkeys(uids)]
-
-
-def _index(index: dict[str, R], key: str, record: R, present: bool) -> None:
-    if key and present:
-        index[key] = record
-    elif index.get(key) is record:  # a relist shows a namesake before it removes this one
-        del index[key]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import attrs
 
 from gpupoold.api.records import Borrower, Resources, Tenant
-from gpupoold.policy.state.ledger import NodeInfo, add
+from gpupoold.policy.state.node_info import NodeInfo, add
 
 _MOST_COOLING = 64  # amounts on one node, of which the oldest are dropped
 
@@ -91,6 +91,7 @@ def _lacking(info: NodeInfo, gone: list[Borrower], *asked: Resources) -> set[str
     spare = dict(info.node.allocatable) if info.node else {}
     for held in (info.tenancy, *asked, *(each.shape.requests for each in info.live.values())):
         add(spare, held, -1)
+    add(spare, {name: info.tenants_hold(name) for name in info.devices.lendable}, -1)
     wanted = set[str]()
     for borrower in reversed(gone):
         if spare.get(borrower.resource, 0) >= borrower.gpus:

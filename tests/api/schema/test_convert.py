@@ -70,7 +70,6 @@ def test_an_empty_pool_has_the_documented_defaults_and_a_workload_has_none():
         "nodeSelector": {},
         "nodeExpressions": [],
         "precedence": 0,
-        "resourceName": "nvidia.com/gpu",
         "tolerations": [],
         "capacity": {"maxUtilizationPct": 100, "reserveGPUs": 0},
         "schedule": {"mode": "always", "timezone": "UTC", "windows": [], "blackouts": []},

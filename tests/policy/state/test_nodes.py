@@ -91,18 +91,9 @@ def test_a_node_that_only_looks_doubtful_is_lent(fine):
 
 
 @pytest.mark.parametrize(
-    ("shape", "claims", "why"),
-    [
-        (Shape({}), True, "a tenant holds devices on it through DRA"),
-        (Shape({GPU: 4}), True, ""),
-        (
-            Shape({}, labels={"tensor-fusion.ai/component": "worker"}),
-            False,
-            "a TensorFusion worker holds GPUs on it",
-        ),
-        (Shape({}, labels={"tensor-fusion.ai/component": "hypervisor"}), False, ""),
-    ],
+    ("component", "why"), [("worker", "a TensorFusion worker holds GPUs on it"), ("hypervisor", "")]
 )
-def test_a_tenant_that_holds_cards_unseen_closes_its_node(shape, claims, why):
-    tenant = Tenant("uid", "secret-project", shape, "n", claims_devices=claims)
+def test_a_tenant_that_holds_cards_unseen_closes_its_node(component, why):
+    shape = Shape({}, labels={"tensor-fusion.ai/component": component})
+    tenant = Tenant("uid", "secret-project", shape, "n")
     assert str(skip_reason(GPUPool("p"), node(), [tenant]) or "") == why

@@ -134,5 +134,5 @@ def from_message(queues: Queues, workload: Workload) -> FlavorsByPodSet:
     return {
         name: tuple(named if topologies else flavors)
         for name, each in workload.templates.items()
-        if devices(each.shape.requests)
+        if devices(each.shape.requests) or each.shape.claims
     }

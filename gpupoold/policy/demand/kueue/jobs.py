@@ -124,7 +124,9 @@ def _templates(job: Job, workload: Workload, assigned: FlavorsByPodSet) -> dict[
         # A queued Workload gets one of the flavors, and an admitted one has all of them.
         shape = on_any(shape, [sum(selectors, ())] if workload.admission and flavors else selectors)
         count, topology = each.count, each.topology
-        if not (devices(shape.requests) or any(flavor.topology for flavor in flavors)):
+        if not (
+            devices(shape.requests) or shape.claims or any(flavor.topology for flavor in flavors)
+        ):
             count = 0  # Kueue seeks no room for it, and its nodes may be started on demand
         elif not (topology or workload.admission) and (key := _telling_label(flavors)):
             topology = TopologyRequest(key, workload.requests[role].group)

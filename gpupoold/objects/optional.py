@@ -1,4 +1,4 @@
-"""Watches other schedulers' objects, in the newest version that the cluster serves, if any."""
+"""Watches objects that a cluster may not have, in the newest version that it serves."""
 
 import asyncio
 import math
@@ -6,19 +6,21 @@ import re
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from gpupoold.api.records import Unreadable
-from gpupoold.api.records.schedulers import SchedulerObject
 from gpupoold.kube.client import ApiError, Client
 from gpupoold.kube.informer import Informer
-from gpupoold.objects.schedulers.integrations import SOURCES
-from gpupoold.objects.schedulers.wire import Source
 from gpupoold.objects.unreadable import read_unreadable
 
-_Record = SchedulerObject | Unreadable
-
 _DISCOVERY_KEPT = 4.0  # seconds: less than an absent resource's wait between looks
+
+
+class Source(NamedTuple):
+    group: str
+    resource: str
+    versions: tuple[str, ...]  # newest first
+    wire: Any
+    record: Callable[..., object]
 
 
 class _Discovery:
@@ -45,20 +47,18 @@ class _Discovery:
         raise ApiError(404, f"{source.resource}.{source.group} is not served")
 
 
-def scheduler_informers(
-    client: Client,
-    on_change: Callable[[_Record | None, _Record | None], None],
-    on_health: Callable[[], None],
-) -> list[Informer[_Record]]:
+def optional_informers(
+    client: Client, on_change: Callable[[Any, Any], None], on_health: Callable[[], None]
+) -> Callable[[Source], Informer[Any]]:
+    """Returns a function that makes them."""
     discovery = _Discovery(client)
     watch = partial(Informer, client, on_change=on_change, optional=True, on_health=on_health)
-    informers: list[Informer[Any]] = []
-    for each in SOURCES:
-        newest = f"/apis/{each.group}/{each.versions[0]}/{each.resource}"
-        discover = partial(discovery.served_path, each)
-        kind = re.sub("ies$", "y", each.resource).removesuffix("s")
-        unreadable = partial(read_unreadable, f"{kind}.{each.group}")
-        informers.append(
-            watch(newest, each.wire, each.record, discover=discover, unreadable=unreadable)
-        )
-    return informers
+
+    def informer(of: Source) -> Informer[Any]:
+        newest = f"/apis/{of.group}/{of.versions[0]}/{of.resource}"
+        kind = re.sub("(?<=ss)es$|s$", "", re.sub("ies$", "y", of.resource))
+        unreadable = partial(read_unreadable, f"{kind}.{of.group}")
+        discover = partial(discovery.served_path, of)
+        return watch(newest, of.wire, of.record, discover=discover, unreadable=unreadable)
+
+    return informer
