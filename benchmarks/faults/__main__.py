@@ -39,8 +39,11 @@ class Run:
 
 async def campaign(name: str, faults: int, sabotage: str, keep: Path | None) -> Run:
     chance, remote, stalls = Random(name), name.startswith("remote"), 0
+    dra = "-dra-" in name
     binaries, broken, began = await find_binaries(), sabotage.split(), time.monotonic()
-    async with assemble(binaries, remote=remote, patience=_PATIENCE, sabotage=broken) as rig:
+    async with assemble(
+        binaries, remote=remote, patience=_PATIENCE, sabotage=broken, dra=dra
+    ) as rig:
         try:
             async with clients(rig):
                 for trap in (TIED, JOBS, HARMFUL):
@@ -88,7 +91,7 @@ def _keep(rig: Rig, folder: Path) -> None:
     (folder / "history.pickle").write_bytes(pickle.dumps(rig.history))
 
 
-def _report(runs: list[Run], wanted: int) -> bool:
+def _report(runs: list[Run], wanted: int, name: str) -> bool:
     hits = Counter(fault.kind for run in runs for fault in run.history.faults if fault.hit)
     tried = {fault.kind for run in runs for fault in run.history.faults}
     violations = [each for run in runs for each in run.verdict.violations]
@@ -107,7 +110,7 @@ def _report(runs: list[Run], wanted: int) -> bool:
         *(Figure(f"Allowed: {what}", count) for what, count in allowances.most_common()),
         Figure("Length of the runs", sum(run.seconds for run in runs) / 60, "min"),
     ]
-    with plot("faults", rows=1) as axes:
+    with plot(name, rows=1) as axes:
         kinds, counts = zip(*reversed(hits.most_common()), strict=True)
         axes.bar_label(axes.barh(kinds, counts), padding=2, fontsize=7)
         axes.tick_params(labelsize=7)
@@ -116,7 +119,7 @@ def _report(runs: list[Run], wanted: int) -> bool:
         "faults": dict(hits.most_common()),
         "violations": list(map(attrs.asdict, violations)),
     }
-    return report("faults", figures, details)
+    return report(name, figures, details)
 
 
 @click.command(help=__doc__)
@@ -125,11 +128,19 @@ def _report(runs: list[Run], wanted: int) -> bool:
 @click.option("--plane", "planes", type=click.Choice(("embedded", "remote")), multiple=True)
 @click.option("--sabotage", type=click.Choice(list(SABOTAGES)), help="Break the product first.")
 @click.option("--keep", type=click.Path(path_type=Path), help="Save each run there, and resume.")
-def main(faults: int, seed: int, planes: tuple[str, ...], sabotage: str | None, keep: Path | None):
+@click.option("--dra", is_flag=True, help="The pools lend devices, and tenants have claims.")
+def main(
+    faults: int,
+    seed: int,
+    planes: tuple[str, ...],
+    sabotage: str | None,
+    keep: Path | None,
+    dra: bool,
+):
     configure_logs("error")
     runs, left = [], faults
     for number, plane in enumerate(itertools.cycle(planes or ("embedded", "remote")), 1):
-        name = f"{plane}-{seed}-{number}"
+        name = f"{plane}{'-dra' * dra}-{seed}-{number}"
         runs.append(_run_once(name, min(left, _RUN), sabotage or "", keep))
         left -= sum(fault.hit for fault in runs[-1].history.faults)
         for violation in runs[-1].verdict.violations:
@@ -139,7 +150,7 @@ def main(faults: int, seed: int, planes: tuple[str, ...], sabotage: str | None, 
     if sabotage:  # its figures are not the product's, so they are not saved
         print(f"The checker {'caught' if caught else 'MISSED'} {sabotage}.")
         sys.exit(not caught)
-    sys.exit(not _report(runs, faults))
+    sys.exit(not _report(runs, faults, "faults_dra" if dra else "faults"))
 
 
 main()

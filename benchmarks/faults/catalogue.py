@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import re
 import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -41,7 +42,10 @@ def watch_of(resource: str) -> Callable[[Call], bool]:
 
 
 def _pod_write(*methods: str) -> Callable[[Call], bool]:
-    return lambda call: call.method in methods and "/pods" in call.path
+    """To a pod, or to its claim."""
+    return lambda call: (
+        call.method in methods and bool(re.search("/(pods|resourceclaims)", call.path))
+    )
 
 
 @contextmanager

@@ -44,18 +44,22 @@ class Drain:
             # The brake is an annotation, so a read cannot tell that it was on and is off again.
             counts = world.revision >= self.known
             closed = pool and pool.closed and (counts or pool.closed == BRAKE)
+            unclaimed = (
+                borrower.has_claim and borrower.name not in world.claims and not borrower.ready
+            )
             held = {
                 "PoolRemoved": counts and not pool,
                 "InferenceDisabled": closed,
                 "ScheduleInactive": closed,
                 "OverCapacity": counts and pool and most > pool.cap,
                 "NodeUnavailable": node not in _usable(world)
-                or (flapped and (then.unschedulable or then.ended)),
+                or (flapped and (then.unschedulable or then.ended))
+                or (unclaimed and borrower.name not in self.change.before.claims),
                 "ScaleDown": not wanted or replicas > wanted.replicas,
                 "SpecChanged": wanted and wanted.seed != borrower.seed,
                 "Displaced": self.reason in ("", "Displaced")
                 and outranked(world, borrower, unseen),
-                "Unhealthy": then.ended,
+                "Unhealthy": then.ended or unclaimed,
             }
             yield from (why for why in held if held[why] and self.reason in ("", why))
 

@@ -11,6 +11,7 @@ from benchmarks.faults.check_requests import check_requests
 from benchmarks.faults.check_starts import check_starts
 from benchmarks.faults.history import Doubt, History, Verdict
 from benchmarks.faults.world import World, total
+from gpupoold.api.names import DEFAULT_NAMESPACE
 from tests.support.audit import Write
 
 _OWN = {
@@ -20,6 +21,7 @@ _OWN = {
     ("inferenceworkloads", "status"),
     ("selfsubjectaccessreviews", ""),
 }
+_OWN_CLAIM = "resourceclaims", "create", DEFAULT_NAMESPACE
 
 
 def check(history: History) -> Verdict:
@@ -37,6 +39,11 @@ def unmet(world: World) -> Iterator[tuple[int, str]]:
     for borrower in world.borrowers():
         if ban := world.ban(borrower):
             yield 4, f"{borrower.name} is still there, although {ban}"
+        if borrower.has_claim and borrower.name not in world.claims:
+            yield 4, f"{borrower.name} is still there, although it has no claim"
+    for name, pod in world.claims.items():
+        if pod not in world.pods:
+            yield 4, f"the claim {name} is still there, although its pod is gone"
     for name, pool in world.pools.items():
         if (lent := total(world.borrowers(pool=name))) > pool.cap:
             yield 4, f"{name} still lends {lent} GPUs, and its cap is {pool.cap}"
@@ -57,6 +64,8 @@ def _check_writes(history: History, verdict: Verdict) -> None:
         if (write.resource, write.subresource) in _OWN:
             continue
         target = "/".join(filter(None, (write.resource, write.name, write.subresource)))
+        if (write.resource, write.verb, write.namespace) == _OWN_CLAIM:
+            continue
         plain = write.resource == "pods" and not write.subresource
         if not plain or write.verb not in ("create", "delete") or write.name in tenants:
             verdict.broke(1, f"{write.user} tried to {write.verb} {target}")

@@ -75,7 +75,9 @@ DRILLS = {
 
 
 def drills_for(rig: Rig) -> list[str]:
-    return [kind for kind in DRILLS if kind != ("broken workload" if rig.hub else "hub lost")]
+    """A tenant with a claim needs an operator, so under DRA there is none without one."""
+    left_out = "broken workload" if rig.hub else "hub lost", OUTAGE * rig.owner.dra
+    return [kind for kind in DRILLS if kind not in left_out]
 
 
 async def drill(rig: Rig, kind: str) -> None:

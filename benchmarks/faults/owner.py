@@ -8,15 +8,16 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from benchmarks.faults import layout, tenants
-from benchmarks.faults.layout import CAP, GPUS, IMPOSTOR, NODES, POOLS, WORKLOADS
+from benchmarks.faults.layout import CAP, GPUS, HOSTNAME, IMPOSTOR, NODES, POOLS, WORKLOADS
 from benchmarks.faults.witness import Witness
 from gpupoold.api import names
 from gpupoold.api.schema.convert import merge_patch
 from gpupoold.kube.client import ApiError, path_of
-from gpupoold.sandbox import objects
+from gpupoold.sandbox import devices, objects
 from gpupoold.sandbox.cluster import Cluster
 
 _MOST_TENANTS = 8
+_NO_SCHEDULER = tenants.names_its_node, tenants.gang  # none that could allocate their claims
 _KINDS = {  # with their weights
     tenants.anywhere: 3,
     partial(tenants.anywhere, preempts=True): 3,
@@ -37,7 +38,8 @@ _KINDS = {  # with their weights
 
 
 class Owner:
-    def __init__(self, cluster: Cluster, witness: Witness, *, embedded: bool) -> None:
+    def __init__(self, cluster: Cluster, witness: Witness, *, embedded: bool, dra: bool) -> None:
+        self.dra = dra
         self.pools = {name: layout.pool(name) for name in POOLS}
         self.workloads = WORKLOADS if embedded else []
         self._cluster = cluster
@@ -46,10 +48,19 @@ class Owner:
         self._numbers = itertools.count(1)
 
     async def open(self) -> None:
-        await self.create(*map(layout.node, NODES), IMPOSTOR, *self.pools.values(), *self.workloads)
+        impostor = IMPOSTOR
+        if self.dra:  # only a scheduler allocates a claim, so its pod cannot name a node
+            pin = {"nodeName": None, "nodeSelector": {HOSTNAME: IMPOSTOR["spec"]["nodeName"]}}
+            impostor, own = (
+                merge_patch(IMPOSTOR, {"spec": pin}),
+                devices.template("gpus-1", devices.request()),
+            )
+            own["metadata"]["namespace"] = names.DEFAULT_NAMESPACE
+            await self.create(*devices.installation(), own)
+        await self.create(*map(layout.node, NODES), impostor, *self.pools.values(), *self.workloads)
 
     async def create(self, *manifests: dict) -> None:
-        for manifest in manifests:
+        for manifest in devices.with_claims(*manifests) if self.dra else manifests:
             await insist(partial(self._cluster.create, manifest), 409)
 
     async def delete(self, manifest: dict, grace: int | None = None) -> None:
@@ -64,6 +75,8 @@ class Owner:
     async def submit(self, kind: Callable, gpus: int, node: str = "", **fields: object) -> str:
         """`kind` is a function of `tenants`."""
         name = self.new_name()
+        if self.dra and getattr(kind, "func", kind) in _NO_SCHEDULER:
+            kind = tenants.pinned if node else tenants.anywhere
         self._tenants[name] = kind(name, gpus, node, **fields)
         await self.create(*self._tenants[name])
         return name

@@ -21,7 +21,7 @@ from benchmarks.faults.world import Pod, World
 from gpupoold.api import names
 from gpupoold.kube.wire import Meta
 from gpupoold.sandbox.cluster import Cluster
-from gpupoold.sandbox.control_plane import LOOPBACK, ControlPlane, Server
+from gpupoold.sandbox.control_plane import DRA_CONTROLLERS, LOOPBACK, ControlPlane, Server
 from gpupoold.sandbox.daemon import Daemon
 from gpupoold.sandbox.engine import SimulatedEngine
 from tests.support.chart import GATEWAY, OPERATOR, rbac_manifests
@@ -100,7 +100,12 @@ def _user(account: str) -> str:
 
 @asynccontextmanager
 async def assemble(
-    binaries: Path, *, remote: bool, patience: float, sabotage: Sequence[str] = ()
+    binaries: Path,
+    *,
+    remote: bool,
+    patience: float,
+    sabotage: Sequence[str] = (),
+    dra: bool = False,
 ) -> AsyncIterator[Rig]:
     plane = ControlPlane(binaries, apiserver_flags=API_SERVER_FLAGS)
     plane.etcd.command.remove("--unsafe-no-fsync=true")  # it is going to be killed
@@ -112,7 +117,7 @@ async def assemble(
     witness = Witness(etcd.partition("=")[2], history)
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(plane)
-        controller_manager = _controller_manager(plane)
+        controller_manager = _controller_manager(plane, dra)
         controller_manager.spawn()
         proxies = [await stack.enter_async_context(Proxy(plane)) for _ in _ACCOUNTS]
         cluster = await stack.enter_async_context(Cluster.on(plane, speed=_KUBELET_SPEED))
@@ -121,8 +126,9 @@ async def assemble(
         cluster.kubelets.engines = lambda pod: _Engine(pod.metadata, history)
         await cluster.install()
         await cluster.create(*_rights(binaries))
-        stack.callback(tasks.create_task(schedulers.Schedulers(cluster, witness).run()).cancel)
-        owner = Owner(cluster, witness, embedded=not remote)
+        owner = Owner(cluster, witness, embedded=not remote, dra=dra)
+        stand_ins = schedulers.Schedulers(cluster, witness, owner)
+        stack.callback(tasks.create_task(stand_ins.run()).cancel)
         await owner.create(*schedulers.installation())
         await owner.open()
 
@@ -146,24 +152,17 @@ async def assemble(
         yield Rig(cluster, owner, witness, history, *programs, url, patience, time.time())
 
 
-def _controller_manager(plane: ControlPlane) -> Server:
-    port = plane.processes.reserve_port(LOOPBACK)
+def _controller_manager(plane: ControlPlane, dra: bool) -> Server:
     flags = {
-        "controllers": "persistentvolume-binder-controller,replicaset-controller",
-        "kubeconfig": plane.kubeconfig,
-        "leader-elect": "false",
-        "bind-address": LOOPBACK,
-        "secure-port": port,
-        "tls-cert-file": plane.ca_file,
-        "tls-private-key-file": plane.ca_file.with_suffix(".key"),
         "flex-volume-plugin-dir": plane.folder / "flex",  # or it makes one under /usr
         "pvclaimbinder-sync-period": "1s",
-        # A ReplicaSet replaces a rejected pod at once and for ever, as fast as this lets it.
-        "kube-api-qps": 4,
-        "kube-api-burst": 10,
     }
-    program = plane.binaries / "kube-controller-manager"
-    return Server(plane.processes, program, flags, f"https://{LOOPBACK}:{port}/healthz")
+    if dra:
+        controllers = "persistentvolume-binder-controller", *DRA_CONTROLLERS
+        return plane.controller_manager(*controllers, qps=200, flags=flags)
+    # A ReplicaSet replaces a rejected pod at once and for ever, as fast as `qps` lets it.
+    controllers = "persistentvolume-binder-controller", "replicaset-controller"
+    return plane.controller_manager(*controllers, qps=4, flags=flags)
 
 
 def _node_settings(plane: ControlPlane) -> tuple[str, Path]:

@@ -11,7 +11,7 @@ from functools import partial
 
 from benchmarks.faults import tenants
 from benchmarks.faults.layout import HOSTNAME, ZONE
-from benchmarks.faults.owner import insist
+from benchmarks.faults.owner import Owner, insist
 from benchmarks.faults.tenants import COSCHEDULING, JOB, QUOTAS
 from benchmarks.faults.witness import Witness
 from benchmarks.faults.world import Pod, World
@@ -39,7 +39,8 @@ def installation() -> list[dict]:
 
 
 class Schedulers:
-    def __init__(self, cluster: Cluster, witness: Witness) -> None:
+    def __init__(self, cluster: Cluster, witness: Witness, owner: Owner) -> None:
+        self._owner = owner
         self._cluster = cluster
         self._witness = witness
         self._admitted: list[Pod] = []
@@ -99,7 +100,7 @@ class Schedulers:
         for index, node in enumerate(nodes):
             fields = {"labels": labels, "annotations": notes, "nodeSelector": {HOSTNAME: node}}
             pod = objects.tenant(f"{job.name}-{index}", job.gpus, **fields)
-            await insist(partial(self._cluster.create, pod), 409)
+            await self._owner.create(pod)
         if nodes:
             self._admitted.append(job)
         await self._witness.catch_up()

@@ -16,7 +16,7 @@ import aiohttp
 import attrs
 
 from benchmarks.faults.history import History, Rejection
-from benchmarks.faults.layout import HOSTNAME
+from benchmarks.faults.layout import GPUS, HOSTNAME, NODES
 from benchmarks.faults.tenants import JOB, QUOTAS
 from benchmarks.faults.world import BRAKE, Node, Pod, Pool, Workload, World
 from gpupoold.api import names
@@ -97,6 +97,8 @@ class Witness:
                 change = {"jobs": _put(world.jobs, name, value and _queued_job(body()))}
             case "persistentvolumes":
                 change = {"volumes": _put(world.volumes, name, value and _volume(body()))}
+            case "resourceclaims" if parts[-2] == names.DEFAULT_NAMESPACE:
+                change = {"claims": _put(world.claims, name, value and _claim(body()))}
             case "minions":
                 change = {"nodes": _put(world.nodes, name, value and _node(body()))}
             case "gpupools":
@@ -122,7 +124,7 @@ def _template(meta: dict, spec: dict) -> Pod:
     scheduler = spec.get("schedulerName", "")
     return Pod(
         name=meta["name"],
-        gpus=int(requests.get(names.NVIDIA_GPU, 0)),
+        gpus=int(requests.get(names.NVIDIA_GPU, 0)) or _claimed(meta, spec),
         pin=spec.get("nodeSelector", {}).get(HOSTNAME, ""),
         created=datetime.fromisoformat(meta["creationTimestamp"]).timestamp(),
         scheduler=scheduler,
@@ -131,6 +133,17 @@ def _template(meta: dict, spec: dict) -> Pod:
         hopeless=bool(requests.keys() - {names.NVIDIA_GPU}) or "fusion" in scheduler,
         unreadable=len(requests) > _MOST_RESOURCES,
     )
+
+
+def _claimed(meta: dict, spec: dict) -> int:
+    """A tenant's template has the count in its name."""
+    (source,) = spec.get("resourceClaims", [{}])
+    template = source.get("resourceClaimTemplateName", "-0")
+    return int(meta.get("annotations", {}).get(names.DEVICES) or template.rpartition("-")[2])
+
+
+def _claim(claim: dict) -> str:
+    return claim["metadata"]["ownerReferences"][0]["name"]
 
 
 def _pod(pod: dict) -> Pod | None:
@@ -143,7 +156,8 @@ def _pod(pod: dict) -> Pod | None:
         node=node,
         grace=spec["terminationGracePeriodSeconds"],
         priority=spec["priority"],
-        preempts=spec["preemptionPolicy"] != "Never",
+        preempts=spec["preemptionPolicy"] != "Never" and "resourceClaims" not in spec,
+        has_claim="resourceClaims" in spec,
         nominated=status.get("nominatedNodeName", ""),
         unschedulable=conditions.get("PodScheduled", {}).get("reason") == "Unschedulable",
         preempted="DisruptionTarget" in conditions,
@@ -205,7 +219,8 @@ def _volume(volume: dict) -> tuple[str, str]:
 def _node(node: dict) -> Node:
     status, taints = node["status"], node.get("spec", {}).get("taints")
     ready = any((c["type"], c["status"]) == ("Ready", "True") for c in status["conditions"])
-    gpus = int(status["allocatable"][names.NVIDIA_GPU])
+    in_slice = GPUS * (node["metadata"]["name"] in NODES)
+    gpus = int(status["allocatable"].get(names.NVIDIA_GPU, in_slice))
     return Node(gpus, node["metadata"]["labels"], flapping=bool(taints) or not ready)
 
 

@@ -43,6 +43,7 @@ class Pod:
     ready: bool = False
     deleting: bool = False
     ended: bool = False
+    has_claim: bool = False  # its spec names one
     # A borrower's
     pool: str = ""
     pool_uid: str = ""
@@ -90,6 +91,7 @@ class World:
     volumes: Mapping[str, tuple[str, str]] = attrs.Factory(dict)  # the node label that each needs
     pools: Mapping[str, Pool] = attrs.Factory(dict)
     workloads: Mapping[str, Workload] = attrs.Factory(dict)
+    claims: Mapping[str, str] = attrs.Factory(dict)  # in our namespace, each with its pod
     leader: str = ""  # the identity in the Lease
 
     def borrowers(self, **fields: str) -> list[Pod]:

@@ -34,7 +34,8 @@ DECISION_LAG = 0.1  # real seconds from the operator's decision until the watch 
 @click.argument("trace", type=FILE)
 @click.option("--day", default=130, show_default=True, help="Days 115 to 148 are busy.")
 @click.option("--seconds", type=click.FloatRange(1), default=55, show_default=True, help="An arm.")
-def main(trace: Path, day: int, seconds: float) -> None:
+@click.option("--dra", is_flag=True, help="Claims in place of nvidia.com/gpu, in two arms.")
+def main(trace: Path, day: int, seconds: float, dra: bool) -> None:
     configure_logs("error")
     try:
         jobs = read_day(trace, day)
@@ -42,32 +43,34 @@ def main(trace: Path, day: int, seconds: float) -> None:
         raise click.UsageError(f"{trace} is not a pod list of the trace: {error!r}") from None
     if not any(job.arrives >= 0 for job in jobs):
         raise click.UsageError(f"no GPU pod arrives on day {day}")
-    outcomes = asyncio.run(_play_all(Trace(jobs, NODES), seconds))
+    outcomes = asyncio.run(_play_all(Trace(jobs, NODES), seconds, dra))
     figures = [Figure("tenants that arrive", sum(job.arrives >= 0 for job in jobs))]
     for arm, outcome in outcomes.items():
         own = _queueing(outcome)
         if arm.lending:
             baseline = outcomes[attrs.evolve(arm, lending=False)]
             own = [
-                *_lending(outcome.judge),
+                *_lending(outcome.judge, dra),
                 *_waits(outcome, baseline),
                 *_drains(outcome.judge),
                 *own,
             ]
         figures += [attrs.evolve(figure, name=f"{arm}: {figure.name}") for figure in own]
-    _draw({arm: outcome.judge for arm, outcome in outcomes.items() if arm.lending})
+    if not dra:
+        _draw({arm: outcome.judge for arm, outcome in outcomes.items() if arm.lending})
     details = {
         "day": day,
         "compression": DAY / seconds,
         "kubelet_speed": KUBELET_SPEED,
         "arms": {str(arm): evidence(outcome) for arm, outcome in outcomes.items()},
     }
-    sys.exit(not report("replay", figures, details))
+    sys.exit(not report("replay_dra" if dra else "replay", figures, details))
 
 
-async def _play_all(trace: Trace, seconds: float) -> dict[Arm, Outcome]:
+async def _play_all(trace: Trace, seconds: float, dra: bool) -> dict[Arm, Outcome]:
     binaries, outcomes = await find_binaries(), {}
-    for arm in (Arm(lending, preempts) for preempts in (True, False) for lending in (False, True)):
+    kinds = (True,) if dra else (True, False)  # no pod preempts for a claim
+    for arm in (Arm(lending, each, dra=dra) for each in kinds for lending in (False, True)):
         print(f"Playing: {arm}", file=sys.stderr)
         outcomes[arm] = await play(binaries, arm, trace, seconds)
     return outcomes
@@ -78,10 +81,15 @@ def _trace_seconds(judge: Judge) -> float:
     return DAY / (judge.end - judge.start)
 
 
-def _lending(judge: Judge) -> list[Figure]:
+def _lending(judge: Judge, dra: bool) -> list[Figure]:
     return [
-        Figure("idle GPU time lent", 100 * judge.lent_share(), "%", at_least=85),
-        Figure("idle GPU time serving", 100 * judge.lent_share(serving=True), "%", at_least=90),
+        Figure("idle GPU time lent", 100 * judge.lent_share(), "%", at_least=90 if dra else 85),
+        Figure(
+            "idle GPU time serving",
+            100 * judge.lent_share(serving=True),
+            "%",
+            at_least=None if dra else 90,
+        ),
     ]
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from gpupoold.api.records import Borrower, Tenant
 from gpupoold.kube.client import ApiError, path_of
 from gpupoold.kube.informer import Informer
 from gpupoold.objects.pods import Pod, read_pod
-from gpupoold.sandbox import objects
+from gpupoold.sandbox import devices, objects
 from gpupoold.sandbox.cluster import NAMESPACE, Cluster
 from gpupoold.sandbox.control_plane import ControlPlane
 from tests.support.audit import audit_log
@@ -37,6 +38,7 @@ class Arm:
     beside_tenant: bool = True  # those PriorityClasses are installed
     reserve: int = 0
     lends_last_nodes: bool = False  # the pool says, falsely, that the scheduler takes no sample
+    dra: bool = False  # GPUs are devices, and pods have claims
 
     def __str__(self) -> str:
         parts = {
@@ -46,8 +48,16 @@ class Arm:
             "one priority": not self.beside_tenant,
             f"reserveGPUs {self.reserve}": self.reserve,
             "last nodes too": self.lends_last_nodes,
+            "claims": self.dra,
         }
         return ", ".join(part for part, holds in parts.items() if holds)
+
+    def scheduler(self) -> dict[str, object]:
+        """No score counts devices, so with claims it packs by CPU."""
+        return most_allocated("cpu" if self.dra else NVIDIA_GPU) if self.packs else {}
+
+    def made(self, *manifests: dict) -> Iterable[dict]:
+        return devices.with_claims(*manifests) if self.dra else manifests
 
 
 @attrs.frozen
@@ -68,8 +78,11 @@ class _Recorder:
         now = self.changed = time.monotonic()
         pod = new or old
         asked, borrower = pod.shape.requests, isinstance(pod, Borrower)
-        size = asked[NVIDIA_GPU], asked["cpu"], asked["memory"] >> 20
-        life = self.lives.setdefault(pod.name, Life(pod.name, borrower, size, now))
+        if not (life := self.lives.get(pod.name)):
+            claimed = sum(int(each.name.rpartition("-")[2]) for each in pod.shape.claims)
+            gpus = pod.gpus if borrower else claimed or asked[NVIDIA_GPU]
+            size = gpus, asked["cpu"], asked["memory"] >> 20
+            life = self.lives[pod.name] = Life(pod.name, borrower, size, now)
         steps = {
             "bound": pod.bound if borrower else pod.node,
             "ready": borrower and pod.ready,
@@ -111,7 +124,7 @@ async def play(binaries: Path, arm: Arm, trace: Trace, seconds: float) -> Outcom
     recorder, speed = _Recorder(), trace.span / seconds
     nodes = {f"node-{number + 1}": NODE for number in range(trace.nodes)}
     async with (
-        ControlPlane(binaries, scheduler=most_allocated(NVIDIA_GPU) if arm.packs else {}) as plane,
+        ControlPlane(binaries, scheduler=arm.scheduler(), dra=arm.dra) as plane,
         Cluster.on(plane, speed=KUBELET_SPEED) as cluster,
         asyncio.TaskGroup() as tasks,
     ):
@@ -174,12 +187,14 @@ async def _run(
 
 async def _set_the_scene(cluster: Cluster, arm: Arm, trace: Trace, nodes: Rooms) -> None:
     await cluster.install()
+    if arm.dra:
+        await cluster.create(*devices.installation())
     if any(job.urgent for job in trace.jobs):
         await cluster.create(objects.priority_class("urgent", 1000))
     for each in () if arm.beside_tenant else BESIDE_TENANT.values():
         await cluster.delete(objects.priority_class(each.name, each.value))
     room = {"cpu": f"{NODE[1]}m", "memory": f"{NODE[2]}Mi"}
-    await cluster.create(*(objects.node(name, NODE[0], allocatable=room) for name in nodes))
+    await cluster.create(*arm.made(*(objects.node(n, NODE[0], allocatable=room) for n in nodes)))
     for job in trace.jobs:
         if job.arrives < 0:
             await cluster.create(*(_pod(name, job, arm) for name in _pod_names(job)))
@@ -191,7 +206,8 @@ async def _set_the_scene(cluster: Cluster, arm: Arm, trace: Trace, nodes: Rooms)
             preemption={"minCandidateNodesPercentage": 100} if arm.lends_last_nodes else {},
         )
         await asyncio.gather(
-            operator.start(), cluster.create(pool, objects.workload(replicas=NODE[0] * len(nodes)))
+            operator.start(),
+            cluster.create(*arm.made(pool), objects.workload(replicas=NODE[0] * len(nodes))),
         )
         async with asyncio.timeout(300):
             while not _is_settled(await cluster.status(pool)):  # noqa: ASYNC110
@@ -209,4 +225,7 @@ def _pod_names(job: Job) -> list[str]:
 def _pod(name: str, job: Job, arm: Arm) -> dict:
     requests = {"cpu": f"{job.cpu}m", "memory": f"{job.memory}Mi"}
     urgent = {"priorityClassName": "urgent"} if job.urgent else {}
-    return objects.tenant(name, job.gpus, preempts=arm.preempts, requests=requests, **urgent)
+    (pod,) = arm.made(
+        objects.tenant(name, job.gpus, preempts=arm.preempts, requests=requests, **urgent)
+    )
+    return pod

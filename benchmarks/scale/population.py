@@ -11,12 +11,19 @@ import uuid
 import aiohttp
 import msgspec
 
-from gpupoold.sandbox import objects
+from gpupoold.sandbox import devices, objects
+from tests.support.dra import allocated
 
 PODS_A_NODE = 30
 GPUS_A_NODE = 8
 STATIC = "static"  # the label of pods that need no kubelet
 _STAMP = "2026-01-01T00:00:00Z"
+_FOLDERS = {
+    "Node": "minions",
+    "Pod": "pods/default",
+    "ResourceSlice": "resourceslices",
+    "ResourceClaim": "resourceclaims/default",
+}
 _PUTS = 128  # etcd's limit for one transaction
 
 
@@ -59,14 +66,29 @@ def tenant_at(index, slot, idle_nodes):
     return running_pod(index, slot, 4 if index >= idle_nodes and slot < 2 else 0)
 
 
+def with_claim(pod):
+    """The pod, and an allocated claim in place of any GPUs that it asks for."""
+    (pod,), name, node = devices.with_claims(pod), pod["metadata"]["name"], pod["spec"]["nodeName"]
+    if "resourceClaims" not in pod["spec"]:
+        return [pod]
+    pod["spec"]["resourceClaims"] = [{"name": "gpus", "resourceClaimName": name}]
+    status = allocated(node, *(4 * int(name[-1]) + n for n in range(4)))
+    status["reservedFor"] = [{"resource": "pods", "name": name, "uid": _uid("Pod", name)}]
+    return [pod, devices.claim(name, devices.request(4)) | {"status": status}]
+
+
+def _uid(kind, name):
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{kind}/{name}"))
+
+
 def _key(manifest):
-    folder = "minions" if manifest["kind"] == "Node" else "pods/default"
+    folder = _FOLDERS[manifest["kind"]]
     return base64.b64encode(f"/registry/{folder}/{manifest['metadata']['name']}".encode()).decode()
 
 
 def put(manifest):
-    uid = uuid.uuid5(uuid.NAMESPACE_OID, manifest["metadata"]["name"])
-    manifest["metadata"] |= {"uid": str(uid), "creationTimestamp": _STAMP}
+    uid = _uid(manifest["kind"], manifest["metadata"]["name"])
+    manifest["metadata"] |= {"uid": uid, "creationTimestamp": _STAMP}
     value = base64.b64encode(msgspec.json.encode(manifest)).decode()
     return {"requestPut": {"key": _key(manifest), "value": value}}
 
@@ -92,15 +114,18 @@ async def commit_all(plane, operations):
         await asyncio.gather(load(session), load(session))
 
 
-def _everything(nodes, idle_nodes):
+def _everything(nodes, idle_nodes, dra):
     for index in range(nodes):
-        yield objects.node(node_name(index), GPUS_A_NODE)
-        yield from (tenant_at(index, slot, idle_nodes) for slot in range(PODS_A_NODE))
+        node = objects.node(node_name(index), GPUS_A_NODE)
+        yield from devices.with_claims(node) if dra else [node]
+        for slot in range(PODS_A_NODE):
+            pod = tenant_at(index, slot, idle_nodes)
+            yield from with_claim(pod) if dra else [pod]
 
 
-async def populate(plane, nodes, idle_nodes):
+async def populate(plane, nodes, idle_nodes, dra=False):
     """Tenants hold every GPU but those of the first `idle_nodes`. Leaves the scheduler stopped."""
     await plane.scheduler.kill()
     await plane.apiserver.kill()
-    await commit_all(plane, map(put, _everything(nodes, idle_nodes)))
+    await commit_all(plane, map(put, _everything(nodes, idle_nodes, dra)))
     await plane.apiserver.start()

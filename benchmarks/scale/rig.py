@@ -5,7 +5,9 @@ import compileall
 import itertools
 import random
 import time
+from collections.abc import Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -14,7 +16,7 @@ import psutil
 
 import gpupoold
 from benchmarks.scale import population
-from gpupoold.sandbox import objects
+from gpupoold.sandbox import devices, objects
 from gpupoold.sandbox.binaries import find_binaries
 from gpupoold.sandbox.cluster import Cluster
 from gpupoold.sandbox.control_plane import ControlPlane
@@ -23,6 +25,7 @@ from gpupoold.telemetry.logs import configure_logs
 
 WORKLOADS = 10
 KUBELET_SPEED = 20  # or tenants that come one at a time would give few samples
+_PROBE = partial(objects.tenant, preempts=False)
 
 
 def cpu_seconds(program):
@@ -48,6 +51,7 @@ class Rig:
     idle_nodes: int
     pool: dict
     start_cpu: dict  # seconds from start to ready, by program
+    probe: Callable[[str], dict] = _PROBE
     _numbers: itertools.count = attrs.Factory(itertools.count)
 
     async def status(self):
@@ -56,7 +60,7 @@ class Rig:
     async def reclaim(self):
         """Creates a tenant that only a drain by the operator can place."""
         name = f"probe-{next(self._numbers)}"
-        return await self.cluster.create(objects.tenant(name, 1, preempts=False))
+        return await self.cluster.create(self.probe(name))
 
     async def bound(self, pod):
         async def has_node():
@@ -71,6 +75,8 @@ class Rig:
 
         def update(slot):
             pod = population.tenant_at(chance.randrange(self.nodes), slot, self.idle_nodes)
+            if self.pool["spec"].get("deviceClassName"):
+                pod, *_ = population.with_claim(pod)
             pod["status"]["message"] = str(time.monotonic())
             return population.put(pod)
 
@@ -96,20 +102,28 @@ class Rig:
 
 
 @asynccontextmanager
-async def rig(nodes, idle_nodes):
+async def rig(nodes, idle_nodes, dra=False):
     configure_logs("error")
     compileall.compile_dir(gpupoold.__path__[0], quiet=1)  # as in the image
-    async with ControlPlane(await find_binaries()) as plane:
+    async with ControlPlane(await find_binaries(), dra=dra) as plane:
         # In a cluster they have cores of their own. Here they would keep the operator off its one.
         plane.apiserver.command[:0] = "nice", "-n", "5"
         plane.scheduler.command[:0] = "nice", "-n", "19"
-        await population.populate(plane, nodes, idle_nodes)
+        for each in plane.servers[3:]:
+            await each.kill()
+            each.command[:0] = "nice", "-n", "19"
+        await population.populate(plane, nodes, idle_nodes, dra)
+        for each in plane.servers[3:]:
+            await each.start()
         await plane.scheduler.start()
         start_cpu = {"scheduler": cpu_seconds(plane.scheduler)}
         moving = f"!{population.STATIC}"
         async with Cluster.on(plane, speed=KUBELET_SPEED, label_selector=moving) as cluster:
             await cluster.install()
-            pool = await cluster.create(objects.pool())
+            pool = objects.pool()
+            pool = await cluster.create(
+                *(devices.device_class(), *devices.with_claims(pool)) if dra else [pool]
+            )
             kubeconfig = plane.kubeconfig_for("gpupoold")
             operator = cluster.daemon("run", "--kubeconfig", kubeconfig, "--log-level", "debug")
             await operator.start()
