@@ -28,6 +28,8 @@ _WATCH_SECONDS = 10
 _WATCH_MARGIN = 3
 _MAX_BACKOFF = 2.0
 _ABSENT_RETRY = 5.0
+# An API server answers before its discovery is complete, and before it has read the roles.
+_SERVER_START = 30.0
 _PAGE_TRIES = 10  # before the whole list starts again
 _MAX_CAUSE = 200
 
@@ -57,9 +59,9 @@ class Informer(Generic[R]):
 
     Objects are decoded as `wire` and turned into records by `record`, which may return None for
     those of no interest. An `optional` collection that is not served counts as empty, or with
-    `keep` as unchanged. If the path depends on which versions are served, `discover` gives it
-    before each list. An object that cannot be read is logged once. `unreadable` makes its record
-    from its JSON and the cause; without that it keeps its last record.
+    `keep` as unchanged, unless it went missing in an outage. If the path depends on which versions
+    are served, `discover` gives it before each list. An object that cannot be read is logged once.
+    `unreadable` makes its record from its JSON and the cause; otherwise it keeps its last record.
     """
 
     def __init__(
@@ -97,6 +99,8 @@ class Informer(Generic[R]):
         self._discover = discover
         self._read_unreadable = unreadable
         self._listed = False
+        self._served = False  # it has been listed, and not found missing since
+        self._outage = -math.inf  # when the server last failed while that was so
         self._version = ""  # the resourceVersion that the watch has reached
         self._current: set[str] | None = None  # while listing: UIDs that are up to date
         self._unreadable: set[str] = set()
@@ -129,7 +133,11 @@ class Informer(Generic[R]):
                 error = group.exceptions[0]
                 assert isinstance(error, ApiError)
                 pause = backoff.after(began, error)
-                if self._optional and error.status in (403, 404):
+                starting = self._optional and time.monotonic() < self._outage + _SERVER_START
+                if starting and error.status in (403, 404):
+                    error = ApiError(425, f"the API server may still be starting: {error}")
+                elif self._optional and error.status in (403, 404):
+                    self._served = False
                     self._unreadable.clear()
                     for uid in () if self._keep else list(self.records):
                         self._store(uid, None)
@@ -174,6 +182,7 @@ class Informer(Generic[R]):
     async def _apply_list(self, page: Page, current: set[str]) -> None:
         """Stores this page and the rest. UIDs in `current` are up to date, and are skipped."""
         self.counts["lists"] += 1
+        self._served = True
         self._current = self.partial_list = current
         self._on_health()
         while True:
@@ -342,6 +351,8 @@ class Informer(Generic[R]):
             self._on_health()
 
     def _mark_failed(self, error: ApiError) -> None:
+        if self._served and (error.status == 0 or error.status >= 500):
+            self._outage = time.monotonic()
         changed = not self.error or self.error.status != error.status
         if not (self._optional and error.status == 404):
             self.counts["failures"] += 1

@@ -446,6 +446,27 @@ async def test_an_optional_resource_is_empty_until_installed_and_again_once_remo
     await eventually(lambda: informer.error and informer.error.status == 404)
 
 
+@pytest.mark.parametrize("status", [403, 404])
+async def test_a_server_that_is_starting_does_not_empty_an_optional_resource(
+    cluster, rig, monkeypatch, status
+):
+    monkeypatch.setattr(module, "_SERVER_START", 600)
+    await cluster.create(painted("a"))
+    informer = rig.start(optional=True)
+    await rig.fresh()
+    rig.proxy.inject(hang_up)
+    starting = rig.proxy.inject(refuse(status), times=math.inf)
+    rig.proxy.cut()
+    await eventually(lambda: starting.hits >= 3)
+    assert rig.changes == [(None, ("a", None))]
+    assert not informer.fresh
+    assert informer.error.status not in (403, 404)
+
+    monkeypatch.setattr(module, "_SERVER_START", 0)
+    await rig.holds()
+    assert informer.error.status == status
+
+
 async def test_a_required_resource_that_is_missing_never_counts_as_empty(rig):
     informer = rig.start("/apis/example.com/v1/gadgets")
     await eventually(lambda: informer.counts["failures"] >= 2)
