@@ -108,7 +108,9 @@ async def compare(cluster, seeds: Iterable[int]) -> dict[int, str]:
     for seed in [seed for seed, each in outcomes.items() if each == NOWHERE]:
         await cluster.create(pod := pods[seed])
         verdict = await eventually(lambda pod=pod: cluster.condition(pod, "PodScheduled"))
-        if verdict.get("reason") != "Unschedulable":
+        # kube-scheduler calls it an error if the devices of `All` break a constraint.
+        broken = "constraint would not be satisfied" in verdict.get("message", "")
+        if verdict.get("reason") != "Unschedulable" and not broken:
             outcomes[seed] = WRONG
         await cluster.delete(pod, 0)
     return outcomes

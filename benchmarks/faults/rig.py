@@ -232,7 +232,8 @@ def pool_read_by(call: Call) -> str:
 def _sent(pod: dict) -> Pod:
     meta, limits = pod["metadata"], pod["spec"]["containers"][0]["resources"]["limits"]
     pool, workload = (meta["labels"][key] for key in (names.POOL_LABEL, names.WORKLOAD_LABEL))
-    gpus, node = int(limits[names.NVIDIA_GPU]), meta["annotations"][names.NODE]
+    gpus = int(limits.get(names.NVIDIA_GPU) or meta["annotations"][names.DEVICES])
+    node = meta["annotations"][names.NODE]
     return Pod(meta["name"], gpus, pin=node, pool=pool, workload=workload)
 
 
