@@ -94,7 +94,7 @@ def _node(node: Json) -> Iterator[Json]:
 
 
 def _pod_specs(part: object) -> Iterator[Json]:
-    if isinstance(part, dict) and "containers" in part:
+    if isinstance(part, dict) and isinstance(part.get("containers"), list):
         yield part
     elif isinstance(part, dict | list):
         for each in part.values() if isinstance(part, dict) else part:

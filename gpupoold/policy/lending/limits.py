@@ -35,9 +35,9 @@ def enforce_limits(snapshot: Snapshot) -> tuple[list[Drain], float]:
             wake = min(wake, _ready_by(snapshot, borrower))
             if (stalls := snapshot.health.stalls_at(borrower)) > snapshot.now:
                 wake = min(wake, stalls)  # status is to say so
-            claim_due = borrower.created + _CLAIM_DUE - snapshot.wall
-            if is_device_resource(borrower.resource) and not borrower.bound and claim_due > 0:
-                wake = min(wake, snapshot.now + claim_due)
+            claim_due = snapshot.health.unbound_since(borrower) + _CLAIM_DUE
+            if is_device_resource(borrower.resource) and claim_due > snapshot.now:
+                wake = min(wake, claim_due)
     staying = live
     rules = [_above_tenant, _over_node, _crowded_out, _over_replicas, overdue, _over_pool]
     if (relisted := snapshot.watches.relisted) is not None:
@@ -99,8 +99,8 @@ def _without_devices(snapshot: Snapshot, borrower: Borrower, node: PoolNode) -> 
     if lost and (lost in node.info.devices.bits or not node.in_doubt):
         return Why.DEVICE_LOST(lost)
     has_claim = f"{borrower.shape.namespace}/{borrower.name}" in catalog.claims
-    is_late = borrower.uid and snapshot.wall >= borrower.created + _CLAIM_DUE
-    return Why.CLAIM_MISSING() if is_late and not (has_claim or borrower.bound) else None
+    is_late = snapshot.now >= snapshot.health.unbound_since(borrower) + _CLAIM_DUE
+    return Why.CLAIM_MISSING() if is_late and not has_claim else None
 
 
 def _unhealthy(snapshot: Snapshot, borrower: Borrower) -> Cause | None:

@@ -114,11 +114,15 @@ class Health:
         said = borrower.error if borrower.bound else str(unbound_because(borrower))
         return Why.NEVER_READY(format_duration(startup_timeout), quoting=said)
 
-    def stalls_at(self, borrower: Borrower) -> float:
-        """When it stops being normal that its pod is on no node."""
+    def unbound_since(self, borrower: Borrower) -> float:
+        """By our own clock, which may be far from the API server's."""
         if borrower.bound or borrower.name not in self._unready:
             return math.inf
-        return self._unready[borrower.name][0] + _UNBOUND_SECONDS
+        return self._unready[borrower.name][0]
+
+    def stalls_at(self, borrower: Borrower) -> float:
+        """When it stops being normal that its pod is on no node."""
+        return self.unbound_since(borrower) + _UNBOUND_SECONDS
 
     def record_error(self, borrower: Borrower, cause: Cause) -> None:
         self.errors[borrower.workload] = ReplicaError(cause, borrower)

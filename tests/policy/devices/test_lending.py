@@ -141,10 +141,11 @@ def test_a_tenant_that_asks_by_an_extended_resource_is_counted_by_its_claim():
     assert world.allocate("made", "a/gpu-0").lent_in_full().gpus() == {"tenant": 1, "lent": 1}
 
 
-def test_a_borrower_whose_claim_was_never_created_is_replaced():
+@pytest.mark.parametrize("created", [1, 2**33], ids=["our clock is ahead", "it is behind"])
+def test_a_borrower_whose_claim_was_never_created_is_replaced(created):
     world = DraWorld(a=1).workload("chat", 1)
     world.think()
-    world.update(next(iter(world.ledger.live)))
+    world.update(next(iter(world.ledger.live)), created=created)
     assert world.think(after=10) == []
     assert world.think(after=5) == [DrainReason.NODE_UNAVAILABLE]
 
