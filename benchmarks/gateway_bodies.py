@@ -40,7 +40,7 @@ from gpupoold.settings.address import Address
 from gpupoold.telemetry.logs import configure_logs
 
 MIB = 1 << 20
-CHART_LIMIT = 1280  # MiB
+CHART_LIMIT = 1024  # MiB
 TOKEN = b'data: {"id":"a","choices":[{"index":0,"delta":{"content":"x"}}]}\n\n'
 END = b'data: {"id":"a","choices":[{"delta":{},"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n'
 Engine = Callable[[web.Request, int], Awaitable[web.StreamResponse]]  # told which attempt it is

@@ -93,7 +93,7 @@ gateway:
   serviceAccount: {annotations: {}}
   resources:
     requests: {cpu: 250m, memory: 256Mi}
-    limits: {memory: 1280Mi}
+    limits: {memory: 1Gi}
 
 hub:
   enabled: false

@@ -22,7 +22,7 @@ bin_dir = click.option(
 
 @click.command("sandbox")
 @bin_dir
-@click.option("--dra", is_flag=True, help="Hand out the GPUs through ResourceClaims.")
+@options.option("--dra", is_flag=True, help="Hand out the GPUs through ResourceClaims.")
 def command(bin_dir: Path | None, dra: bool) -> None:
     """Run the demo's cluster on this machine until Ctrl-C, to try things out."""
     configure_logs("error")

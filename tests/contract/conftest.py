@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.conftest import _run
+from tests.conftest import run_alone
 from tests.contract.pod import SimulatedPod
 from tests.gateway.rig import Rig
 
@@ -28,10 +28,10 @@ def shared(kind):
         return
     pod = kind(adapter=True)
     try:
-        _run(pod.start())
+        run_alone(pod.start())
         yield pod
     finally:
-        _run(pod.kill())
+        run_alone(pod.kill())
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.conftest import _run
+from tests.conftest import run_alone
 from tests.gateway.apis.clients import (
     Streaming,
     anthropic_client,
@@ -88,10 +88,10 @@ class Chatting:
     def pod(cls):
         pod = cls.new_pod()
         try:
-            _run(pod.start())
+            run_alone(pod.start())
             yield pod
         finally:
-            _run(pod.kill())
+            run_alone(pod.kill())
 
     @pytest.fixture
     async def rig(self, pod):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.conftest import _run
+from tests.conftest import run_alone
 from tests.contract.test_replies import RUNNING, masked
 from tests.gateway.rig import CHAT, MODEL, Leashed
 from tests.gateway.tap import Engine, ignore_ids
@@ -50,10 +50,10 @@ def chat(name="MiniCPM", thinks=True, budget=None, **fields):
 def engine(request):
     pod = thinker(request.cls.PARSES)
     try:
-        _run(pod.start())
+        run_alone(pod.start())
         yield Engine(f"http://{pod.ip}:{pod.port}")
     finally:
-        _run(pod.kill())
+        run_alone(pod.kill())
 
 
 @pytest.fixture(autouse=True)
