@@ -4,8 +4,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from tests.conftest import run_alone
-from tests.contract.pod import SimulatedPod
+from tests.contract.pod import SimulatedPod, kept_running
 from tests.gateway.rig import Rig
 
 REAL = pytest.param("vllm", marks=[pytest.mark.vllm, pytest.mark.timeout(1800)])
@@ -26,12 +25,8 @@ def shared(kind):
     if kind is SimulatedPod:
         yield None
         return
-    pod = kind(adapter=True)
-    try:
-        run_alone(pod.start())
+    with kept_running(kind(adapter=True)) as pod:
         yield pod
-    finally:
-        run_alone(pod.kill())
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import asyncio
 import os
 import random
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from subprocess import PIPE
 
@@ -15,6 +16,7 @@ from gpupoold.objects.served_names import read_served_names
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.sandbox.engine_flags import engine_options
 from gpupoold.sandbox.variables import environment
+from tests.conftest import run_alone
 from tests.gateway.rig import MODEL, Leashed
 from tests.support.workloads import node_record, pool_record, resolved
 
@@ -98,3 +100,13 @@ class SimulatedPod(Pod):
 
     def sigterm(self):
         self._engine.sigterm()
+
+
+@contextmanager
+def kept_running(pod):
+    """For a fixture that outlasts each test's event loop."""
+    try:
+        run_alone(pod.start())
+        yield pod
+    finally:
+        run_alone(pod.kill())

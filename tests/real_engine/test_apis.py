@@ -11,7 +11,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.conftest import run_alone
+from tests.contract.pod import kept_running
 from tests.gateway.apis.clients import (
     Streaming,
     anthropic_client,
@@ -86,12 +86,8 @@ class Chatting:
     @pytest.fixture(scope="class")
     @classmethod
     def pod(cls):
-        pod = cls.new_pod()
-        try:
-            run_alone(pod.start())
+        with kept_running(cls.new_pod()) as pod:
             yield pod
-        finally:
-            run_alone(pod.kill())
 
     @pytest.fixture
     async def rig(self, pod):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.conftest import run_alone
+from tests.contract.pod import kept_running
 from tests.contract.test_replies import RUNNING, masked
 from tests.gateway.rig import CHAT, MODEL, Leashed
 from tests.gateway.tap import Engine, ignore_ids
@@ -48,12 +48,8 @@ def chat(name="MiniCPM", thinks=True, budget=None, **fields):
 
 @pytest.fixture(scope="class")
 def engine(request):
-    pod = thinker(request.cls.PARSES)
-    try:
-        run_alone(pod.start())
+    with kept_running(thinker(request.cls.PARSES)) as pod:
         yield Engine(f"http://{pod.ip}:{pod.port}")
-    finally:
-        run_alone(pod.kill())
 
 
 @pytest.fixture(autouse=True)
