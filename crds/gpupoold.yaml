@@ -3060,7 +3060,7 @@ spec:
                         maximum: 999999
                         pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)$
                       limit:
-                        description: The expected peak. It is not enforced.
+                        description: The peak. It is enforced only with isolation soft or hard.
                         anyOf:
                         - type: integer
                         - type: string
@@ -3082,7 +3082,7 @@ spec:
                         minimum: 1
                         maximum: 100
                       limit:
-                        description: The expected peak. It is not enforced.
+                        description: The peak. It is enforced only with isolation soft or hard.
                         type: integer
                         minimum: 1
                         maximum: 100
@@ -3118,10 +3118,30 @@ spec:
                     - rule: '!has(self.request) || !has(self.limit) || !quantity(self.request).isGreaterThan(quantity(self.limit))'
                       message: must not exceed limit
                       fieldPath: .request
+                  kvCache:
+                    description: 'The part of vram.limit for vLLM''s KV cache. Default: a third on a shared
+                      card.'
+                    type: string
+                    maxLength: 32
+                    pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTP]i|[kMGTP])?)$
+                    x-kubernetes-validations:
+                    - rule: '!quantity(''1Mi'').isGreaterThan(quantity(self))'
+                      message: must be at least 1Mi
+                    - rule: '!quantity(self).isGreaterThan(quantity(''1024Ti''))'
+                      message: must be at most 1024Ti
                 x-kubernetes-validations:
                 - rule: '!has(self.computePercent) || !has(self.tflops)'
                   message: cannot be set together with tflops
                   fieldPath: .computePercent
+              isolation:
+                description: 'How a replica shares a card, or partitioned for a MIG slice. Default: it
+                  shares none.'
+                type: string
+                enum:
+                - shared
+                - soft
+                - hard
+                - partitioned
               gpuModel:
                 description: Only cards of this model, such as H100.
                 type: string
@@ -5283,6 +5303,34 @@ spec:
               recommendedReplicas:
                 description: How many the load calls for.
                 type: integer
+              recommendedResources:
+                description: What usage calls for, in the form of spec.resources.
+                type: object
+                additionalProperties:
+                  x-kubernetes-preserve-unknown-fields: true
+              usage:
+                description: What that recommendation rests on.
+                type: object
+                required:
+                - revision
+                - hours
+                - busyPercent
+                properties:
+                  revision:
+                    description: Of the spec that they ran.
+                    type: string
+                  hours:
+                    description: In how many of those they were measured.
+                    type: integer
+                  busyPercent:
+                    description: How often an engine had a request, in the busiest hour.
+                    type: integer
+                  kvCachePercent:
+                    description: The most of its KV cache that an engine had in use.
+                    type: integer
+                  longestRequestPercent:
+                    description: How much of the KV cache one request of the greatest length takes.
+                    type: integer
               startupTime:
                 description: The least time that a recent replica took from its creation until ready.
                 type: string
@@ -5517,7 +5565,7 @@ spec:
                         maximum: 999999
                         pattern: ^([0-9]{1,6}(\.[0-9]{1,3})?)$
                       limit:
-                        description: The expected peak. It is not enforced.
+                        description: The peak. It is enforced only with isolation soft or hard.
                         anyOf:
                         - type: integer
                         - type: string
@@ -5539,7 +5587,7 @@ spec:
                         minimum: 1
                         maximum: 100
                       limit:
-                        description: The expected peak. It is not enforced.
+                        description: The peak. It is enforced only with isolation soft or hard.
                         type: integer
                         minimum: 1
                         maximum: 100
@@ -5575,10 +5623,30 @@ spec:
                     - rule: '!has(self.request) || !has(self.limit) || !quantity(self.request).isGreaterThan(quantity(self.limit))'
                       message: must not exceed limit
                       fieldPath: .request
+                  kvCache:
+                    description: 'The part of vram.limit for vLLM''s KV cache. Default: a third on a shared
+                      card.'
+                    type: string
+                    maxLength: 32
+                    pattern: ^(([0-9]+\.?[0-9]*|\.[0-9]+)([KMGTP]i|[kMGTP])?)$
+                    x-kubernetes-validations:
+                    - rule: '!quantity(''1Mi'').isGreaterThan(quantity(self))'
+                      message: must be at least 1Mi
+                    - rule: '!quantity(self).isGreaterThan(quantity(''1024Ti''))'
+                      message: must be at most 1024Ti
                 x-kubernetes-validations:
                 - rule: '!has(self.computePercent) || !has(self.tflops)'
                   message: cannot be set together with tflops
                   fieldPath: .computePercent
+              isolation:
+                description: 'How a replica shares a card, or partitioned for a MIG slice. Default: it
+                  shares none.'
+                type: string
+                enum:
+                - shared
+                - soft
+                - hard
+                - partitioned
               gpuModel:
                 description: Only cards of this model, such as H100.
                 type: string

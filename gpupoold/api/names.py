@@ -12,6 +12,7 @@ AMD_GPU = "amd.com/gpu"
 _OF_A_CLASS = "deviceclass.resource.kubernetes.io/"
 GKE_DRIVER = "cloud.google.com/cuda.driver-version.major"  # an annotation of a node
 ENGINE_CONTAINER = "engine"
+GPU_CLAIM = "gpus"  # what a borrower's pod calls its ResourceClaim
 
 MANAGED_BY = "app.kubernetes.io/managed-by"
 MANAGER = "gpupoold"
@@ -27,6 +28,7 @@ SERVED_NAMES = "gpupoold.dev/served-names"  # JSON: each name, and what to ask t
 NODE = "gpupoold.dev/node"
 RESOURCE = "gpupoold.dev/resource"
 DEVICES = "gpupoold.dev/devices"  # how many its ResourceClaim asks for, if it has one
+SHARE = "gpupoold.dev/share"  # JSON: what it is packed by, on a card that it shares
 REVISION = "gpupoold.dev/revision"
 PREFETCH = "gpupoold.dev/prefetch"  # the workload that a pod with no GPU prepares its node for
 WARMS = "gpupoold.dev/warms"  # keys for the image and the model that a pod leaves on its node
@@ -72,6 +74,17 @@ class QoS(StrEnum):
 
 
 _PRIORITIES = {qos: -1_000_000_400 + 100 * rank for rank, qos in enumerate(QoS)}
+
+
+class Isolation(StrEnum):
+    SHARED = "shared"
+    SOFT = "soft"
+    HARD = "hard"
+    PARTITIONED = "partitioned"
+
+    @property
+    def uses_mps(self) -> bool:
+        return self in (Isolation.SOFT, Isolation.HARD)
 
 
 class DrainReason(StrEnum):

@@ -8,7 +8,7 @@ import attrs
 from gpupoold.api.borrower_settings import BorrowerSettings
 from gpupoold.api.names import QoS
 from gpupoold.api.priority_classes import BY_QOS, PriorityClass
-from gpupoold.api.records import Shape
+from gpupoold.api.records import Shape, Share
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import Allocation, WorkloadSpec
 
@@ -55,6 +55,12 @@ class Size:
     device: Device = Device()
     allocation: Allocation | None = None  # the alternative that the node met
     memory_fraction: float | None = None  # of each device, for the engine
+    share: Share | None = None
+    compute_limit: int | None = None  # percent of a shared card
+
+    @property
+    def fraction(self) -> float:
+        return self.share.fraction if self.share else self.gpus
 
 
 class Fetch(Enum):
@@ -73,5 +79,13 @@ class Start:
     size: Size
     closes_at: float | None  # Unix time
     fetch: Fetch | None = attrs.field(default=None, kw_only=True)  # if it is no replica
+    joins: str = attrs.field(default="", kw_only=True)  # the claim of a card that is lent already
     priority_class: PriorityClass = attrs.Factory(lambda s: BY_QOS[s.workload.qos], takes_self=True)
     settings: BorrowerSettings = attrs.field(factory=BorrowerSettings, kw_only=True)
+
+    @property
+    def claim(self) -> str:
+        """The name of its ResourceClaim. A shared one outlives the pod that it is made for."""
+        if not self.size.share:
+            return self.name
+        return self.joins or f"shared-card-{self.name.rpartition('-')[2]}"

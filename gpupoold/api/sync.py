@@ -55,7 +55,7 @@ class BorrowerReport(_Message, frozen=True):
     name: Name
     workload: Name
     node: Name
-    gpus: Count
+    gpus: Count  # 0 for all but one of those that share a card
     ready: bool = False
     reason: Name = ""  # why it is draining
 
@@ -76,7 +76,7 @@ class WorkloadReport(_Message, frozen=True):
     assigned: Count = 0  # the entry's replicas
     capacity: Count = 0  # replicas that would fit if no other workload ran
     room: Count = 0  # further replicas that fit beside everything that runs
-    gpus: Count = 1  # for each replica
+    gpus: Count = 1  # for each replica, or 0 if it shares a card
     reason: Text = ""  # why some of the assigned are not placed
     refused: bool = False
     unneeded: Count = 0  # of the assigned, those that its autoscaler does not want now

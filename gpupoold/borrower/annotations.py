@@ -3,7 +3,7 @@
 import json
 
 from gpupoold.api import names
-from gpupoold.api.records import Borrower, EngineTraits
+from gpupoold.api.records import Borrower, EngineTraits, Share
 from gpupoold.api.schema.convert import unstructure
 from gpupoold.api.start import Start
 from gpupoold.settings.units import format_time
@@ -22,6 +22,7 @@ def borrower_annotations(start: Start, planned: Borrower) -> dict[str, str]:
         names.REVISION: planned.revision,
         names.NODE: planned.node,
         names.RESOURCE: planned.resource,
+        names.SHARE: planned.share and _spelled_share(planned.share),
         names.WARMS: " ".join(planned.warms),
         names.GRACE: planned.grace,
         names.CLOSES_AT: planned.closes_at and format_time(planned.closes_at),
@@ -40,6 +41,11 @@ def borrower_annotations(start: Start, planned: Borrower) -> dict[str, str]:
     }
     unusual = dict(sorted(_spelled(planned.traits) - _spelled(EngineTraits())))
     return {key: str(value) for key, value in annotations.items() if value} | unusual
+
+
+def _spelled_share(share: Share) -> str:
+    amounts = {"vramMiB": share.vram, "cardMiB": share.card_vram, "computePercent": share.compute}
+    return json.dumps({"isolation": share.isolation, **amounts})
 
 
 def _spelled(engine: EngineTraits) -> set[tuple[str, str]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start
+from gpupoold.borrower.sharing import kv_cache_of
 from gpupoold.borrower.traits import takes_priority
 from gpupoold.engines import Engine
 from gpupoold.engines.names import engine_names, is_in_object_store
@@ -19,6 +20,7 @@ def engine_arguments(start: Start, planned: Borrower, engine: Engine) -> list[st
         **known.always,
         known.tensor_parallel_flag: not known.other_parallel_sizes(theirs) and planned.gpus,
         known.memory_fraction_flag: start.size.memory_fraction,
+        known.kv_cache_flag: kv_cache_of(spec),
     }
     # Ours would override the format that a file gives.
     if is_in_object_store(planned.model) and "--config" not in theirs.flags:

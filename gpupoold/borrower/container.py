@@ -10,6 +10,7 @@ from gpupoold.borrower.arguments import engine_arguments
 from gpupoold.borrower.cache import cache_variables, compile_cache_variables
 from gpupoold.borrower.custom import custom_command, custom_lifecycle, custom_variables
 from gpupoold.borrower.parts import confined, literal, quantity
+from gpupoold.borrower.sharing import limit_variables
 from gpupoold.engines import Engine
 
 _SCRATCH = 20 << 30  # compiled kernels and logs
@@ -74,6 +75,7 @@ def _environment(start: Start, planned: Borrower, engine: Engine) -> list[Json]:
         "HF_HOME": {"value": "/tmp/huggingface"},
         **{name: {"value": value} for name, value in engine.env.items()},
         **{name: {"value": path} for name, path in compile_cache_variables(start, engine).items()},
+        **{name: {"value": value} for name, value in limit_variables(start).items()},
     }
     if start.workload.spec.engine == "custom":
         variables |= custom_variables(start, planned, engine)

@@ -34,7 +34,7 @@ def prefetch_size(
     requests = {"pods": 1, "cpu": _CPU, "memory": _MEMORY}
     own = attrs.evolve(replica.shape, requests=requests, labels={**replica.shape.labels, **_LABEL})
     shape = shape_with_template(own, workload, pool, runtime_classes)
-    return attrs.evolve(replica, gpus=0, shape=shape)
+    return attrs.evolve(replica, gpus=0, shape=shape, share=None, compute_limit=None)
 
 
 def as_prefetch(replica: Borrower, fetch: Fetch) -> Borrower:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Mapping
 
+import attrs
+
 from gpupoold.api import names
 from gpupoold.api.records import Borrower, RuntimeClass, Shape
 from gpupoold.api.resources.pool import GPUPool
@@ -62,5 +64,6 @@ def as_borrower(start: Start, wall: float) -> Borrower:
         closes_at=start.closes_at,
         traits=planned_traits(start),
         movable=True,
+        share=start.size.share and attrs.evolve(start.size.share, claim=start.claim),
     )
     return as_prefetch(replica, start.fetch) if start.fetch else replica

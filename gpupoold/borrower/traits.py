@@ -18,11 +18,11 @@ _RELEASE = re.compile(r"(?<![0-9.])0\.([0-9]{1,3})\.[0-9]")
 
 
 def planned_traits(start: Start) -> EngineTraits:
-    spec = start.workload.spec
+    spec, size = start.workload.spec, start.size
     return attrs.evolve(
         engine_of(spec).traits,
         takes_priority=takes_priority(spec),
-        card_tflops=math.floor(start.size.device.tflops or 0),
+        card_tflops=math.floor((size.device.tflops or 0) * (size.compute_limit or 100) / 100),
         tokenizer=_tokenizer(start),
     )
 

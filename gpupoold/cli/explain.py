@@ -90,7 +90,7 @@ def _subjects(observer: Observer, settings: OperatorSettings) -> _Subjects:
     view = observer.view()
     subjects: _Subjects = {}
     for name, pool in view.pools.items():
-        subjects["pool", name] = partial(explain_pool, pool)
+        subjects["pool", name] = partial(explain_pool, view, pool)
     for name, info in view.ledger.nodes.items():
         if info.node:
             subjects["node", name] = partial(explain_node, view, info.node)

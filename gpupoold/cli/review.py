@@ -10,10 +10,12 @@ from gpupoold.api.resources.crds import POOL, PROFILE, WORKLOAD
 from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, Problem, did_you_mean
+from gpupoold.api.start import Workload
 from gpupoold.objects.files import Declaration
 from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.engine_advice import advise_model
 from gpupoold.policy.report.overlap import overlaps
+from gpupoold.policy.report.sharing_advice import advise_sizes, advise_together, percent_over_pools
 from gpupoold.policy.report.workload_advice import advise_merged, advise_workload
 from gpupoold.policy.specs.templates import template_conflicts
 from gpupoold.policy.specs.workloads import resolve
@@ -47,6 +49,10 @@ def review(objects: list[Declaration]) -> None:
     pools = [each.record for each in last.values() if isinstance(each.record, GPUPool)]
     for pool, problem in overlaps(pools):
         last[pool.uid].warnings.append(problem)
+    for workloads in files.workloads.values():
+        found = advise_together(workloads.values())
+        for uid, workload in workloads.items():
+            last[uid].warnings += found[workload.name]
 
 
 class _Files:
@@ -55,6 +61,7 @@ class _Files:
         self.named = defaultdict[str, dict[str, Declaration]](dict)  # by kind; invalid ones too
         self.pools: dict[str, GPUPool] = {}
         self.profiles = defaultdict[str, dict[str, InferenceProfile]](dict)  # by namespace
+        self.workloads = defaultdict[str, dict[str, Workload]](dict)  # by namespace and UID
         self.pool_namespaces = set[str]()  # as written, so "" may be any
         for each in objects:
             if each.record or each.errors or each.kind not in (POOL.name, WORKLOAD.name):
@@ -114,6 +121,9 @@ def _about_merged(workload: InferenceWorkload, files: _Files) -> Iterator[Proble
         yield from advise_merged(merged.spec, files.pools.get(merged.pool or ""))
         pools = [pool for pool in files.pools.values() if merged.pool in (None, "", pool.name)]
         yield from advise_model(merged.spec, pools)
+        yield from advise_sizes(merged.spec)
+        yield from percent_over_pools(merged.spec, pools)
+        files.workloads[workload.namespace][workload.uid] = merged
         yield from _about_templates(merged.spec, files)
         return
     found = files.named[PROFILE.name].get(name)

@@ -10,7 +10,7 @@ import click
 import structlog
 
 from gpupoold.api import Json
-from gpupoold.api.records import Borrower
+from gpupoold.api.records import Borrower, gpus_of
 from gpupoold.api.resources.schedule import zone
 from gpupoold.api.resources.status import PoolStatus
 from gpupoold.cli import layout
@@ -55,7 +55,7 @@ def _summary(run: DryRun) -> Iterator[str]:
         for _, pool in sorted(view.pools.items())
         if isinstance(status := core.statuses.get(pool.record.uid), PoolStatus)
     ]
-    lent = sum(each.gpus for each in view.ledger.live.values())
+    lent = gpus_of(view.ledger.live.values())
     core.tally.lent(lent, now)
 
     length = format_duration(max(round(now - core.began), 1))
@@ -131,7 +131,7 @@ def _placements(view: Snapshot) -> Iterator[Json]:
         groups[each.pool, each.workload].append(each)
     for (pool, workload), borrowers in sorted(groups.items()):
         nodes = Counter[str]()
-        for each in borrowers:
+        for each in {each.claim: each for each in borrowers}.values():
             nodes[each.node] += each.gpus
         where = _some(f"{node}({gpus})" for node, gpus in nodes.items())
         yield {"pool": pool, "workload": workload, "gpus": nodes.total(), "nodes": where}

@@ -19,6 +19,7 @@ from gpupoold.controller.recorder import Recorder
 from gpupoold.controller.remote.syncer import Syncer
 from gpupoold.controller.secrets import SecretCheck
 from gpupoold.controller.status_writer import StatusWriter
+from gpupoold.controller.usage import measure_usage
 from gpupoold.controller.writer import Writer
 from gpupoold.kube.client import Client
 from gpupoold.policy import actions
@@ -74,6 +75,7 @@ class Leader:
                 if not self._dry_run:
                     tasks.create_task(watch_gateways(self._gateways, core, self._act))
                     tasks.create_task(measure_max_model_len(core, self._act))
+                    tasks.create_task(measure_usage(core, self._act))
                     tasks.create_task(recheck_admission(self._client, core, self._act))
                 for part in (self._secrets, self._creator, self._status, self._reconciler):
                     tasks.create_task(part.run())

@@ -48,18 +48,22 @@ async def _requests(session: aiohttp.ClientSession, borrower: Borrower) -> float
 
 
 def read_load(page: bytes, gauges: tuple[str, ...]) -> float | None:
-    """None unless every gauge is a count: the sum of the others would understate the load."""
+    return sum(counts) if (counts := read_series(page, gauges)) else None
+
+
+def read_series(page: bytes, gauges: tuple[str, ...]) -> list[float]:
+    """None of them unless each is a count: the sum of the others would understate the load."""
     counts: dict[tuple[bytes, bytes], float] = {}
     for name, labels, text in _samples_of(gauges).findall(b"\n" + page):
         try:
             value = float(text)
         except ValueError:
-            return None
+            return []
         if not 0 <= value <= _MAX_REQUESTS:
-            return None
+            return []
         series = name, data_parallel_rank(labels) if name.startswith(b"sglang:") else labels
         counts[series] = max(value, counts.get(series, 0))
-    return sum(counts.values()) if counts else None
+    return list(counts.values())
 
 
 @lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from gpupoold.api.resources.crds import POOL, WORKLOAD
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.start import Start
-from gpupoold.borrower.claim import claim_manifest, has_claim
+from gpupoold.borrower.claim import claim_manifest, has_claim, owner_patch
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.controller.env_sources import check_env_sources
 from gpupoold.kube.client import ApiError, Client, path_of
@@ -22,7 +22,7 @@ from gpupoold.policy.state.resources import same_but_for_status
 
 
 class ClaimFailed(Exception):
-    """A borrower's pod was created, and its claim may not have been."""
+    """A borrower's pod was created, and its claim may not have been, or not have become its own."""
 
 
 class Writer(Protocol):
@@ -60,9 +60,12 @@ class ClusterWriter:
         )
         if has_claim(start):
             # This is not fenced: the pod exists, and a new leader would only have to drain it.
-            path = path_of(DRA_API, "resourceclaims", self._namespace)
+            path, uid = path_of(DRA_API, "resourceclaims", self._namespace), pod["metadata"]["uid"]
             try:
-                await self._client.call("POST", path, claim_manifest(start, pod["metadata"]["uid"]))
+                if start.joins:
+                    await self._client.patch(f"{path}/{start.joins}", owner_patch(start, uid))
+                else:
+                    await self._client.create(path, claim_manifest(start, uid))
             except ApiError as error:
                 raise ClaimFailed(error) from None
 

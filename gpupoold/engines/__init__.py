@@ -34,6 +34,8 @@ class Engine:
     pre_stop_script: str
     load_gauges: tuple[str, ...]  # on /metrics; their sum is the number of requests in flight
 
+    kv_cache_gauge: str = ""  # the part of its KV cache that is in use, from 0 to 1
+    sizes_by_free_memory: bool = False  # its memory fraction is of that, and not of the card's
     continues: bool = False  # it can go on with an answer that another engine began
     has_python: bool = True  # without it, none of borrower/scripts can run in its image
     is_entry_point: bool = False  # its images run `command` by themselves

@@ -46,6 +46,7 @@ class Flags:
     port_flag: str = ""
     tensor_parallel_flag: str = ""
     memory_fraction_flag: str = ""
+    kv_cache_flag: str = ""  # it takes bytes
     always: Mapping[str, str | bool] = attrs.Factory(dict)  # True stands for a switch
     for_object_store: Mapping[str, str] = attrs.Factory(dict)
     for_priority: Mapping[str, str] = attrs.Factory(dict)  # to order requests by their priority

@@ -21,6 +21,8 @@ SGLANG = Engine(
     startup_script="first_token",
     pre_stop_script="await_idle",
     load_gauges=("sglang:num_running_reqs", "sglang:num_queue_reqs"),
+    kv_cache_gauge="sglang:token_usage",
+    sizes_by_free_memory=True,
     # It takes continue_final_message, but drops that message's reasoning. And the gateway counts
     # tokens by the way in which vLLM holds text back for a stop string.
     continues=False,

@@ -14,6 +14,7 @@ VLLM = Engine(
     startup_script="first_token",
     pre_stop_script="await_idle",
     load_gauges=("vllm:num_requests_running", "vllm:num_requests_waiting"),
+    kv_cache_gauge="vllm:kv_cache_usage_perc",
     continues=True,
     is_entry_point=True,
     needs={"nvidia": CUDA_13},

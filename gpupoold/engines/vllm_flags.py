@@ -21,6 +21,7 @@ VLLM_FLAGS = flags.Flags(
     port_flag="--port",
     tensor_parallel_flag="--tensor-parallel-size",
     memory_fraction_flag="--gpu-memory-utilization",
+    kv_cache_flag="--kv-cache-memory-bytes",
     for_object_store={"--load-format": "runai_streamer"},
     for_priority={"--scheduling-policy": "priority"},  # equal ones go in the order of arrival
     adapters=flags.Adapters("--lora-modules", "--enable-lora", _adapter_name),

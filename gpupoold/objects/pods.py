@@ -27,6 +27,7 @@ from gpupoold.objects.shapes import (
     read_claims,
     read_shape,
 )
+from gpupoold.objects.shares import read_share
 from gpupoold.settings.address import Address
 
 log = structlog.get_logger(__name__)
@@ -117,6 +118,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
     grace, asked = pod.spec.termination_grace_period_seconds, meta.annotations.get(names.GRACE, "")
     workload = meta.labels[names.WORKLOAD_LABEL] if _is_labelled(meta) else ""
     resource = meta.annotations.get(names.RESOURCE, names.NVIDIA_GPU)
+    claim = _own_claim(pod.spec)
     return Borrower(
         name=meta.name,
         uid=meta.uid,
@@ -129,7 +131,7 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         priority=pod.spec.priority,
         node=pod.spec.node_name or meta.annotations.get(names.NODE, ""),
         resource=resource,
-        shape=_borrowers_shape(pod, resource),
+        shape=_borrowers_shape(pod, resource, claim),
         created=meta.created,
         grace=max(grace, meta.deletion_grace_period_seconds),
         asked_grace=int(asked) if asked.isdecimal() and len(asked) < 19 else grace,
@@ -152,18 +154,21 @@ def read_borrower(pod: Pod, namespace: str) -> Borrower | None:
         gates=", ".join(each.name for each in pod.spec.scheduling_gates)[:_MAX_ERROR],
         preempted=(target.status, target.reason) == ("True", "PreemptionByScheduler"),
         deleting=meta.deletion_timestamp is not None,
+        share=read_share(claim, meta.annotations) if claim not in ("", meta.name) else None,
     )
 
 
-def _borrowers_shape(pod: Pod, resource: str) -> Shape:
+def _own_claim(spec: PodSpec) -> str:
+    ours = (each for each in spec.resource_claims if each.name == names.GPU_CLAIM)
+    return next((each.resource_claim_name for each in ours), "")
+
+
+def _borrowers_shape(pod: Pod, resource: str, claim: str) -> Shape:
     """The devices of its own claim count as a request."""
     meta = pod.metadata
     shape = read_shape(pod.spec, meta.namespace, meta.labels)
     count = meta.annotations.get(names.DEVICES, "")[:9]
-    if not (
-        count.isdecimal()
-        and any(c.resource_claim_name == meta.name for c in pod.spec.resource_claims)
-    ):
+    if not (claim and count.isdecimal()):
         return shape
     return attrs.evolve(shape, requests={**shape.requests, resource: int(count)}, claims=())
 

@@ -104,7 +104,8 @@ def read_claim(wire: ClaimObject, namespace: str) -> ResourceClaim:
     held = (each for each in allocation.devices.results if not each.admin_access)
     devices = tuple(f"{each.driver}/{each.pool}/{each.device}" for each in held)
     consumers = tuple(each.uid for each in wire.status.reserved_for)
-    return ResourceClaim(name, None, devices, _only_node(allocation), consumers, borrower)
+    node, deleting = _only_node(allocation), meta.deletion_timestamp is not None
+    return ResourceClaim(name, None, devices, node, consumers, borrower, deleting)
 
 
 def _only_node(allocation: _Allocation) -> str:

@@ -32,6 +32,7 @@ _CLOUD_LABELS = (
     "karpenter.k8s.aws/instance-gpu-name",
     "eks.amazonaws.com/instance-gpu-name",
 )
+CARD_LABELS = *_PRODUCTS.values(), *_CLOUD_LABELS  # each of whose values stands for one card
 _VENDORS = frozenset({"nvidia", "amd", "intel"})
 _BRANDS = frozenset({"nvidia", "tesla", "amd", "instinct"})
 _VERSION = r"([0-9]{1,3})(?:\.([0-9]{1,3}))?"

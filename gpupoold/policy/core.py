@@ -39,6 +39,7 @@ from gpupoold.policy.lending.recheck import replace_gated
 from gpupoold.policy.lending.resume import resume_flaps, resume_from_status
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.snapshot import Snapshot
+from gpupoold.policy.lending.usage import Sample
 from gpupoold.policy.observed import Observed, Record
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.report.statuses import report
@@ -149,6 +150,12 @@ class Core:
         if changes := list[Action](desired.autoscaler.observe(awake, loads, now)):
             self._replan()
         return changes
+
+    def observe_usage(self, engine: Borrower, sample: Sample, now: float) -> bool:
+        """Returns whether a plan is due."""
+        if changed := self.leadership.desired.observe_usage(engine, sample, now):
+            self._replan()
+        return changed
 
     def observe_max_model_len(self, lengths: Mapping[str, int]) -> bool:
         """Takes them by workload, and returns whether a plan is due."""
@@ -351,6 +358,7 @@ class Core:
             and (self.leadership.prefetcher.may_create(start) if start.fetch else is_open)
             and (start.closes_at is None or wall < start.closes_at - lead)
             and not self.observed.watches.stale
+            and (not start.joins or self.ledger.nodes[start.node].sharing(start.joins) > 1)
             and not any(
                 map(self.ledger.nodes[start.node].is_overcommitted, start.size.shape.requests)
             )
@@ -360,6 +368,8 @@ class Core:
         pod = as_borrower(start, wall)
         if pod.prefetches:
             return [Event(pod, Why.PREFETCH_BEGUN(pod.prefetches))]
+        if pod.share:
+            return [Event(pod, Why.LENT_SHARE(pod.share.vram, pod.claim, pod.model))]
         return [Event(pod, Why.LENT(pod.gpus, pod.resource, pod.model))]
 
     def create_refused(

@@ -77,7 +77,7 @@ class Why(Enum):
     OVER_NODE_CAPACITY = "the node has only {} GPUs", Reason.OVER_CAPACITY
     OVER_POOL_LIMIT = "the pool may lend {} GPUs", Reason.OVER_CAPACITY
     OVER_REPLICAS = "{} replicas are wanted", Reason.SCALE_DOWN
-    SPREAD = "{} replicas are wanted, and a newer one runs on a second node", Reason.SCALE_DOWN
+    SPREAD = "{} replicas are wanted, and a newer one runs on a second {}", Reason.SCALE_DOWN
     WORKLOAD_DELETED = "its workload is gone", Reason.SCALE_DOWN
     NOT_ALLOWED = "the control plane may not keep it running", Reason.SCALE_DOWN
     DISPLACED = "for workload {}", Reason.DISPLACED
@@ -90,7 +90,10 @@ class Why(Enum):
     CLOSE_MOVED = "its deadline was set for a close that has moved", Reason.SPEC_CHANGED
     NO_LONGER_GATED = "its pod is gated, and a new one would not be", Reason.SPEC_CHANGED
     FAILED = "{}", Reason.UNHEALTHY
-    CLAIM_NOT_CREATED = "its ResourceClaim could not be created: {:.468}", Reason.UNHEALTHY
+    CLAIM_NOT_CREATED = (
+        "its ResourceClaim could not be created or joined: {:.468}",
+        Reason.UNHEALTHY,
+    )
     CLAIM_MISSING = "it has no ResourceClaim, as when the operator stops", Reason.NODE_UNAVAILABLE
     ENGINE_ENDED = "the engine ended", Reason.UNHEALTHY
     NEVER_READY = "not ready in {}", Reason.UNHEALTHY
@@ -103,6 +106,7 @@ class Why(Enum):
 
     # What became of a create or a drain.
     LENT = "{} x {} for {}", None, "Lent"
+    LENT_SHARE = "{}Mi of the card of ResourceClaim {} for {}", None, "Lent"
     CREATE_REFUSED = "{} refused the pod: {:.468}", None, "FailedCreate"
     CREATE_FAILED = "the request to create the pod failed: {:.468}", None, "FailedCreate"
     GATED = (
@@ -185,6 +189,7 @@ class Why(Enum):
 
     # Why a workload gets no more replicas.
     AWAITING_DRAIN = "waiting for a drain to end, or for a tenant to be placed"
+    AWAITING_TURN = "the engines of a shared card start in turn, and it waits for another"
     BACKING_OFF = "backing off after a failure: {}"
     QUOTA_KEPT = "a ResourceQuota is used up, and the room being freed is another workload's"
     NO_POOL = "there is no pool"
@@ -194,6 +199,7 @@ class Why(Enum):
     BOTH = "{}; {}"
     NO_FREE_GPU = "no GPU is free to lend"
     POOL_AT_LIMIT = "pool {} may lend only {} GPUs"
+    CARDS_FULL = "{}, and no card with isolation {} has room for a replica"
     FRAGMENTED = "needs {} GPUs on one node; no suitable node has more than {} free"
     ROOM_WITHHELD = "a waiting tenant could use the free room, or a replica just failed there"
     NO_CPU_OR_MEMORY = "the nodes with free GPUs lack the CPU, memory or disk for a replica"
@@ -221,6 +227,13 @@ class Why(Enum):
     CARD_TOO_SLOW = "needs {:g} TFLOPS a card; the fastest idle card has {}"
     TOO_LITTLE_VRAM = "needs {}Mi a card; the largest idle card has {}Mi"
     TOO_MUCH_VRAM = "needs at most {}Mi a card; an idle card has {}Mi"
+    NEEDS_DRA = (
+        "isolation {} needs a pool with spec.deviceClassName; a device plugin gives each pod a"
+        " GPU of its own, so only partitioned works there"
+    )
+    NEEDS_MPS = "isolation {} needs NVIDIA's MPS; the idle cards are {}"
+    NEEDS_WHOLE_CARD = "isolation {} needs a whole card; the idle GPUs are parts of one"
+    NEEDS_SLICE = "isolation partitioned needs a MIG slice; the idle GPUs are none"
     ONE_SLICE_ONLY = "needs {} cards; an engine can use only one MIG slice"
     TOO_FEW_CARDS = "needs {} cards on one node; the node with the most has {}"
 
@@ -253,6 +266,9 @@ class Why(Enum):
 
     def __call__(self, *facts: object, quoting: str = "") -> "Cause":
         return Cause(self, facts, quoting)
+
+
+AWAITING = Why.AWAITING_DRAIN, Why.AWAITING_TURN  # a replica has a place, but cannot start yet
 
 
 @attrs.frozen

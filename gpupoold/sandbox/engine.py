@@ -23,6 +23,9 @@ from gpupoold.sandbox.engine_tasks import TASKS, Task, tokenize
 _PREFILL_RATE = 20_000  # tokens a second
 _ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
 
+_KV_CACHE_REQUESTS = 64  # that fill it, whatever their lengths
+_CACHE_CONFIG = 'vllm:cache_config_info{engine="0",kv_cache_max_concurrency="8.0"} 1.0\n'
+
 
 class _Stopped(Exception):
     """SIGTERM has ended the model's process."""
@@ -245,14 +248,15 @@ class SimulatedEngine:
         counts = self._gauges if len(self._load_gauges) > 1 else (sum(self._gauges),)
         samples = [
             *((name, "gauge", n) for name, n in zip(self._load_gauges, counts, strict=False)),
+            (VLLM.kv_cache_gauge, "gauge", min(1, self._gauges[0] / _KV_CACHE_REQUESTS)),
             *(
                 (f"vllm:{k}_tokens_total", "counter", self._tokens[k])
                 for k in ("prompt", "generation")
             ),
         ]
         labels = f'{{engine="0",model_name="{self.model}"}}'
-        lines = (f"# TYPE {n} {kind}\n{n}{labels} {v:.1f}\n" for n, kind, v in samples)
-        return web.Response(text="".join(lines))
+        lines = (f"# TYPE {n} {kind}\n{n}{labels} {float(v)}\n" for n, kind, v in samples)
+        return web.Response(text="".join(lines) + _CACHE_CONFIG)
 
 
 async def _body_of(request: web.Request) -> Json:

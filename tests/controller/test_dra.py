@@ -138,9 +138,7 @@ async def test_a_claim_that_is_refused_is_reported_and_its_pod_removed(cluster):
     await cluster.operator()
 
     async def error():
-        return (
-            "ResourceClaim could not be created" in (await cluster.status(workload()))["lastError"]
-        )
+        return "ResourceClaim could not be" in (await cluster.status(workload()))["lastError"]
 
     await eventually(error)
     assert await eventually(cluster.drains)

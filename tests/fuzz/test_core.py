@@ -160,7 +160,7 @@ class Watched(World):
     def report(self):
         view = self.view()
         facts = [unstructure(each) for each in self.statuses.values()]
-        facts += [explain_pool(each) for each in view.pools.values()]
+        facts += [explain_pool(view, each) for each in view.pools.values()]
         facts += [node_facts(p, n) for p in view.pools.values() for n in p.nodes.values()]
         facts += [explain_node(view, n.node) for n in view.ledger.nodes.values() if n.node]
         facts += [explain_workload(view, name) for name in view.desired.wanted]

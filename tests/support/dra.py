@@ -131,7 +131,8 @@ class DraWorld(World):
         return self.draining()
 
     def draining(self):
-        held = (self._records["claim", name].devices for name in self.ledger.drains)
+        claims = {each.borrower.claim for each in self.ledger.drains.values()}
+        held = (self._records["claim", name].devices for name in claims)
         return sorted(each.removeprefix(f"{DRIVER}/") for ids in held for each in ids)
 
     def allocate(self, name, *held, pods=(), driver=DRIVER, borrower=""):
@@ -148,19 +149,22 @@ class DraWorld(World):
     def start_all(self):
         for each in [each for each in self.ledger.live.values() if not each.ready]:
             node = self.ledger.catalog.on(each.node)
-            if lendable := node.lendable.get(each.resource):
+            is_allocated = each.share and self._records.get(("claim", each.claim))
+            if not is_allocated and (lendable := node.lendable.get(each.resource)):
                 claims = self.ledger.catalog.allocated.get(each.node, {}).values()
                 taken = sum(node.bits.get(one, 0) for claim in claims for one in claim.devices)
                 free = islice(node.among(node.first_fit(lendable.devices, taken)), each.gpus)
                 held = (one.id.removeprefix(f"{DRIVER}/") for one in free)
-                self.allocate(each.name, *held, pods=[each.name], borrower=each.name)
+                self.allocate(each.claim, *held, pods=[each.name], borrower=each.claim)
         super().start_all()
 
     def end_drains(self, *names):
         for name in names or list(self.ledger.drains):
+            claim = self.ledger.borrower(name).claim
             super().end_drains(name)
-            if self._records.get(("claim", name)):
-                self.deallocate(name)
+            is_used = any(each.claim == claim for each in self.ledger.borrowers())
+            if self._records.get(("claim", claim)) and not is_used:
+                self.deallocate(claim)
 
     def gpus(self, pool="pool"):
         return {state: n for state, n in self.view().pools[pool].gpus._asdict().items() if n}

@@ -8,7 +8,7 @@ import attrs
 
 from gpupoold.api.names import NVIDIA_GPU
 from gpupoold.api.priority_classes import PRIORITY_CLASSES
-from gpupoold.api.records import Node, Shape, Tenant, Waiting
+from gpupoold.api.records import Node, Shape, Tenant, Waiting, gpus_of
 from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.workload import InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import structure, unstructure
@@ -158,9 +158,7 @@ class World:
     def lent(self, node=None, workload=None):
         """GPUs of borrowers that are not draining."""
         live = self.ledger.live.values()
-        return sum(
-            b.gpus for b in live if node in (None, b.node) and workload in (None, b.workload)
-        )
+        return gpus_of(b for b in live if node in (None, b.node) and workload in (None, b.workload))
 
     def observe(self, old, new):
         self.act(self.core.observe(old, new, self.now))

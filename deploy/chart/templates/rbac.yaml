@@ -50,7 +50,9 @@ rules:
   {{- if $writes }}
   - {apiGroups: [gpu.getlilac.com], resources: [gpupools], verbs: [get]}
   - {apiGroups: [""], resources: [pods], verbs: [get, create, delete]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create]}
+  # Each pod of a shared card is made an owner of its claim. Some clusters, such as OpenShift,
+  # allow that only to whoever may delete the claim.
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, patch, delete]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # A create cannot be limited by name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}

@@ -1,6 +1,6 @@
 """What gpupoold remembers of nodes and pods. A cluster has 150,000 of them: keep them small."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import attrs
@@ -226,8 +226,29 @@ class EngineTraits:
     health_path: str = "/health"
     load_gauges: tuple[str, ...] = ("vllm:num_requests_running", "vllm:num_requests_waiting")
     takes_priority: bool = False  # it orders requests by a priority that the gateway sets
-    card_tflops: float = 0  # of each of its cards, or 0 if that is not known
+    card_tflops: float = 0  # that it may use of each of its cards, or 0 if that is not known
     tokenizer: str = ""  # equal where the model and its token ids are the same; empty if unknown
+
+
+@attrs.frozen
+class Share:
+    """What a replica is packed by, on a card that it shares. The defaults take all of it."""
+
+    claim: str  # the ResourceClaim of all the card's pods; empty until a card is chosen
+    isolation: str = ""
+    vram: int = 1  # MiB, with the engine's overhead
+    card_vram: int = 1
+    compute: int = 100  # percent
+
+    @property
+    def amounts(self) -> Resources:
+        """By names that no other card and no resource of a node has."""
+        held = {"vram": self.vram, "compute": self.compute, "pods": 1}
+        return {f"{self.claim} {name}": amount for name, amount in held.items()}
+
+    @property
+    def fraction(self) -> float:
+        return max(self.vram / self.card_vram, self.compute / 100)
 
 
 @attrs.frozen
@@ -265,7 +286,10 @@ class Borrower:
     gates: str = ""  # the names of its scheduling gates
     preempted: bool = False  # the scheduler marked it as a victim
     deleting: bool = False
-    gpus: int = attrs.field(init=False)  # a plan reads it several times for every borrower
+    share: Share | None = None
+    # A plan reads these several times for every borrower.
+    gpus: int = attrs.field(init=False)  # a shared card included, so add them up with `gpus_of`
+    claim: str = attrs.field(init=False)  # its own name, unless it shares a card
 
     @served_names.default
     def _served_names(self) -> Mapping[str, str]:
@@ -274,3 +298,17 @@ class Borrower:
     @gpus.default
     def _gpus(self) -> int:
         return self.shape.requests.get(self.resource, 0)
+
+    @claim.default
+    def _claim(self) -> str:
+        return self.share.claim if self.share else self.name
+
+    @property
+    def fraction(self) -> float:
+        """The GPUs that count against its workload's fair share."""
+        return self.share.fraction if self.share else self.gpus
+
+
+def gpus_of(borrowers: Iterable[Borrower]) -> int:
+    """A card that several of them share counts once."""
+    return sum({each.claim: each.gpus for each in borrowers}.values())

@@ -111,7 +111,8 @@ class ResourceClaim:
     devices: tuple[str, ...] = ()  # that it holds
     node: str = ""  # the only one from which they can be used
     reserved_for: tuple[str, ...] = ()  # UIDs
-    borrower: str = ""  # the name of the one that it was created for
+    borrower: str = ""  # its name, as in `Borrower.claim`, if it was created for borrowers
+    deleting: bool = False  # no further pod can use it
 
 
 DeviceObject = ResourceSlice | DeviceClass | DeviceTaintRule | ResourceClaimTemplate | ResourceClaim

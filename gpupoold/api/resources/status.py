@@ -92,6 +92,21 @@ class PoolStatus:
 
 
 @attrs.frozen
+class Usage:
+    """What a workload's engines have used in the last 24 hours in which they ran."""
+
+    revision: Annotated[str, "Of the spec that they ran."]
+    hours: Annotated[int, "In how many of those they were measured."]
+    busy_percent: Annotated[int, "How often an engine had a request, in the busiest hour."]
+    kv_cache_percent: Annotated[
+        int | None, "The most of its KV cache that an engine had in use."
+    ] = None
+    longest_request_percent: Annotated[
+        int | None, "How much of the KV cache one request of the greatest length takes."
+    ] = None
+
+
+@attrs.frozen
 class WorkloadStatus:
     observed_generation: Annotated[int, "The generation that this describes."]
     selector: Annotated[str, "Selects its borrowers, for autoscalers."]
@@ -104,6 +119,10 @@ class WorkloadStatus:
     updated_replicas: Annotated[int, "Those that run the current spec."] = 0
     desired_replicas: Annotated[int, "How many are wanted, after autoscaling."] = 0
     recommended_replicas: Annotated[int | None, "How many the load calls for."] = None
+    recommended_resources: Annotated[
+        Mapping[str, Any] | None, "What usage calls for, in the form of spec.resources."
+    ] = None
+    usage: Annotated[Usage | None, "What that recommendation rests on."] = None
     startup_time: Annotated[
         str | None, "The least time that a recent replica took from its creation until ready."
     ] = None

@@ -9,7 +9,7 @@ from typing import Annotated, ClassVar, Literal
 
 import attrs
 
-from gpupoold.api.names import QoS
+from gpupoold.api.names import Isolation, QoS
 from gpupoold.api.resources import Resource
 from gpupoold.api.resources.custom_engine import CustomEngine
 from gpupoold.api.resources.pod_template import PodTemplate
@@ -52,6 +52,7 @@ _Model = Annotated[
 ]
 
 _REQUEST = "What a card must offer. Default: the limit."
+_PEAK = "The peak. It is enforced only with isolation soft or hard."
 
 
 @attrs.frozen
@@ -85,7 +86,7 @@ class Allocation:
 @attrs.frozen
 class Tflops:
     request: Annotated[_Tflops | None, _REQUEST] = None
-    limit: Annotated[_Tflops | None, "The expected peak. It is not enforced."] = None
+    limit: Annotated[_Tflops | None, _PEAK] = None
 
     RULES: ClassVar = (fields.ordered("request", "limit", _Tflops),)
 
@@ -93,7 +94,7 @@ class Tflops:
 @attrs.frozen
 class ComputePercent:
     request: Annotated[_Percent | None, _REQUEST] = None
-    limit: Annotated[_Percent | None, "The expected peak. It is not enforced."] = None
+    limit: Annotated[_Percent | None, _PEAK] = None
 
     RULES: ClassVar = (fields.ordered("request", "limit", _Percent),)
 
@@ -116,6 +117,11 @@ class Resources:
         ComputePercent | None, "Compute in percent of a whole card, in place of tflops."
     ] = None
     vram: Annotated[Vram | None, "GPU memory."] = None
+    kv_cache: Annotated[
+        Bytes | None,
+        "The part of vram.limit for vLLM's KV cache. Default: a third on a shared card.",
+        Field(minimum="1Mi"),
+    ] = None
 
     RULES: ClassVar = (fields.exclusive("computePercent", "tflops"),)
 
@@ -219,6 +225,12 @@ class WorkloadSpec:
         OnChange.REPLACE,
         Hub.ALLOWED,
     ] = None
+    isolation: Annotated[
+        Isolation | None,
+        "How a replica shares a card, or partitioned for a MIG slice. Default: it shares none.",
+        OnChange.REPLACE,
+        Hub.ALLOWED,
+    ] = None
     gpu_model: Annotated[
         _Word | None, "Only cards of this model, such as H100.", OnChange.REPLACE, Hub.ALLOWED
     ] = None
@@ -308,6 +320,21 @@ class WorkloadSpec:
             "replicas",
         ),
     )
+
+    @property
+    def shares_card(self) -> bool:
+        return self.isolation not in (None, Isolation.PARTITIONED)
+
+    @property
+    def vram_limit(self) -> int | None:
+        """On a shared card, a lone request is also the limit."""
+        vram = (self.resources and self.resources.vram) or Vram()
+        return vram.limit or (vram.request if self.shares_card else None)
+
+    @property
+    def compute(self) -> Tflops | ComputePercent | None:
+        resources = self.resources or Resources()
+        return resources.tflops or resources.compute_percent
 
 
 KNOWN_FIELDS = tuple(each.name for each in fields.members(WorkloadSpec))

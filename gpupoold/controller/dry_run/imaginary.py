@@ -8,7 +8,7 @@ import structlog
 
 from gpupoold.api import Json
 from gpupoold.api.priority_classes import PRIORITY_CLASSES
-from gpupoold.api.records import Borrower, Shape, Tenant
+from gpupoold.api.records import Borrower, Shape, Tenant, gpus_of
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload, WorkloadSpec
 from gpupoold.api.start import Start
@@ -58,7 +58,7 @@ class DryRunCore(Core):
             self.statuses = last.statuses
             self.began = now if self.began is None else self.began
             live = self.ledger.live.values()
-            self.tally.lent(sum(each.gpus for each in live), now)
+            self.tally.lent(gpus_of(live), now)
             blocked = (each.blocked for each in self.leadership.availability.values())
             early = now < self.began + _PASSED and any(b and b.why in _PASSING for b in blocked)
             leaving = any(each.borrower.uid == IMAGINARY for each in self.ledger.drains.values())

@@ -19,19 +19,23 @@ class Holdings:
         draining: Container[str],
     ) -> None:
         node, leaving = catalog.on(node_name), catalog.leaving
-        self.of_borrower: dict[str, int] = {}
-        self.lost: dict[str, str] = {}  # borrowers with a device that is tainted or gone, and which
+        # These three are by `Borrower.claim`.
+        self._lent: dict[str, int] = {}
+        self._staying: dict[str, int] = {}  # how many of its borrowers are not draining
+        self.lost: dict[str, str] = {}  # a device that is tainted or gone
+        for name, each in borrowers.items():
+            self._staying[each.claim] = self._staying.get(each.claim, 0) + (name not in draining)
         self.of_tenants = 0
         self.left_behind = 0  # by borrowers whose pods have gone before their claims
         releasing = allocated = 0
         for claim in catalog.allocated.get(node_name, {}).values():
             held = sum({node.bits.get(each, 0) for each in claim.devices}) & ~node.shareable
             allocated |= held
-            if claim.borrower in borrowers:
-                self.of_borrower[claim.borrower] = held
-                for each in claim.devices:
-                    if not node.bits.get(each, 0) & ~node.tainted:
-                        self.lost[claim.borrower] = each
+            if claim.borrower in self._staying:
+                self._lent[claim.borrower] = held
+                for device in claim.devices:
+                    if not node.bits.get(device, 0) & ~node.tainted:
+                        self.lost[claim.borrower] = device
                 continue
             if claim.reserved_for and leaving.issuperset(claim.reserved_for):
                 releasing |= held
@@ -39,20 +43,22 @@ class Holdings:
                 self.left_behind |= held
             else:
                 self.of_tenants |= held
-        for name, borrower in borrowers.items():
-            if name not in self.of_borrower and (lendable := node.lendable.get(borrower.resource)):
+        for each in borrowers.values():
+            if each.claim not in self._lent and (lendable := node.lendable.get(each.resource)):
                 # Its claim is not allocated yet, and these are the devices that it would get.
                 free = each_of(node.first_fit(lendable.devices, allocated))
-                self.of_borrower[name] = sum(islice(free, borrower.gpus))
-                allocated |= self.of_borrower[name]
-            if name in draining:
-                releasing |= self.of_borrower.get(name, 0)
+                self._lent[each.claim] = sum(islice(free, each.gpus))
+                allocated |= self._lent[each.claim]
+            if not self._staying[each.claim]:
+                releasing |= self._lent.get(each.claim, 0)
         self.free = node.all & ~allocated
         self.available = self.free | releasing  # once all that is on its way out has gone
 
     def without(self, gone: Iterable[Borrower]) -> int:
-        """What is available once those have gone too."""
-        devices = self.available
+        """What is available once those have gone too. A shared card waits for its last borrower."""
+        devices, counts = self.available, dict[str, int]()
         for each in gone:
-            devices |= self.of_borrower.get(each.name, 0)
+            count = counts[each.claim] = counts.get(each.claim, 0) + 1
+            if count >= self._staying.get(each.claim, 0):
+                devices |= self._lent.get(each.claim, 0)
         return devices

@@ -6,11 +6,13 @@ from contextlib import suppress
 import attrs
 
 from gpupoold.api.names import Connection
+from gpupoold.api.records import Borrower
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, Problem, structure
 from gpupoold.api.start import Workload
 from gpupoold.policy.lending.autoscale import Autoscaler
 from gpupoold.policy.lending.sleep import Sleep
+from gpupoold.policy.lending.usage import Sample, Usages
 from gpupoold.policy.observed import Observed
 from gpupoold.policy.specs.allowlist import Assignment, forbidden_name
 from gpupoold.policy.specs.workloads import resolve, resolve_share
@@ -46,6 +48,7 @@ class Desired:
         self.stable: dict[str, Workload] = {}  # each one's last revision that was rolled out whole
         self.autoscaler = Autoscaler(observed.ledger)
         self.sleep = Sleep(observed)
+        self.usages = Usages()
         self.max_model_len: Mapping[str, int] = {}  # of those with an engine that has said
         self._observed = observed
         self._resolved: dict[str, Workload] = {}
@@ -70,6 +73,15 @@ class Desired:
                 0 if asleep else self.autoscaler.recommended(workload),
                 totals.get(name, 0),
             )
+
+    def observe_usage(self, engine: Borrower, sample: Sample, now: float) -> bool:
+        """Returns whether the advice for its workload has changed."""
+        workload = self._resolved.get(engine.workload)
+        resource = self._observed.resources.served(InferenceWorkload).get(engine.workload)
+        if not (workload and resource and workload.revision == engine.revision):
+            return False
+        tflops = engine.traits.card_tflops
+        return self.usages.observe(workload, resource.status, sample, tflops, now)
 
     def _resolve(self, sync: SyncState | None) -> None:
         observed = self._observed
@@ -113,6 +125,7 @@ class Desired:
         self.stable = {name: each for name, each in self.stable.items() if name in present}
         if self.known:
             observed.startups.keep_only(present)
+        self.usages.keep_only(present)
         specified = *self._resolved.values(), *self.stable.values()
         observed.health.keep_only(present, [*specified, *observed.ledger.live.values()])
 

@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterator
 from itertools import product
 
 from gpupoold.api.names import QoS, is_device_resource
-from gpupoold.api.records import RESIZABLE, Borrower
+from gpupoold.api.records import RESIZABLE, Borrower, gpus_of
 from gpupoold.policy.lending.availability import lead_time
 from gpupoold.policy.lending.outdated import find_surge, scale_down_order
 from gpupoold.policy.lending.overdue import overdue
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.lending.spread import sparing_two_nodes
 from gpupoold.policy.reasons import Cause, Why
-from gpupoold.policy.reclaim.victims import Shortage, in_victim_order, select_victims
+from gpupoold.policy.reclaim.victims import Shortage, beyond, in_victim_order, select_victims
 from gpupoold.policy.specs.allowlist import forbidden_name
 from gpupoold.policy.state.ledger import Drain
 from gpupoold.policy.state.pool_inventory import PoolNode
@@ -92,13 +92,13 @@ def _misplaced(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
 
 
 def _without_devices(snapshot: Snapshot, borrower: Borrower, node: PoolNode) -> Cause | None:
-    catalog, lost = snapshot.ledger.catalog, node.info.holdings.lost.get(borrower.name)
+    catalog, lost = snapshot.ledger.catalog, node.info.holdings.lost.get(borrower.claim)
     if not catalog.visible or snapshot.watches.stale:
         return None
     # A driver that restarts may withdraw its devices for a moment. A taint is meant.
     if lost and (lost in node.info.devices.bits or not node.in_doubt):
         return Why.DEVICE_LOST(lost)
-    has_claim = f"{borrower.shape.namespace}/{borrower.name}" in catalog.claims
+    has_claim = f"{borrower.shape.namespace}/{borrower.claim}" in catalog.claims
     is_late = snapshot.now >= snapshot.health.unbound_since(borrower) + _CLAIM_DUE
     return Why.CLAIM_MISSING() if is_late and not has_claim else None
 
@@ -145,9 +145,9 @@ def _over_node(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
     for pool in snapshot.pools.values():
         for node in pool.overfull.values():
             here = [b for b in node.info.live.values() if b.name in staying and b.pool == pool.name]
-            excess = node.gpus.tenant + sum(each.gpus for each in here) - node.allocatable
+            most = node.allocatable - node.gpus.tenant
             over = Why.OVER_NODE_CAPACITY(node.allocatable)
-            for victim in select_victims(Shortage({node.resource: excess}), _unbound_first(here)):
+            for victim in beyond(most, node.resource, _unbound_first(here)):
                 yield Drain(victim, over if victim.bound else Why.TENANT_TOOK_ROOM())
 
 
@@ -203,10 +203,9 @@ def _over_pool(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
                 # A GPU that is freed on a resting node adds nothing to the reserve. It would
                 # only lower the limit again, until every borrower there had gone.
                 order.sort(key=lambda each: pool.nodes[each.node].resting)
-                resting = sum(each.gpus for each in here if pool.nodes[each.node].resting)
+                resting = gpus_of(each for each in here if pool.nodes[each.node].resting)
                 most = min(max(limit, resting), pool.cap)
-            excess = Shortage({pool.spec.resource: sum(each.gpus for each in here) - most})
-            for victim in select_victims(excess, order):
+            for victim in beyond(most, pool.spec.resource, order):
                 yield Drain(victim, Why.OVER_POOL_LIMIT(limit))
 
 

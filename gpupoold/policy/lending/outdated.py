@@ -28,6 +28,7 @@ class Replacement(NamedTuple):
     cause: Cause
     successor: Workload
     slack: float = math.inf  # seconds that it can be put off
+    off_card: str = ""  # the claim of a card that has all the replicas
 
 
 class Surge(NamedTuple):
@@ -69,7 +70,10 @@ def replacements(
         yield Replacement(each, causes[each.name], like(each), slack)
     if len(nodes) == 1 and len(borrowers) > 1:
         for each in in_order([each for each in borrowers if each.movable])[:1]:
-            yield Replacement(each, Why.SPREAD(wanted.replicas), like(each))
+            yield Replacement(each, Why.SPREAD(wanted.replicas, "node"), like(each))
+            if all(other.claim == each.claim for other in borrowers):
+                cause = Why.SPREAD(wanted.replicas, "card")
+                yield Replacement(each, cause, like(each), off_card=each.claim)
 
 
 def scale_down_order(wanted: Wanted, borrowers: list[Borrower]) -> list[Borrower]:
@@ -105,11 +109,11 @@ def enabled(wanted: Wanted) -> float:
 
 
 def _mends(snapshot: Snapshot, new: Borrower, replacement: Replacement) -> bool:
-    old, cause, successor, slack = replacement
+    old, cause, successor, slack, off_card = replacement
     if new.revision != successor.revision:
         return False
     if cause.why is Why.SPREAD:
-        return new.node != old.node
+        return new.claim != off_card if off_card else new.node != old.node
     return cause.why in (Why.SPEC_CHANGED, Why.ROLLOUT_LOWERED) or not _unlike_pool(
         snapshot, successor, new, slack
     )

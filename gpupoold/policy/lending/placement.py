@@ -2,15 +2,17 @@
 
 import heapq
 import math
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterable, Iterator
 from functools import reduce
+from itertools import islice
 from typing import NamedTuple
 
-from gpupoold.api.records import Borrower
+from gpupoold.api.records import Borrower, gpus_of
 from gpupoold.api.start import Size, Start, Workload
 from gpupoold.policy.fit.protected import Protected, is_shut_out
 from gpupoold.policy.lending.node_filter import NodeFilter
+from gpupoold.policy.lending.shared_cards import SharedCard, SharedCards, fullest_first
 from gpupoold.policy.lending.sizing import Miss
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause, Why
@@ -24,14 +26,29 @@ class Candidate(NamedTuple):
     pool: PoolInventory
     node: PoolNode
     size: Size
+    card: SharedCard | None = None  # that it joins; without one, it takes GPUs of its own
+
+    @property
+    def awaits_turn(self) -> bool:
+        return bool(self.card and self.card.starting)
 
     def start(self, snapshot: Snapshot, workload: Workload, suffix: str) -> Start:
-        pool, node, size = self
+        pool, node, size, card = self
         name = f"{workload.name[:52].rstrip('.-')}-{suffix}"
         closes_at = snapshot.availability[pool.name].closes_at
         rank = snapshot.priorities.of_borrower(workload.qos, beside_tenant=node.gpus.tenant > 0)
-        ours = snapshot.borrower_settings
-        return Start(name, workload, pool.record, node.name, size, closes_at, rank, settings=ours)
+        ours, joins = snapshot.borrower_settings, card.claim if card else ""
+        return Start(
+            name,
+            workload,
+            pool.record,
+            node.name,
+            size,
+            closes_at,
+            rank,
+            joins=joins,
+            settings=ours,
+        )
 
 
 class Placer:
@@ -47,36 +64,58 @@ class Placer:
         self._taken = defaultdict[str, Counter[str]](Counter)
         self._freed = defaultdict[str, Counter[str]](Counter)
         self._lent, self._unlent = Counter[str](), Counter[str]()
-        self._strays, self._stuck = Counter[str](), Counter[str]()
+        self._cards = SharedCards(snapshot)
+        # Of each search: the cards that may still do, and how many it has looked at.
+        self._joinable: dict[Hashable, tuple[deque[Candidate], int]] = {}
+        strays, stuck = (defaultdict[str, list[Borrower]](list) for _ in range(2))
         for drain in snapshot.ledger.drains.values():
             borrower = drain.borrower
             if (pool := snapshot.pools.get(borrower.pool)) and borrower.node not in pool.nodes:
-                self._strays[pool.name] += borrower.gpus
-            elif drain.stuck:
-                self._stuck[borrower.pool] += borrower.gpus
+                strays[pool.name].append(borrower)
+            elif drain.stuck and borrower.claim not in self._cards.by_claim:
+                stuck[borrower.pool].append(borrower)
+        self._strays = Counter({name: gpus_of(each) for name, each in strays.items()})
+        self._stuck = Counter({name: gpus_of(each) for name, each in stuck.items()})
         self._nowhere = set[Hashable]()  # searches without one borrower that found nothing
 
     def find(
-        self, workload: Workload, *, after_drains: bool = False, apart_from: str = ""
+        self,
+        workload: Workload,
+        *,
+        after_drains: bool = False,
+        apart_from: str = "",
+        off_card: str = "",
     ) -> Candidate | None:
         """The best place that is free now, or will be once drains end and tenants are placed.
 
-        With `apart_from`, it is on another node than that one.
+        With `apart_from`, it is on another node than that one. `off_card` is a claim to avoid.
         """
 
         def has_room(candidate: Candidate) -> bool:
             return self.shortage(candidate, after_drains=after_drains).is_met()
 
         def is_apart(candidate: Candidate) -> bool:
-            # A second node is not worth a replica that is likely to fail there.
+            if candidate.card and candidate.card.claim == off_card:
+                return False
+            if not (apart_from or off_card):
+                return True
+            # A second node or card is not worth a replica that is likely to fail there.
             failures = self._snapshot.health.failures(workload, candidate.node.name)
             suspect = failures and self._snapshot.now < failures.displace_at
             return candidate.node.name != apart_from and not suspect
 
-        key = (workload.name, workload.revision, after_drains, apart_from)
+        key = (workload.name, workload.revision, after_drains, apart_from, off_card)
+        if workload.spec.shares_card:
+            places, seen = self._joinable.get(key, (deque(), 0))
+            added = islice(self._cards.by_claim.values(), seen, None)
+            places += filter(is_apart, self._on_cards(workload, added, after_drains))
+            self._joinable[key] = places, len(self._cards.by_claim)
+            while places:
+                if has_room(places[0]) and self._is_usable(workload, places[0], after_drains):
+                    return places[0]
+                places.popleft()
         if key not in self._searches:
-            ranked = self._best_first(workload, after_drains)
-            self._searches[key] = None, filter(is_apart, ranked) if apart_from else ranked
+            self._searches[key] = None, filter(is_apart, self._best_first(workload, after_drains))
         best, rest = self._searches[key]
         # Room only shrinks within a plan, so a place that was passed over need not be seen again.
         if not best or not has_room(best):
@@ -86,16 +125,27 @@ class Placer:
         return best
 
     def find_beside(
-        self, workload: Workload, crowded: str, *, after_drains: bool = False
+        self,
+        workload: Workload,
+        crowded: str,
+        *,
+        after_drains: bool = False,
+        replacing: Borrower | None = None,
     ) -> Candidate | None:
-        """The same, and if possible not on the node that has all the other replicas."""
-        apart = self.find(workload, after_drains=after_drains, apart_from=crowded)
-        return apart or self.find(workload, after_drains=after_drains)
+        """The same, and if possible not on the node or the card that has all the other replicas."""
+        card = self._cards.only_card(workload.name, replacing) if crowded else ""
+        for node, claim in dict.fromkeys([(crowded, ""), ("", card), ("", "")]):
+            if found := self.find(
+                workload, after_drains=after_drains, apart_from=node, off_card=claim
+            ):
+                return found
+        return None
 
     def find_without(self, workload: Workload, borrower: Borrower) -> Candidate | None:
         """A free place that the pool's limits will allow once that borrower has gone."""
         node = self._snapshot.pools[borrower.pool].nodes[borrower.node]
-        freed = 0 if node.resting or node.hold else borrower.gpus
+        stays_lent = self._cards.holders[borrower.claim] > 1
+        freed = 0 if node.resting or node.hold or stays_lent else borrower.gpus
         if (key := (workload.name, workload.revision, borrower.pool, freed)) in self._nowhere:
             return None
         self._lent[borrower.pool] -= freed
@@ -110,38 +160,64 @@ class Placer:
         return None
 
     def in_place_of(self, workload: Workload, borrower: Borrower) -> Candidate | None:
-        """The borrower's node, if the workload may run there at all."""
+        """The borrower's shared card or else its node, if the workload may run there at all."""
         pool = self._snapshot.pools[borrower.pool]
         node = pool.nodes[borrower.node]
         if node.resting or node.hold or not self._lends_to(workload, pool):
             return None
         if self._snapshot.too_late(workload, pool.name, after=borrower.grace):
             return None
-        size = self._size(workload, pool, node)
-        candidate = Candidate(pool, node, size) if isinstance(size, Size) else None
-        return candidate if candidate and self._is_usable(workload, candidate, False) else None
+        if not isinstance(size := self._size(workload, pool, node), Size):
+            return None
+        card = self._cards.by_claim.get(borrower.claim)
+        joins = card and size.share and card.is_open_to(size.share)
+        candidate = Candidate(pool, node, size, card if joins else None)
+        return candidate if self._is_usable(workload, candidate, False) else None
 
     def shortage(self, candidate: Candidate, *, after_drains: bool) -> Shortage:
-        """What a replica lacks there, on the node or under the pool's limits."""
-        pool, node, size = candidate
+        """What a replica lacks there, on the node, on its card or under the pool's limits."""
+        pool, node, size, card = candidate
         taken, freed = self._taken[node.name], self._freed[node.name]
         missing = {}
         for name, amount in size.shape.requests.items():
             room = node.lendable(name, after_drains=after_drains) + freed[name] * after_drains
             missing[name] = amount + taken[name] - room
-        over_limit = size.gpus - self._lendable(pool, after_drains)
-        return Shortage(missing | {node.resource: max(missing[node.resource], over_limit)})
+        if card and size.share:
+            missing[node.resource] = 0 if card.replicas else 1
+            missing |= card.lacks(size.share, after_drains)
+        else:
+            over_limit = size.gpus - self._lendable(pool, after_drains)
+            missing[node.resource] = max(missing[node.resource], over_limit)
+        return Shortage(missing, self._cards.holders)
 
-    def take(self, candidate: Candidate) -> None:
-        self._taken[candidate.node.name].update(candidate.size.shape.requests)
-        self._lent[candidate.pool.name] += candidate.size.gpus
+    def take(self, workload: Workload, candidate: Candidate) -> None:
+        pool, node, size, card = candidate
+        gpus = size.gpus
+        if size.share:
+            gpus *= self._cards.take(card, workload.name, size.share, pool.name, node.name)
+        self._taken[node.name].update({**size.shape.requests, node.resource: gpus})
+        self._lent[pool.name] += gpus
 
     def free(self, borrower: Borrower) -> None:
-        self._freed[borrower.node].update(borrower.shape.requests)
-        self._unlent[borrower.pool] += borrower.gpus
+        gpus = borrower.gpus if not borrower.share or self._cards.free(borrower) else 0
+        self._freed[borrower.node].update({**borrower.shape.requests, borrower.resource: gpus})
+        self._unlent[borrower.pool] += gpus
 
     def why_not(self, workload: Workload) -> Cause:
         """Why `find` found nothing."""
+        cause, pools = self._why_no_gpu(workload), self._open_pools(workload)
+        if not (workload.spec.shares_card and pools):
+            return cause
+        if not any(pool.spec.device_class_name for pool in pools):
+            return Why.NEEDS_DRA(workload.spec.isolation)
+        for place in self._on_cards(workload, self._cards.by_claim.values(), True):
+            if not self._filter.objection(workload, place.pool, place.node, place.size):
+                has_room = self.shortage(place, after_drains=True).is_met()
+                return Why.ROOM_WITHHELD() if has_room else Why.NO_CPU_OR_MEMORY()
+        is_full = cause.why in (Why.NO_FREE_GPU, Why.POOL_AT_LIMIT)
+        return Why.CARDS_FULL(cause, workload.spec.isolation) if is_full else cause
+
+    def _why_no_gpu(self, workload: Workload) -> Cause:
         if not (pools := self._open_pools(workload)):
             blocked = [
                 Why.POOL_BLOCKED(name, self._snapshot.blocked(workload, name))
@@ -181,7 +257,7 @@ class Placer:
 
     def _is_usable(self, workload: Workload, candidate: Candidate, after_drains: bool) -> bool:
         """Whether no recent failure and no waiting tenant keeps the replica off the node."""
-        if self._filter.objection(workload, *candidate):
+        if self._filter.objection(workload, candidate.pool, candidate.node, candidate.size):
             return False
         info = candidate.node.info
         failures = self._snapshot.health.failures(workload, info.name)
@@ -213,6 +289,24 @@ class Placer:
                 kinds[node.hardware].append(node)
             self._kinds[pool.name] = list(kinds.values())
         return self._kinds[pool.name]
+
+    def _on_cards(
+        self, workload: Workload, cards: Iterable[SharedCard], after_drains: bool
+    ) -> Iterator[Candidate]:
+        """Those of the cards that have room for a replica."""
+        least = (workload.spec.vram_limit or 0) >> 20
+        cards = fullest_first(each for each in cards if each.after_drains.vram > least)
+        pools = {pool.name: pool for pool in self._open_pools(workload)} if cards else {}
+        for card in cards:
+            node = pool.nodes.get(card.node) if (pool := pools.get(card.pool)) else None
+            if pool and node and not (node.skip or node.resting or node.hold):
+                size = self._size(workload, pool, node)
+                if (
+                    isinstance(size, Size)
+                    and size.share
+                    and card.room_for(size.share, after_drains)
+                ):
+                    yield Candidate(pool, node, size, card)
 
     def _best_first(self, workload: Workload, after_drains: bool) -> Iterator[Candidate]:
         health = self._snapshot.health

@@ -66,7 +66,7 @@ class Plan:
             if (surge := find_surge(snapshot, wanted, borrowers[name])) and not surge.new.ready
         }
         for each in self._surges.values():  # it is only on loan, so it is no part of a fair share
-            self._replicas[each.workload].gpus -= each.gpus
+            self._replicas[each.workload].gpus -= each.fraction
         snapshot.health.quotas.review(snapshot.ledger.drains, snapshot.now)
         if self._add_replicas(_IN_FLIGHT - unseen):
             self._replace_outdated(_IN_FLIGHT - unseen)
@@ -104,8 +104,12 @@ class Plan:
     def _is_short(self, name: str) -> bool:
         return self._replicas[name].count < self._wanted[name].replicas
 
-    def _turn(self, name: str) -> tuple[int, int, str]:
-        return -self._priority(name), self._replicas[name].gpus, name
+    def _turn(self, name: str) -> tuple[int, float, tuple[bool, int], str]:
+        wanted, packing = self._wanted[name], (False, 0)
+        if wanted.workload.spec.shares_card:
+            # 1. those with several replicas, while two cards have room  2. the largest
+            packing = wanted.replicas < 2, -(wanted.workload.spec.vram_limit or 0)
+        return -self._priority(name), self._replicas[name].gpus, packing, name
 
     def _add_replica(self, name: str) -> bool:
         snapshot, placer = self._snapshot, self._placer
@@ -119,7 +123,9 @@ class Plan:
             self.unplaced[name] = workload
             return False
         crowded = only_node(replicas.nodes)
-        if place := placer.find_beside(workload, crowded):
+        if (place := placer.find_beside(workload, crowded)) and place.awaits_turn:
+            self.unplaced[name] = Why.AWAITING_TURN()
+        elif place:
             self._start(workload, place)
         elif place := (
             placer.find_beside(workload, crowded, after_drains=True)
@@ -129,11 +135,11 @@ class Plan:
         else:
             self.unplaced[name] = placer.why_not(workload)
             return False
-        placer.take(place)
+        placer.take(workload, place)
         self._changing.add(name)
         replicas.count += 1
         replicas.nodes[place.node.name] += 1
-        replicas.gpus += place.size.gpus
+        replicas.gpus += place.size.fraction
         replicas.updated += workload is wanted.workload
         return True
 
@@ -145,13 +151,14 @@ class Plan:
             return None
         # One replica must show that it works before more borrowers pay for it.
         proven = mine.ready or not mine.count
+        least = 0 if workload.spec.shares_card else 1  # that it gains
         yielding = {
             name: theirs
             for name, theirs in self._replicas.items()
             if proven
             and (level := self._priority(name)) <= priority
             and theirs is not mine
-            and theirs.gpus > (mine.gpus + 1 if level == priority else 0)
+            and theirs.gpus > (mine.gpus + least if level == priority else 0)
         }
         by_node = defaultdict[str, list[Borrower]](list)
         order = self._victim_order if yielding else []
@@ -167,7 +174,7 @@ class Plan:
             if borrower.name not in self._surges and self._priority(borrower.workload) == priority:
                 theirs = (each for each in (borrower, *here) if each.workload == borrower.workload)
                 loss = sum(map(self._share, theirs))
-                if yielding[borrower.workload].gpus - loss < mine.gpus + place.size.gpus:
+                if yielding[borrower.workload].gpus - loss < mine.gpus + place.size.fraction:
                     continue
             here.append(borrower)
             shortage = self._placer.shortage(place, after_drains=True)
@@ -181,8 +188,8 @@ class Plan:
                 return place
         return None
 
-    def _share(self, borrower: Borrower) -> int:
-        return 0 if borrower.name in self._surges else borrower.gpus
+    def _share(self, borrower: Borrower) -> float:
+        return 0 if borrower.name in self._surges else borrower.fraction
 
     def _priority(self, name: str) -> int:
         return self._wanted[name].workload.qos.priority

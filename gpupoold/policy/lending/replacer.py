@@ -82,7 +82,7 @@ class Replacer:
         return None
 
     def _may_surge(self, replacement: Replacement, replicas: Replicas) -> bool:
-        old, cause, successor, _ = replacement
+        old, cause, successor, *_ = replacement
         failures, at = self._health.failures(successor), -math.inf
         if cause.why is Why.SPREAD:  # nothing is wrong, so this is not worth many tries
             if failures and failures.overrun:
@@ -98,18 +98,20 @@ class Replacer:
         return self._has_come(at)
 
     def _place(self, replacement: Replacement, replicas: Replicas) -> Candidate | None:
-        old, cause, successor, _ = replacement
+        old, cause, successor, *_ = replacement
+        if replacement.off_card:
+            return self._placer.find(successor, off_card=replacement.off_card)
         if cause.why is Why.SPREAD:
             return self._placer.find(successor, apart_from=old.node)
-        return self._placer.find_beside(successor, only_node(replicas.nodes, old))
+        return self._placer.find_beside(successor, only_node(replicas.nodes, old), replacing=old)
 
     def _surge(self, replacement: Replacement, place: Candidate) -> Step | None:
         name = replacement.successor.name
-        if self._health.quotas.is_kept_from(name):
+        if place.awaits_turn or self._health.quotas.is_kept_from(name):
             return None
         if replacement.cause.why is Why.SPREAD:
             self._health.moved[name] = self._snapshot.now
-        self._placer.take(place)
+        self._placer.take(replacement.successor, place)
         self._surging.add(place.pool.name)
         return replacement.successor, place
 
@@ -120,7 +122,7 @@ class Replacer:
         return bool(self._placer.find(replacement.successor, after_drains=True))
 
     def _may_drain(self, replacement: Replacement, replicas: Replicas, full: bool) -> bool:
-        old, cause, successor, _ = replacement
+        old, cause, successor, *_ = replacement
         last = old.ready and replicas.ready == 1
         if cause.why is Why.SPREAD or (last and self._waits_its_turn(replacement)):
             return False
@@ -146,14 +148,14 @@ class Replacer:
 
         An edit of the pool concerns all of its workloads, which then go down one after another.
         """
-        old, cause, _, slack = replacement
+        old, cause, _, slack, _ = replacement
         of_pool = cause.why in (Why.GRACE_SHORTENED, Why.CLOSE_CHANGED)
         busy = old.pool in self._surging or (of_pool and old.pool in self._down)
         return busy and slack > HURRY
 
     def _quota_allows(self, replacement: Replacement, place: Candidate, last: bool) -> bool:
         """Whether the successor will be admitted once the old one is gone, for all we can tell."""
-        old, _, successor, _ = replacement
+        old, _, successor, *_ = replacement
         quotas, failures = self._health.quotas, self._health.failures(successor)
         had, needs = old.shape.requests, place.size.shape.requests
         stable = self._snapshot.desired.wanted[successor.name].stable or successor
@@ -167,7 +169,7 @@ class Replacer:
         return overrun.is_ended_by(had, needs)
 
     def _drain(self, replacement: Replacement) -> Drain:
-        old, cause, successor, _ = replacement
+        old, cause, successor, *_ = replacement
         failures = self._health.failures(successor)
         overrun = failures.overrun if failures else None
         self._health.quotas.keep(old, successor, overrun, self._snapshot.now)

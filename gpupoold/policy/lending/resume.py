@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from gpupoold.api.records import Labels, Node
+from gpupoold.api.records import Labels, Node, gpus_of
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.policy.drains import REST
@@ -62,7 +62,7 @@ def resume_flaps(observed: Observed, now: float) -> None:
         touched.add(info.name)
         flaps.assume_was_ready(info.name)
         if borrower.resource not in info.node.allocatable:
-            lent = sum(b.gpus for b in (*info.live.values(), *info.draining.values()))
+            lent = gpus_of((*info.live.values(), *info.draining.values()))
             held = lent + info.tenants_hold(borrower.resource)
             flaps.assume_had_gpus(info.name, borrower.resource, held)
         if _is_unedited(pool) and (labels := _missing_labels(pool, info.node)):

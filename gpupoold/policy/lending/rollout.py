@@ -20,7 +20,7 @@ class Replicas:
 
     borrowers: list[Borrower] = attrs.Factory(list)
     count: int = 0
-    gpus: int = 0
+    gpus: float = 0  # of a shared card, its fraction
     ready: int = 0
     updated: int = 0
     updated_ready: int = 0
@@ -29,7 +29,7 @@ class Replicas:
     @classmethod
     def of(cls, borrowers: list[Borrower], revision: str) -> "Replicas":
         updated = [borrower.ready for borrower in borrowers if borrower.revision == revision]
-        gpus = sum([borrower.gpus for borrower in borrowers])
+        gpus = sum([borrower.fraction for borrower in borrowers])
         ready = sum([borrower.ready for borrower in borrowers])
         nodes = Counter([borrower.node for borrower in borrowers])
         return cls(borrowers, len(borrowers), gpus, ready, len(updated), sum(updated), nodes)

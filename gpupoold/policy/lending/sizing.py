@@ -6,11 +6,13 @@ from enum import IntEnum
 
 import attrs
 
+from gpupoold.api.names import Isolation
 from gpupoold.api.records import Node, RuntimeClass
 from gpupoold.api.resources.pool import GPUPool, PoolSpec
-from gpupoold.api.resources.workload import Allocation, Bounds, Resources, WorkloadSpec
+from gpupoold.api.resources.workload import Allocation, Bounds, Resources, Tflops, WorkloadSpec
 from gpupoold.api.start import Device, Size, Workload
 from gpupoold.borrower.record import borrower_shape
+from gpupoold.borrower.sharing import share_of, vram_needed
 from gpupoold.engines.choice import engine_of
 from gpupoold.policy.cards import (
     CARDS,
@@ -26,6 +28,7 @@ from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.specs.templates import template_conflicts
 
 _MOST_MEMORY_FRACTION = 0.95  # the driver and the CUDA context need the rest
+_OF_FREE_MEMORY = 0.85  # under MPS's limit, which is then what the engine finds free
 
 
 @attrs.frozen
@@ -69,6 +72,7 @@ class Sizer:
                 continue
             if conflicts := template_conflicts(spec, pool.spec):
                 return Miss(Why.TEMPLATE_CONFLICT(pool.name, conflicts[0]), -math.inf)
+            share, compute_limit = share_of(spec, device) if spec.shares_card else (None, None)
             return Size(
                 gpus=allocation.gpus,
                 shape=borrower_shape(workload, pool, allocation.gpus, self._runtime_classes),
@@ -76,6 +80,8 @@ class Sizer:
                 device=device,
                 allocation=allocation if spec.allocations else None,
                 memory_fraction=_memory_fraction(spec, device),
+                share=share,
+                compute_limit=compute_limit,
             )
         return min(misses, key=lambda each: each.distance)
 
@@ -83,10 +89,11 @@ class Sizer:
 def _misses(
     spec: WorkloadSpec, pool: PoolSpec, allocation: Allocation, device: Device, count: int
 ) -> Iterator[Miss]:
+    yield from _isolation_misses(spec, pool, device)
     yield from _kind_misses(spec, device)
     yield from _capability_misses(allocation, device)
     yield from _compute_misses(spec.resources or Resources(), device)
-    yield from _vram_misses(spec.resources or Resources(), allocation, device)
+    yield from _vram_misses(spec, allocation, device)
     gpus = allocation.gpus
     if device.sliced and gpus > 1:
         yield Miss(Why.ONE_SLICE_ONLY(gpus), _Distance.COUNT + 1)
@@ -95,6 +102,21 @@ def _misses(
     for cause in image_objections(spec, pool, device):
         only_driver = cause.why is Why.DRIVER_TOO_OLD_FOR_IMAGE
         yield Miss(cause, _Distance.DRIVER if only_driver else _Distance.IMAGE)
+
+
+def _isolation_misses(spec: WorkloadSpec, pool: PoolSpec, device: Device) -> Iterator[Miss]:
+    if spec.isolation is Isolation.PARTITIONED and not device.sliced:
+        yield Miss(Why.NEEDS_SLICE(), _Distance.KIND)
+    if not (spec.isolation and spec.shares_card):
+        return
+    if not pool.device_class_name:
+        yield Miss(Why.NEEDS_DRA(spec.isolation), _Distance.KIND + 1)
+    if spec.isolation.uses_mps and device.vendor != "nvidia":
+        yield Miss(Why.NEEDS_MPS(spec.isolation, device.vendor), _Distance.KIND)
+    if device.sliced or device.share < 1:
+        yield Miss(Why.NEEDS_WHOLE_CARD(spec.isolation), _Distance.KIND)
+    if spec.isolation.uses_mps and isinstance(spec.compute, Tflops) and not device.tflops:
+        yield Miss(Why.UNKNOWN_CARD(_request(spec.compute), device.product), _Distance.UNKNOWN)
 
 
 def _kind_misses(spec: WorkloadSpec, device: Device) -> Iterator[Miss]:
@@ -140,8 +162,10 @@ def _compute_misses(resources: Resources, device: Device) -> Iterator[Miss]:
             yield Miss(Why.CARD_TOO_SLOW(tflops, math.floor(device.tflops)), distance)
 
 
-def _vram_misses(resources: Resources, allocation: Allocation, device: Device) -> Iterator[Miss]:
-    floor, ceiling = max(allocation.min_vram or 0, _request(resources.vram)), allocation.max_vram
+def _vram_misses(spec: WorkloadSpec, allocation: Allocation, device: Device) -> Iterator[Miss]:
+    asked = _request((spec.resources or Resources()).vram)
+    floor = max(allocation.min_vram or 0, asked, vram_needed(spec) if spec.isolation else 0)
+    ceiling = allocation.max_vram
     least, most, vram = math.ceil(floor / MIB), (ceiling or 0) // MIB, device.vram
     if vram is None:
         if floor or ceiling:
@@ -175,7 +199,8 @@ def _card_rank(spec: WorkloadSpec, device: Device) -> tuple[float, float]:
 
 
 def _memory_fraction(spec: WorkloadSpec, device: Device) -> float | None:
-    limit = spec.resources.vram.limit if spec.resources and spec.resources.vram else None
-    if not limit or not device.vram:
+    if not ((limit := spec.vram_limit) and device.vram):
         return None
+    if spec.shares_card and engine_of(spec).sizes_by_free_memory:
+        return _OF_FREE_MEMORY
     return min(max(1, 10_000 * limit // device.vram) / 10_000, _MOST_MEMORY_FRACTION)

@@ -5,6 +5,7 @@ Two and no more: each further node that a workload touches is one that is no lon
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
+from itertools import chain
 
 from gpupoold.api.records import Borrower
 
@@ -20,7 +21,8 @@ def only_node(nodes: Counter[str], without: Borrower | None = None) -> str:
 def sparing_two_nodes(
     order: list[Borrower], rank: Callable[[Borrower], Hashable] = lambda each: each.ready
 ) -> list[Borrower]:
-    """Those victims, reordered so that the last two of each workload are on different nodes.
+    """Those victims, reordered so that the last two of each workload are on different nodes,
+    or else on different cards.
 
     Only a workload's own replicas change places, and only with those of the same `rank`.
     """
@@ -28,7 +30,10 @@ def sparing_two_nodes(
     for index, each in enumerate(order):
         places[each.workload].append(index)
     for *earlier, last in places.values():
-        apart = next((i for i in reversed(earlier) if order[i].node != order[last].node), None)
+        node, claim = order[last].node, order[last].claim
+        elsewhere = (i for i in reversed(earlier) if order[i].node != node)
+        beside = (i for i in reversed(earlier) if order[i].claim != claim)
+        apart = next(chain(elsewhere, beside), None)
         if apart is not None and rank(order[apart]) == rank(order[place := earlier[-1]]):
             order[apart], order[place] = order[place], order[apart]
     return order

@@ -1,6 +1,7 @@
 """The nodes that replicas are likely to get, by asking placement as if their pools were open."""
 
 import heapq
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple
@@ -66,17 +67,17 @@ def _place(
     """Takes turns as a plan does: the highest QoS first, and within it the fewest GPUs."""
     opened = attrs.evolve(snapshot, pools=pools, availability=dict.fromkeys(pools, Availability()))
     placer, wanted = Placer(opened, Protected()), snapshot.desired.wanted
-    turns = sorted((-wanted[name].workload.qos.priority, 0, name) for name in +missing)
+    turns = sorted((-wanted[name].workload.qos.priority, 0.0, name) for name in +missing)
     while turns and most:
         rank, gpus, name = heapq.heappop(turns)
         workload = expected_revision(snapshot, wanted[name])
         if place := placer.find_beside(workload, only_node(nodes[name])):
-            placer.take(place)
+            placer.take(workload, place)
             nodes[name][place.node.name] += 1
             missing[name], most = missing[name] - 1, most - 1
             yield Likely(workload, place.pool.name, place.node.name, place.size)
             if missing[name]:
-                heapq.heappush(turns, (rank, gpus + place.size.gpus, name))
+                heapq.heappush(turns, (rank, gpus + place.size.fraction, name))
 
 
 def _vacated(pool: PoolInventory, places: list[Likely]) -> PoolInventory:
@@ -89,7 +90,7 @@ def _vacated(pool: PoolInventory, places: list[Likely]) -> PoolInventory:
             if node.name not in taken:
                 kinds[node.hardware].append(node)
     limit = min(pool.cap, usable - pool.spec.capacity.reserve_gpus)
-    left = limit - sum(each.size.gpus for each in places if each.pool == pool.name)
+    left = limit - math.ceil(sum(each.size.fraction for each in places if each.pool == pool.name))
     spec = attrs.evolve(pool.spec, capacity=Capacity(max_gpus=max(0, left)))
     vacated = PoolInventory(attrs.evolve(pool.record, spec=spec))
     for nodes in kinds.values():

@@ -1,10 +1,11 @@
 """The one rule for choosing borrowers to drain, for a tenant, a limit or another workload."""
 
-from collections.abc import Collection, Iterable
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from operator import attrgetter
 from typing import Protocol
 
-from gpupoold.api.records import Borrower, Resources
+from gpupoold.api.records import Borrower, Resources, gpus_of
 
 
 def in_victim_order(oldest_first: Collection[Borrower]) -> list[Borrower]:
@@ -45,23 +46,45 @@ def select_victims(need: Need, order: Iterable[Borrower]) -> list[Borrower]:
 
 
 class Shortage:
-    """The need for an amount of each of some resources."""
+    """The need for an amount of each of some resources, or of a `Share`'s amounts."""
 
-    def __init__(self, missing: Resources) -> None:
+    def __init__(self, missing: Resources, sharing: Mapping[str, int] = {}) -> None:
+        """`sharing` has how many borrowers must leave each shared card to free it, by claim."""
         self._missing = dict(missing)
+        self._sharing = sharing
+        self._taken: dict[str, int] = {}  # likewise
 
     def is_met(self) -> bool:
         return max(self._missing.values(), default=0) <= 0
 
     def take(self, borrower: Borrower) -> None:
+        self._count(borrower, 1)
+        held = self._freed_by(borrower)
         for name in self._missing:
-            self._missing[name] -= borrower.shape.requests.get(name, 0)
+            self._missing[name] -= held.get(name, 0)
 
     def reprieve(self, borrower: Borrower) -> bool:
-        held = borrower.shape.requests
+        held = self._freed_by(borrower)
         for name, amount in self._missing.items():
             if amount + held.get(name, 0) > 0:
                 return False
         for name in self._missing:
             self._missing[name] += held.get(name, 0)
+        self._count(borrower, -1)
         return True
+
+    def _count(self, borrower: Borrower, change: int) -> None:
+        if borrower.share:
+            self._taken[borrower.claim] = self._taken.get(borrower.claim, 0) + change
+
+    def _freed_by(self, taken: Borrower) -> Resources:
+        if not taken.share:
+            return taken.shape.requests
+        is_last = self._taken[taken.claim] >= self._sharing.get(taken.claim, 1)
+        return {**taken.shape.requests, **taken.share.amounts, taken.resource: taken.gpus * is_last}
+
+
+def beyond(most: int, resource: str, order: Collection[Borrower]) -> list[Borrower]:
+    """Those that must leave for the others to hold at most so many GPUs."""
+    sharing = Counter(each.claim for each in order if each.share)
+    return select_victims(Shortage({resource: gpus_of(order) - most}, sharing), order)

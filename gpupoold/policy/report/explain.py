@@ -1,7 +1,7 @@
 """Why a pool, a node or a workload is as it is: a summary, and the facts behind it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from functools import reduce
 from operator import or_
 
@@ -11,15 +11,17 @@ from gpupoold.api import Json
 from gpupoold.api.records import Borrower, Node
 from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.workload import InferenceWorkload
-from gpupoold.api.schema.convert import unstructure
+from gpupoold.api.schema.convert import Problem, unstructure
 from gpupoold.api.start import Size, Workload
 from gpupoold.policy.lending.node_filter import NodeFilter
+from gpupoold.policy.lending.shared_cards import per_card
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.conditions import stored_message
 from gpupoold.policy.report.gpus import node_gpus
 from gpupoold.policy.report.overview import node_facts, pool_facts, recovery_of
+from gpupoold.policy.report.sharing_advice import advise_sizes, advise_together, percent_over_cards
 from gpupoold.policy.state.ledger import Ledger
 from gpupoold.policy.state.node_info import NodeInfo
 from gpupoold.policy.state.pool_inventory import PoolInventory, PoolNode
@@ -29,8 +31,16 @@ _CONDITIONS = "conditions", "type", "status", "reason", "message"
 _BACKING_OFF = str(Why.BACKING_OFF(""))
 
 
-def explain_pool(pool: PoolInventory) -> Json:
+def explain_pool(snapshot: Snapshot, pool: PoolInventory) -> Json:
     facts, record = pool_facts(pool), pool.record
+    advice = [] if record.problem else list(advise(pool.spec))
+    its = {
+        each.field: Problem(f"workload {name}: {each.field}", each.message)
+        for name, problems in _together(snapshot).items()
+        for each in problems
+        if snapshot.desired.wanted[name].workload.pool in (None, pool.name)
+    }
+    advice += its.values()  # one of each kind says it all
     return {
         "summary": facts.pop("message"),
         **facts,
@@ -39,7 +49,7 @@ def explain_pool(pool: PoolInventory) -> Json:
         "nodesNotLentFrom": _stored(record, "nodes", "name", "gpus", "reason", "message"),
         "waitingTenants": _stored(record, "tenants", "name", "message"),
         "setAside": _stored(record, "setAside", "name", "message"),
-        "advice": [] if record.problem else [attrs.asdict(each) for each in advise(pool.spec)],
+        "advice": [attrs.asdict(each) for each in advice],
     }
 
 
@@ -125,6 +135,8 @@ def explain_workload(snapshot: Snapshot, name: str) -> Json:
         "desiredReplicas": stored.get("desiredReplicas"),
         "readyReplicas": stored.get("readyReplicas"),
         "recommendedReplicas": stored.get("recommendedReplicas"),
+        "recommendedResources": stored.get("recommendedResources"),
+        "usage": stored.get("usage"),
         "lastError": stored.get("lastError"),
         "lastErrorTime": stored.get("lastErrorTime"),
         "profile": resource.spec.profile,
@@ -132,7 +144,23 @@ def explain_workload(snapshot: Snapshot, name: str) -> Json:
         "conditions": _stored(resource, *_CONDITIONS),
         "hardware": _hardware(snapshot, wanted.workload) if wanted else [],
         "borrowers": borrowers,
+        "advice": [*map(attrs.asdict, _advice(snapshot, wanted.workload))] if wanted else [],
     }
+
+
+def _advice(snapshot: Snapshot, workload: Workload) -> Iterator[Problem]:
+    yield from advise_sizes(workload.spec)
+    pools = (each for each in snapshot.pools.values() if workload.pool in (None, each.name))
+    sizes = (
+        snapshot.sizer.size(workload, p.record, n.record) for p in pools for n in p.nodes.values()
+    )
+    products = {each.device.product for each in sizes if isinstance(each, Size)}
+    yield from percent_over_cards(workload.spec, products - {""})
+    yield from _together(snapshot)[workload.name]
+
+
+def _together(snapshot: Snapshot) -> Mapping[str, list[Problem]]:
+    return advise_together([each.workload for each in snapshot.desired.wanted.values()])
 
 
 def _hardware(snapshot: Snapshot, workload: Workload) -> list[Json]:
@@ -156,13 +184,17 @@ def _fit(snapshot: Snapshot, workload: Workload, pool: PoolInventory, node: Node
             workload, pool, pool.nodes[node.name], size
         ):
             return str(why)
-        return f"fits on {size.gpus} x {size.device.product or pool.spec.resource}"
+        card = size.device.product or pool.spec.resource
+        if size.share:
+            return f"fits {per_card(size.share)} times on one {card}"
+        return f"fits on {size.gpus} x {card}"
     return str(size.cause)
 
 
 def _borrowers(borrowers: Iterable[Borrower]) -> list[Json]:
     return [
         {"name": b.name, "node": b.node, "gpus": b.gpus, "state": _state(b), "error": b.error}
+        | {"sharedCard": b.share and b.claim}
         for b in sorted(borrowers, key=lambda each: each.name)
     ]
 

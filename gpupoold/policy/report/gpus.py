@@ -7,6 +7,7 @@ is bound, and that pod may be gated, ignored by its scheduler, or never created.
 from collections import Counter
 from collections.abc import Collection, Iterable
 
+from gpupoold.api.records import gpus_of
 from gpupoold.policy.state.ledger import Ledger
 from gpupoold.policy.state.pool_inventory import GPUs, PoolInventory, PoolNode
 
@@ -32,8 +33,8 @@ def held(gpus: dict[str, int]) -> int:
 def serving(ledger: Ledger) -> Counter[str]:
     """The GPUs of borrowers that are ready and not draining, by pool."""
     gpus = Counter[str]()
-    for each in ledger.live.values():
-        gpus[each.pool] += each.gpus * each.ready
+    for each in {each.claim: each for each in ledger.live.values() if each.ready}.values():
+        gpus[each.pool] += each.gpus
     return gpus
 
 
@@ -41,10 +42,11 @@ def _states(gpus: GPUs, nodes: Iterable[PoolNode]) -> dict[str, int]:
     states = gpus._asdict() | {"pending": 0}
     for node in nodes:
         info = node.info
-        groups = ("lent", info.live), ("draining", info.draining), ("draining", info.stuck)
-        for state, borrowers in groups:
-            for each in borrowers.values():
-                if not each.bound and each.resource == node.resource:
-                    states[state] -= each.gpus
-                    states["pending"] += each.gpus
+        everyone = *info.live.values(), *info.draining.values(), *info.stuck.values()
+        bound = {each.claim for each in everyone if each.bound}
+        pending = [b for b in everyone if b.claim not in bound and b.resource == node.resource]
+        total, lent = gpus_of(pending), gpus_of(b for b in pending if b.name in info.live)
+        states["lent"] -= lent
+        states["draining"] -= total - lent
+        states["pending"] += total
     return states

@@ -10,7 +10,7 @@ from gpupoold.policy.actions import Progress
 from gpupoold.policy.lending.outdated import enabled
 from gpupoold.policy.lending.rollout import Replicas
 from gpupoold.policy.lending.snapshot import Snapshot
-from gpupoold.policy.reasons import Why
+from gpupoold.policy.reasons import AWAITING, Why
 from gpupoold.policy.state.errors import ReplicaError, unbound_because
 from gpupoold.policy.state.quotas import read_overrun
 
@@ -111,7 +111,7 @@ def _lacks_gpus(snapshot: Snapshot, name: str) -> bool:
     if failures := snapshot.health.failures(workload):
         # Between two tries its GPUs are draining, or with a workload that it may not displace yet.
         lent = any(snapshot.pools[each].gpus.lent for each in pools)
-        if cause.why is Why.AWAITING_DRAIN or (lent and snapshot.now < failures.displace_at):
+        if cause.why in AWAITING or (lent and snapshot.now < failures.displace_at):
             return False
     if cause.why is Why.ROOM_WITHHELD:  # also said of a node where a replica has just failed
         return name not in snapshot.health.errors

@@ -46,7 +46,9 @@ def servings(snapshot: Snapshot, progress: Mapping[str, Progress]) -> dict[str, 
             desired.sleep.is_asleep(name) or None,
             # The last one outlasts a restart under a hub, and a sleep of more than a week.
             format_duration(startup) if startup else last.startup_time,
-            format_time(started[name]) if reason is ServingReason.STARTING else None,
+            format_time(started[name])
+            if reason is ServingReason.STARTING and progress[name].pods
+            else None,
             format_time(opens) if opens < math.inf else None,
             desired.max_model_len.get(name) or last.max_model_len,
         )
@@ -75,7 +77,9 @@ def _reason(
     """With the time at which a pool opens for it, if it waits for that."""
     if progress.ready:
         return ServingReason.READY, math.inf
-    if progress.pods and not progress.stalled:
+    unplaced = snapshot.unplaced.get(workload.name)
+    is_next = unplaced and unplaced.why is Why.AWAITING_TURN and not progress.failure
+    if (progress.pods or is_next) and not progress.stalled:
         return ServingReason.STARTING, math.inf
     if not (workload.replicas or snapshot.sync):  # a hub assigns none where there is no room
         return ServingReason.STOPPED, math.inf

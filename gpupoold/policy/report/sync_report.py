@@ -19,8 +19,9 @@ from gpupoold.policy.cards import product_of
 from gpupoold.policy.lending.availability import Availability
 from gpupoold.policy.lending.desired import Wanted
 from gpupoold.policy.lending.node_filter import Needs, NodeFilter
+from gpupoold.policy.lending.shared_cards import SharedCard, SharedCards, per_card
 from gpupoold.policy.lending.snapshot import Snapshot
-from gpupoold.policy.reasons import Cause, Why
+from gpupoold.policy.reasons import AWAITING, Cause, Why
 from gpupoold.policy.report.gpus import node_gpus
 from gpupoold.policy.report.progress import progress_of_workloads
 from gpupoold.policy.state.ledger import Drain
@@ -38,7 +39,13 @@ class _Kind(NamedTuple):
 class _Offer:
     """What one pool has for borrowers."""
 
-    def __init__(self, pool: PoolInventory, availability: Availability, nodes: NodeFilter) -> None:
+    def __init__(
+        self,
+        pool: PoolInventory,
+        availability: Availability,
+        nodes: NodeFilter,
+        cards: Iterable[SharedCard],
+    ) -> None:
         self.pool = pool.record
         self._filter = nodes
         self._nodes: list[tuple[PoolNode, _Kind]] = []
@@ -50,6 +57,12 @@ class _Offer:
                 free = 0 if blocked or node.resting or node.hold else max(0, lendable)
                 self._nodes.append((node, _Kind(node.hardware, node.gpus.lent + free, free)))
                 self.examples[node.hardware] = node.record
+        self.shared = [  # the cards that further replicas may join
+            (its.hardware, card)
+            for card in (() if blocked else cards)
+            if card.pool == pool.name and (its := pool.nodes.get(card.node))
+            if not (its.skip or its.resting or its.hold)
+        ]
         self._kinds: dict[Needs | None, Counter[_Kind]] = {None: Counter(k for _, k in self._nodes)}
         free = sum(kind.free * nodes for kind, nodes in self._kinds[None].items())
         offered = sum(kind.offered * nodes for kind, nodes in self._kinds[None].items())
@@ -72,16 +85,18 @@ def sync_report(
 ) -> tuple[tuple[PoolReport, ...], tuple[WorkloadReport, ...]]:
     """`unreported` are the drains that no sync has carried yet. They may have ended."""
     running, draining = (defaultdict[str, list[BorrowerReport]](list) for _ in range(2))
+    counted = set[str]()  # claims
     for borrower in snapshot.ledger.live.values():
         if borrower.bound:
-            running[borrower.pool].append(_borrower(borrower))
+            running[borrower.pool].append(_borrower(borrower, counted))
     drains = {n: d for n, d in snapshot.ledger.drains.items() if d.borrower.pool in snapshot.pools}
     for drain in (*drains.values(), *(d for d in unreported if d.borrower.name not in drains)):
         if drain.reason and not drain.borrower.prefetches:
-            draining[drain.borrower.pool].append(_borrower(drain.borrower, drain.reason))
+            draining[drain.borrower.pool].append(_borrower(drain.borrower, counted, drain.reason))
     offers, pools, allowed = [], [], NodeFilter(snapshot.ledger)
+    cards = SharedCards(snapshot).by_claim.values()
     for name, pool in snapshot.pools.items():
-        offers.append(offer := _Offer(pool, snapshot.availability[name], allowed))
+        offers.append(offer := _Offer(pool, snapshot.availability[name], allowed, cards))
         nodes = tuple(map(_node, pool.nodes.values()))
         borrowers = tuple(running[name]), tuple(draining.pop(name, ()))
         capacity = _count(offer.capacity)
@@ -107,11 +122,12 @@ def _count(number: int) -> int:
     return min(number, MAX_COUNT)
 
 
-def _borrower(borrower: Borrower, reason: str = "") -> BorrowerReport:
-    name, ready = borrower.name, borrower.ready and not reason
-    return BorrowerReport(
-        name, borrower.workload, borrower.node, _count(borrower.gpus), ready, reason
-    )
+def _borrower(borrower: Borrower, counted: set[str], reason: str = "") -> BorrowerReport:
+    """Only the first of a shared card has the GPU, since a control plane adds them up."""
+    gpus = 0 if borrower.claim in counted else _count(borrower.gpus)
+    counted.add(borrower.claim)
+    ready = borrower.ready and not reason
+    return BorrowerReport(borrower.name, borrower.workload, borrower.node, gpus, ready, reason)
 
 
 def _node(node: PoolNode) -> NodeReport:
@@ -129,19 +145,23 @@ def _workload(
     for offer in offers:
         if workload.pool not in (None, offer.pool.name):
             continue
-        gpus, kinds = {}, Counter[_Kind]()
+        gpus, shares, kinds = {}, {}, Counter[_Kind]()
         for hardware, node in offer.examples.items():
             if isinstance(size := snapshot.sizer.size(workload, offer.pool, node), Size):
                 gpus[hardware], kinds = size.gpus, offer.kinds(workload, size)
+                shares.update({hardware: size.share} if size.share else {})
             else:
                 misses.append(size)
         if gpus:
             fits = [(k, gpus[k.hardware], n) for k, n in kinds.items() if k.hardware in gpus]
-            cards.add(least := min(gpus.values()))
-            capacity += min(offer.capacity // least, sum(k.offered // g * n for k, g, n in fits))
+            least, each = min(gpus.values()), min(map(per_card, shares.values()), default=1)
+            cards.add(0 if shares else least)
+            offered = sum(k.offered // g * n for k, g, n in fits)
+            capacity += each * min(offer.capacity // least, offered)
             blocked = snapshot.blocked(workload, offer.pool.name)
             if not (blocked and blocked.why is Why.TOO_LATE):
-                room += min(offer.free // least, sum(k.free // g * n for k, g, n in fits))
+                room += each * min(offer.free // least, sum(k.free // g * n for k, g, n in fits))
+                room += sum(card.room_for(shares[h]) for h, card in offer.shared if h in shares)
     cause = _unplaced(snapshot, wanted, progress)
     if misses and not cards:  # else nobody would learn why this cluster is assigned none
         cause = cause or min(misses, key=lambda miss: miss.distance).cause
@@ -167,8 +187,8 @@ def _unplaced(snapshot: Snapshot, wanted: Wanted, progress: Progress) -> Cause |
     cause = snapshot.unplaced.get(wanted.workload.name)
     if not cause or any(map(_awaits_sync, snapshot.availability.values())):
         return None
-    if cause.why is Why.AWAITING_DRAIN:
-        return None  # it has a place, and moving it now would waste the drain
+    if cause.why in AWAITING:
+        return None  # moving it now would waste the wait
     if any(each and snapshot.health.failures(each) for each in (wanted.workload, wanted.stable)):
         return Why.REPLICAS_FAIL()  # the cause would quote the engine, which can quote a prompt
     return cause

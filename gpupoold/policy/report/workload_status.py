@@ -65,6 +65,7 @@ def _status(
         conditions.append(condition("ReplicaFailure", True, failure.reason, failure))
     unplaced = progress.stalled.cause if progress.stalled else unplaced
     startup = snapshot.startups.quickest(wanted.workload, snapshot.now) if wanted else None
+    advice = desired.usages.advice(wanted.workload, resource.status) if wanted else None
     return WorkloadStatus(
         observed_generation=resource.generation,
         selector=_selector(resource),
@@ -75,6 +76,8 @@ def _status(
         updated_replicas=progress.updated,
         desired_replicas=progress.desired,
         recommended_replicas=wanted.recommended if wanted else None,
+        recommended_resources=advice.resources if advice else None,
+        usage=advice.usage if advice else None,
         startup_time=format_duration(startup) if startup else None,
         unplaced=str(unplaced) if unplaced else None,
         last_error=str(error.cause) if error else None,

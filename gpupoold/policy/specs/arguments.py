@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from gpupoold.api.resources.pod_template.containers import GPU_VARIABLES
 from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.schema.checks import shown
+from gpupoold.borrower.sharing import MPS_VARIABLES
 from gpupoold.engines.flags import ONE_NODE, Flags
 from gpupoold.engines.names import adapter_names, base_names, is_in_object_store
 from gpupoold.engines.parser import Parsed
@@ -23,9 +24,11 @@ _MOST_CARDS = 9999  # so that a message stays short
 
 def argument_contradictions(spec: WorkloadSpec, engine: Flags) -> Iterator[tuple[str, str]]:
     parsed, reserved = engine.parser.parse(spec.args), dict(engine.reserved_flags)
-    if spec.resources and spec.resources.vram and spec.resources.vram.limit:
+    if spec.vram_limit:
         reserved |= dict.fromkeys(engine.memory_overrides, "it overrides spec.resources.vram.limit")
         reserved[engine.memory_fraction_flag] = "it follows spec.resources.vram.limit"
+        if engine.kv_cache_flag:
+            reserved[engine.kv_cache_flag] += "; set spec.resources.kvCache"
     if spec.autoscaling:
         reserved |= dict.fromkeys(engine.gauge_removers, "spec.autoscaling needs the load gauges")
     for flag, why in engine.harmful(parsed, reserved):
@@ -34,6 +37,8 @@ def argument_contradictions(spec: WorkloadSpec, engine: Flags) -> Iterator[tuple
     yield from (("args", fault) for fault in _parallel_faults(spec, engine, parsed))
     yield from _name_faults(spec, engine)
     reserved = {**RESERVED_ENV, **engine.reserved_env}
+    if spec.shares_card:
+        reserved |= dict.fromkeys(MPS_VARIABLES, "it follows spec.isolation and spec.resources")
     for each in spec.env or ():
         if each.name in reserved and not engine.is_harmless(each.name, each.value):
             yield "env", f"{each.name} is not allowed: {reserved[each.name]}"

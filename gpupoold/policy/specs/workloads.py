@@ -20,6 +20,7 @@ from gpupoold.policy.specs.engines import (
     for_engine_of,
     without_custom_defaults,
 )
+from gpupoold.policy.specs.isolation import isolation_contradictions
 from gpupoold.policy.specs.templates import template_contradictions
 
 _STARTUP_TIMEOUT = 20 * 60.0  # a cold node pulls the image and then the weights
@@ -112,6 +113,7 @@ def _contradictions(spec: WorkloadSpec) -> Iterator[tuple[str, str]]:
         if not bounds:
             yield f"resources.{field}", "needs a request or a limit"
     yield from engine_contradictions(spec)
+    yield from isolation_contradictions(spec)
     yield from argument_contradictions(spec, engine_of(spec).flags)
 
 

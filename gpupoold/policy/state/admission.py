@@ -30,4 +30,5 @@ def altered(known: Borrower, seen: Borrower, spare: Resources) -> list[str]:
 
 
 def _annotated(pod: Borrower) -> tuple[object, ...]:
-    return pod.model, pod.served_names, pod.revision, pod.resource, pod.asked_grace, pod.closes_at
+    held = pod.resource, pod.share
+    return pod.model, pod.served_names, pod.revision, held, pod.asked_grace, pod.closes_at

@@ -14,6 +14,7 @@ from gpupoold.settings.units import format_duration
 
 _UNREADY_SECONDS = 30.0  # for a borrower that has been ready: long enough to ride out a stall
 _UNBOUND_SECONDS = 10.0  # a scheduler that runs has bound or refused a pod by then
+_LONGEST_TURN = 300.0  # for which a start keeps others on its card from starting
 _AFTER_A_GAP = 15.0  # an outage that broke our watch may have silenced the kubelet too
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 600.0
 # No event says that a webhook is back or a quota raised, and asking again costs one request.
@@ -119,6 +120,11 @@ class Health:
         if borrower.bound or borrower.name not in self._unready:
             return math.inf
         return self._unready[borrower.name][0]
+
+    def is_starting(self, borrower: Borrower, now: float) -> bool:
+        """One that is in trouble, or slow, must not hold up its neighbours for long."""
+        since, was_ready = self._unready.get(borrower.name, (now, False))
+        return not (borrower.ready or was_ready or borrower.error) and now < since + _LONGEST_TURN
 
     def stalls_at(self, borrower: Borrower) -> float:
         """When it stops being normal that its pod is on no node."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 
-from gpupoold.api.records import RESIZABLE, Node, Selector
+from gpupoold.api.records import RESIZABLE, Node, Selector, gpus_of
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import hardware
 from gpupoold.policy.deadlines import Deadlines
@@ -104,8 +104,9 @@ class Inventory:
             if claim.owns:
                 taken = lent_by_earlier(pool.record, owners, info)
                 pool.add(counted := self._count(pool.record, info, node, kind, taken, now))
-                # Beside a free GPU, any change may have made room for a replica's CPU or memory.
-                self.version += counted not in before or counted.gpus.free > 0
+                # Beside a free or shared GPU, any change may have made room for CPU or memory.
+                has_room = counted.gpus.free or any(each.share for each in info.live.values())
+                self.version += counted not in before or bool(has_room)
             if claim.rival:
                 pool.elsewhere[name] = claim.rival
 
@@ -125,9 +126,9 @@ class Inventory:
         if allocatable > MAX_GPUS:
             allocatable = 0
         tenant = min(allocatable, info.tenants_hold(resource))
-        lent = sum(b.gpus for b in info.live.values() if b.resource == resource)
-        leaving = (*info.draining.values(), *info.stuck.values())
-        draining = sum(b.gpus for b in leaving if b.resource == resource)
+        lent = gpus_of(b for b in info.live.values() if b.resource == resource)
+        borrowers = *info.live.values(), *info.draining.values(), *info.stuck.values()
+        draining = gpus_of(b for b in borrowers if b.resource == resource) - lent
         draining += info.left_behind(resource)
         unused = max(0, allocatable - tenant - lent - draining)
         if resting := now < info.resting_until:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import attrs
 
+from gpupoold.api.names import is_device_resource
 from gpupoold.api.records import (
     RESIZABLE,
     Borrower,
@@ -11,6 +12,7 @@ from gpupoold.api.records import (
     Resources,
     Shape,
     Tenant,
+    gpus_of,
 )
 from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.devices.catalog import Catalog
@@ -88,6 +90,10 @@ class NodeInfo:
         lendable = self.devices.lendable.get(resource)
         return (lendable.devices & self.holdings.left_behind).bit_count() if lendable else 0
 
+    def sharing(self, claim: str) -> int:
+        """The borrowers on that claim's card that are not draining."""
+        return sum(each.claim == claim for each in self.live.values())
+
     def devices_kept(self, pod_sets: Iterable[PodSet], lendable: Lendable) -> int:
         return kept_for(self.asked_by(pod_sets), lendable, self.devices)
 
@@ -101,6 +107,10 @@ class NodeInfo:
         return self.unreserved(resource) + self.being_drained(resource) < 0
 
     def being_drained(self, resource: str) -> int:
+        if self.draining and is_device_resource(resource):  # a card is released by its last pod
+            staying = {each.claim for each in (*self.live.values(), *self.stuck.values())}
+            leaving = (each for each in self.draining.values() if each.claim not in staying)
+            return gpus_of(each for each in leaving if each.resource == resource)
         return sum(each.shape.requests.get(resource, 0) for each in self.draining.values())
 
     def releasing(self, resource: str) -> int:
@@ -139,7 +149,7 @@ class NodeInfo:
         devices = self.devices
         borrowers = *self.live.values(), *self.draining.values(), *self.stuck.values()
         room = lendable.most - self.tenants_hold(resource) - self.left_behind(resource)
-        room -= sum(each.shape.requests.get(resource, 0) for each in borrowers)
+        room -= gpus_of(each for each in borrowers if each.resource == resource)
         # The borrowers of another class may have some too.
         free = devices.first_fit(lendable.devices, devices.all & ~self.holdings.free)
         reserved = (pods for each in self.reservations.values() for pods in each.pod_sets)

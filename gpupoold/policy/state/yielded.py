@@ -89,12 +89,24 @@ def _beside_gpus(borrower: Borrower) -> set[str]:
 def _lacking(info: NodeInfo, gone: list[Borrower], *asked: Resources) -> set[str]:
     """What the node would lack, if those borrowers were back whose GPUs are still idle."""
     spare = dict(info.node.allocatable) if info.node else {}
-    for held in (info.tenancy, *asked, *(each.shape.requests for each in info.live.values())):
+    for held in (info.tenancy, *asked):
         add(spare, held, -1)
+    claims = set[str]()
+
+    def requests(borrower: Borrower) -> Resources:
+        shared = {borrower.resource: 0} if borrower.claim in claims else {}
+        return {**borrower.shape.requests, **shared}
+
+    def put_back(borrower: Borrower) -> None:
+        add(spare, requests(borrower), -1)
+        claims.add(borrower.claim)
+
+    for borrower in info.live.values():
+        put_back(borrower)
     add(spare, {name: info.tenants_hold(name) for name in info.devices.lendable}, -1)
     wanted = set[str]()
     for borrower in reversed(gone):
-        if spare.get(borrower.resource, 0) >= borrower.gpus:
-            add(spare, borrower.shape.requests, -1)
+        if spare.get(borrower.resource, 0) >= requests(borrower).get(borrower.resource, 0):
+            put_back(borrower)
             wanted |= _beside_gpus(borrower)
     return {name for name in wanted if spare[name] < 0}
