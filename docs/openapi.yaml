@@ -119,7 +119,7 @@ components:
         name: {$ref: "#/components/schemas/Name"}
         workload: {$ref: "#/components/schemas/Name"}
         node: {$ref: "#/components/schemas/Name"}
-        gpus: {$ref: "#/components/schemas/Count"}
+        gpus: {$ref: "#/components/schemas/Count", description: 0 for all but one of those that share a card.}
         ready: {type: boolean, default: false}
         reason:
           $ref: "#/components/schemas/Name"
@@ -136,7 +136,7 @@ components:
         room:
           $ref: "#/components/schemas/Count"
           description: Further replicas that fit beside everything that runs.
-        gpus: {$ref: "#/components/schemas/Count", description: The fewest that a replica takes.}
+        gpus: {$ref: "#/components/schemas/Count", description: "The fewest that a replica takes, or 0 if it shares a card."}
         reason:
           type: string
           maxLength: 500
@@ -189,6 +189,7 @@ components:
         gpus: {type: integer, minimum: 1, maximum: 64}
         allocations: {type: array, items: {type: object}}
         resources: {type: object}
+        isolation: {type: string, enum: [shared, soft, hard, partitioned]}
         gpuModel: {type: string}
         vendor: {type: string}
         image: {type: string, description: Refused unless the operator's settings allow it.}

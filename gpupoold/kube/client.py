@@ -148,6 +148,10 @@ class Client:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """Yields a successful response, unread. Any failure, also in reading, is an ApiError."""
 
+        # As Go spells it. A claim's opaque parameters are stored as they are sent, and any patch
+        # spells them anew, which would count as a change to its immutable spec.
+        data = None if body is None else json.dumps(body, sort_keys=True, separators=(",", ":"))
+
         async def send() -> aiohttp.ClientResponse:
             if not allowed():
                 raise Fenced
@@ -162,7 +166,7 @@ class Client:
                 method,
                 f"{self.server}{path}?{urlencode(query)}",
                 headers=headers,
-                data=None if body is None else json.dumps(body),
+                data=data,
                 timeout=timeout,
                 ssl=access.tls,
                 server_hostname=access.server_name,

@@ -40,6 +40,46 @@ def warnings(*objects):
     return [line.split(": ", 3)[3] for line in result.stderr.splitlines()]
 
 
+SMALL = {"vram": {"limit": "8Gi"}}
+PERCENT = {"resources": {"computePercent": {"request": 30}}}
+H100, L4 = ({"nodeSelector": {"nvidia.com/gpu.product": each}} for each in ("H100", "L4"))
+
+
+def other(**spec):
+    return chat(**spec) | {"metadata": {"name": "other"}}
+
+
+@pytest.mark.parametrize(
+    ("objects", "fields"),
+    [
+        ([chat(resources={"vram": {"request": "4Gi", "limit": "8Gi"}})], ["resources.vram.limit"]),
+        ([chat(resources={"vram": {"request": "8Gi", "limit": "8192Mi"}})], []),
+        ([chat(isolation="shared", resources=SMALL | {"tflops": {"limit": 9}})], ["isolation"]),
+        ([pool(), chat(**PERCENT)], ["resources.computePercent"]),
+        ([pool(**H100), pool("day", **L4), chat(**PERCENT)], ["resources.computePercent"]),
+        ([pool(**H100), pool("day", **L4), chat(**PERCENT, pool="day")], []),
+        ([pool(), chat(**PERCENT, gpuModel="L4")], []),
+        ([chat(qos="critical"), other(qos="critical")], ["qos", "qos"]),
+        ([chat(qos="critical"), other()], []),
+        ([chat(qos="critical")], []),
+        *(
+            (
+                [chat(isolation="soft", resources=SMALL, pool="a"), other(resources=SMALL, **s)],
+                found,
+            )
+            for s, found in (
+                ({"isolation": "hard"}, ["isolation", "isolation"]),
+                ({"isolation": "hard", "pool": "b"}, []),
+                ({"isolation": "soft"}, []),
+                ({"isolation": "partitioned"}, []),
+            )
+        ),
+    ],
+)
+def test_sizes_modes_and_qos_that_waste_cards(objects, fields):
+    assert [each.partition(":")[0].removeprefix("spec.") for each in warnings(*objects)] == fields
+
+
 def test_a_misspelt_pool_is_a_warning_that_names_the_nearest():
     assert warnings(pool(), chat(pool="nigth")) == [
         "spec.pool: there is no GPUPool 'nigth' in these files (did you mean night?)"

@@ -14,10 +14,12 @@ from gpupoold.api.start import Start
 from gpupoold.borrower.manifest import borrower_manifest
 from gpupoold.objects.served_names import read_served_names
 from gpupoold.policy.lending.sizing import Sizer
+from gpupoold.sandbox.devices import CLASS
 from gpupoold.sandbox.engine_flags import engine_options
 from gpupoold.sandbox.variables import environment
 from tests.conftest import run_alone
 from tests.gateway.rig import MODEL, Leashed
+from tests.support.dra import DraWorld
 from tests.support.workloads import node_record, pool_record, resolved
 
 WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +30,10 @@ def render(grace="10m", cache=True, **spec):
     workload = resolved(**{"model": WEIGHTS, "servedNames": [MODEL, ALIAS], **spec})
     # A claim, since a node's cache would refuse to fill a disk that has less than a fifth free.
     claim = {"enabled": True, "claimName": "models"} if cache else {}
-    pool, node = pool_record(preemption={"gracePeriod": grace}, cache=claim), node_record()
+    fields, node = {"preemption": {"gracePeriod": grace}, "cache": claim}, node_record()
+    if workload.spec.shares_card:
+        fields["deviceClassName"], node = CLASS, DraWorld(a=1).ledger.nodes["a"].node
+    pool = pool_record(**fields)
     size = Sizer().size(workload, pool, node)
     return borrower_manifest(Start("chat-abc", workload, pool, node.name, size, None), 0)
 

@@ -16,6 +16,7 @@ from gpupoold.policy.specs.allowlist import Allowlist
 from gpupoold.policy.specs.workloads import resolve
 from gpupoold.settings.overlay import load_overlay
 from tests.hub.protocol import check
+from tests.support.dra import DraWorld
 from tests.support.world import World
 
 
@@ -27,7 +28,8 @@ def tell(world, entries):
 
 def report_of(world, name="a"):
     """As the hub reads it."""
-    return decode_report(msgspec.json.encode(Report(name, *sync_report(world.view(), ()))))
+    report = Report(name, *sync_report(world.view(), ()), fields=KNOWN_FIELDS)
+    return decode_report(msgspec.json.encode(report))
 
 
 class Hub:
@@ -127,6 +129,15 @@ def test_a_cluster_runs_the_revision_that_was_written_whatever_its_share(tmp_pat
         assert (shared.replicas, attrs.evolve(shared.spec, replicas=5)) == (share, local.spec)
 
 
+def test_a_hub_fills_shared_cards_and_is_told_of_each_card_once(tmp_path):
+    hub, small = Hub(tmp_path), {"isolation": "soft", "resources": {"vram": {"limit": "12Gi"}}}
+    hub.worlds["a"] = world = DraWorld(node=2)
+    for name in "xyz":
+        hub.want(name, 5, **small)
+    assert sorted(each.ready for each in world.progress.values()) in ([4, 4, 4], [2, 5, 5])
+    assert sum(each.gpus for each in report_of(world).pools[0].running) == 2
+
+
 def test_a_cluster_says_that_it_lacks_the_pool_that_a_workload_names(tmp_path):
     hub = Hub(tmp_path, a=8).want("chat", 2, pool="other")
     assert report_of(hub.worlds["a"]).workloads[0].reason == "there is no pool other"
@@ -146,9 +157,9 @@ def test_an_operator_that_does_not_know_a_field_keeps_what_runs_and_is_assigned_
     hub.fleet.configure(attrs.evolve(config, workloads={"chat": changed}))
     before = set(world.ledger.live)
     for _ in range(3):
-        tell(world, hub.fleet.sync(report_of(world), hub.now))
+        released = msgspec.structs.replace(report_of(world), fields=Report("a", ()).fields)
+        tell(world, hub.fleet.sync(released, hub.now))
     assert set(world.ledger.live) == before and len(before) == 2
     assert "does not know engine" in hub.fleet.clusters["a"].shares["chat"].report.reason
 
-    upgraded = msgspec.structs.replace(report_of(world), fields=KNOWN_FIELDS)
-    assert hub.fleet.sync(upgraded, hub.now) == [{**changed.spec, "replicas": 2}]
+    assert hub.fleet.sync(report_of(world), hub.now) == [{**changed.spec, "replicas": 2}]

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from gpupoold.controller.usage import read_sample
+from gpupoold.engines.vllm import VLLM
 from tests.contract.pod import ADAPTER, ALIAS
 from tests.gateway.rig import MODEL, PLAIN, Rig
 from tests.real_engine.vllm_pod import CONTAINED, VllmPod
@@ -59,6 +61,17 @@ async def test_a_model_that_does_not_chat_passes_the_probe_and_uses_its_cache(mo
         await pod.start()
         assert any(compiled.rglob("*.json"))  # noqa: ASYNC240 (its notes on the model)
         await eventually(lambda: f'"POST {route} HTTP/1.1" 200' in pod.log)
+
+
+@pytest.mark.parametrize("isolation", ["shared", "hard"])
+async def test_the_kv_cache_of_a_replica_on_a_shared_card_has_the_size_that_is_rendered(isolation):
+    async with pod_of(isolation=isolation, resources={"vram": {"limit": "1350Mi"}}) as pod:
+        await pod.start()
+        async with pod.session() as http:
+            page = await (await http.get("/metrics")).read()
+    request = 1024 * 30 * 2 * 192 * 4  # tokens, layers, a key and a value, their width, float32
+    sample = read_sample(page, VLLM.load_gauges, VLLM.kv_cache_gauge)
+    assert sample == (0, 0, pytest.approx(request / (450 << 20), rel=0.02))
 
 
 @pytest.mark.skipif(not CONTAINED, reason="needs user namespaces")

@@ -20,7 +20,7 @@ from tests.support import eventually
 
 ROOT = VENV.with_name("borrower")  # holds the container's /cache and /tmp, so weights come once
 _START = 900  # seconds, with the downloads
-_FOR_THE_CPU = "--enforce-eager --dtype=float32 --max-num-seqs=8 --kv-cache-memory-bytes=256M"
+_FOR_THE_CPU = "--enforce-eager --dtype=float32 --max-num-seqs=8"
 _VARIABLES = {
     "PATH": os.pathsep.join((str(VENV / "bin"), os.defpath)),
     "PYTHONPATH": str(HERE / "plugin"),
@@ -43,6 +43,7 @@ class VllmPod(Pod):
             (ROOT / folder).mkdir(parents=True, exist_ok=True)
         adapters = ["--lora-modules", f"{ADAPTER}={_write_adapter()}"] if adapter else []
         args = [*adapters, *_FOR_THE_CPU.split(), f"--max-model-len={max_model_len}", *args]
+        args += [] if "resources" in spec else ["--kv-cache-memory-bytes=256M"]
         super().__init__(args=args, **spec)
         self.env = {**os.environ, **{k: _mounted(v) for k, v in self.env.items()}, **_VARIABLES}
         self._group = ProcessGroup()

@@ -129,6 +129,7 @@ def test_a_tenant_gets_the_card_whose_most_important_borrower_matters_least():
 def test_a_tenant_that_lacks_only_cpu_drains_no_more_than_it_needs():
     world = with_models("abcdef", DraWorld(a=1))
     world.refused(objects.tenant("job", 0, requests={"cpu": "124"}, preempts=False))
+    world.think(5)
     assert len(world.drains) == 2
 
 
@@ -215,8 +216,9 @@ def test_a_device_plugins_pool_says_why_it_shares_no_card(mode):
 def test_partitioned_takes_the_slice_that_holds_its_limit_and_never_a_card():
     world, mig = World().pool(), "nvidia.com/gpu.product"
     world.node("whole", 1, labels={mig: objects.H100})
-    for profile in ("1g.10gb", "2g.20gb"):
-        world.node(profile, 1, labels={mig: f"{objects.H100}-MIG-{profile}"})
+    for profile, mib in (("1g.10gb", "9984"), ("2g.20gb", "20096")):
+        labels = {mig: f"{objects.H100}-MIG-{profile}", "nvidia.com/gpu.memory": mib}
+        world.node(profile, 1, labels=labels)
     world.workload("x", 3, **small(isolation="partitioned")).settle()
     assert [each.node for each in world.ledger.live.values()] == ["2g.20gb"]
 
