@@ -1,5 +1,6 @@
 """What gpupoold remembers of nodes and pods. A cluster has 150,000 of them: keep them small."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -248,7 +249,8 @@ class Share:
 
     @property
     def fraction(self) -> float:
-        return max(self.vram / self.card_vram, self.compute / 100)
+        """In steps whose sums are exact, so that equal shares compare as equal."""
+        return math.ceil(4096 * max(self.vram / self.card_vram, self.compute / 100)) / 4096
 
 
 @attrs.frozen

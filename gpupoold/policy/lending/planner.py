@@ -151,7 +151,9 @@ class Plan:
             return None
         # One replica must show that it works before more borrowers pay for it.
         proven = mine.ready or not mine.count
-        least = 0 if workload.spec.shares_card else 1  # that it gains
+        least = 1.0  # that it gains
+        if workload.spec.shares_card:
+            least = min((each.fraction for each in mine.borrowers if each.share), default=0)
         yielding = {
             name: theirs
             for name, theirs in self._replicas.items()
