@@ -88,4 +88,4 @@ class Start:
         """The name of its ResourceClaim. A shared one outlives the pod that it is made for."""
         if not self.size.share:
             return self.name
-        return self.joins or f"shared-card-{self.name.rpartition('-')[2]}"
+        return self.joins or f"{self.name.rpartition('-')[2]}-shared-card"  # as no pod is named

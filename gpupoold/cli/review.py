@@ -15,7 +15,7 @@ from gpupoold.objects.files import Declaration
 from gpupoold.policy.report.advice import advise
 from gpupoold.policy.report.engine_advice import advise_model
 from gpupoold.policy.report.overlap import overlaps
-from gpupoold.policy.report.sharing_advice import advise_sizes, advise_together, percent_over_pools
+from gpupoold.policy.report.sharing_advice import advise_pools, advise_sizes, advise_together
 from gpupoold.policy.report.workload_advice import advise_merged, advise_workload
 from gpupoold.policy.specs.templates import template_conflicts
 from gpupoold.policy.specs.workloads import resolve
@@ -122,7 +122,7 @@ def _about_merged(workload: InferenceWorkload, files: _Files) -> Iterator[Proble
         pools = [pool for pool in files.pools.values() if merged.pool in (None, "", pool.name)]
         yield from advise_model(merged.spec, pools)
         yield from advise_sizes(merged.spec)
-        yield from percent_over_pools(merged.spec, pools)
+        yield from advise_pools(merged.spec, pools)
         files.workloads[workload.namespace][workload.uid] = merged
         yield from _about_templates(merged.spec, files)
         return

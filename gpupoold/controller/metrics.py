@@ -114,7 +114,7 @@ class OperatorMetrics:
         match action:
             case Event(borrower, cause) if cause.why.drain:
                 self._drains.add(1, {"pool": borrower.pool, "reason": cause.why.drain.value})
-            case Event(borrower, cause) if cause.why is Why.LENT:
+            case Event(borrower, cause) if cause.why in (Why.LENT, Why.LENT_SHARE):
                 self._starts.add(1, {"pool": borrower.pool})
             case Event(borrower, cause) if cause.why is Why.FORCE_DELETED:
                 self._forced.add(1, {"pool": borrower.pool})

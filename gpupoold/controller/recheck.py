@@ -23,7 +23,9 @@ async def recheck_admission(client: Client, core: Core, act: Act) -> None:
     async def recheck(_: str) -> None:
         unbound = {each.workload for each in core.ledger.borrowers() if not each.bound}
         troubled = unbound | core.observed.health.errors.keys()
-        passed.intersection_update(troubled)
+        # Between one pod and the next, a workload looks untroubled without being mended.
+        bound = {each.workload for each in core.ledger.borrowers() if each.bound}
+        passed.intersection_update(troubled | (core.leadership.desired.wanted.keys() - bound))
         for each in list(rechecks(core.view(time.monotonic(), time.time()))) if troubled else ():
             workload = each.start.workload.name
             with suppress(ApiError, ValueError):  # neither says what it would do to a pod

@@ -39,7 +39,8 @@ def fill(shares: Sequence[Share], wanted: int, now: float) -> None:
         if share.stuck or now < share.backoff_until:
             return 0
         fits = min(share.report.capacity, share.placed + share.report.room) - share.assigned
-        return min(fits, share.cluster.spare // max(1, share.report.gpus))
+        gpus = share.report.gpus  # none on a shared card, which may be lent already
+        return min(fits, share.cluster.spare // gpus) if gpus else fits
 
     missing = wanted - sum(share.assigned for share in shares)
     stuck = sum(_stuck(share) for share in shares)

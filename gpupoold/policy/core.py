@@ -153,7 +153,7 @@ class Core:
 
     def observe_usage(self, engine: Borrower, sample: Sample, now: float) -> bool:
         """Returns whether a plan is due."""
-        if changed := self.leadership.desired.observe_usage(engine, sample, now):
+        if changed := self.leadership.desired.observe_usage(engine, sample, self._sizer, now):
             self._replan()
         return changed
 

@@ -200,6 +200,7 @@ class Why(Enum):
     NO_FREE_GPU = "no GPU is free to lend"
     POOL_AT_LIMIT = "pool {} may lend only {} GPUs"
     CARDS_FULL = "{}, and no card with isolation {} has room for a replica"
+    OTHER_MODE = "its card is shared with isolation {}, so the new spec needs another card"
     FRAGMENTED = "needs {} GPUs on one node; no suitable node has more than {} free"
     ROOM_WITHHELD = "a waiting tenant could use the free room, or a replica just failed there"
     NO_CPU_OR_MEMORY = "the nodes with free GPUs lack the CPU, memory or disk for a replica"

@@ -55,6 +55,8 @@ def other(**spec):
         ([chat(resources={"vram": {"request": "4Gi", "limit": "8Gi"}})], ["resources.vram.limit"]),
         ([chat(resources={"vram": {"request": "8Gi", "limit": "8192Mi"}})], []),
         ([chat(isolation="shared", resources=SMALL | {"tflops": {"limit": 9}})], ["isolation"]),
+        ([pool(), chat(isolation="soft", resources=SMALL)], ["isolation"]),
+        ([pool(deviceClassName="gpu"), chat(isolation="soft", resources=SMALL)], []),
         ([pool(), chat(**PERCENT)], ["resources.computePercent"]),
         ([pool(**H100), pool("day", **L4), chat(**PERCENT)], ["resources.computePercent"]),
         ([pool(**H100), pool("day", **L4), chat(**PERCENT, pool="day")], []),

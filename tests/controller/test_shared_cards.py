@@ -41,7 +41,7 @@ async def test_twelve_models_on_two_cards_of_which_a_tenant_takes_one(cluster):
     # A tenant that waited out this grace period would fail the test.
     await cluster.patch(POOL, spec={"preemption": {"gracePeriod": "10m"}})
     await cluster.create(*(small(each, 2 if each in "kl" else 1) for each in MODELS))
-    await cluster.operator(wait=False)
+    operator = await cluster.operator(wait=False)
     gateway = await cluster.gateway(overlay={"gateway": {"stallTimeout": "10m"}})
     await cluster.lent(14)
     cards = await cards_by_pod(cluster, NAMESPACE)
@@ -51,6 +51,7 @@ async def test_twelve_models_on_two_cards_of_which_a_tenant_takes_one(cluster):
         return (await cluster.status(POOL))["lent"]
 
     await eventually(lent, 2)
+    assert await operator.metric("gpupoold_starts_total") == 14
     for each in "kl":
         replicas = lambda m=f"sandbox/{each}": gateway.metric("gpupoold_gateway_replicas", model=m)  # noqa: E731
         await eventually(replicas, 2)

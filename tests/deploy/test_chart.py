@@ -143,7 +143,7 @@ def test_pods_are_writable_only_in_its_own_namespace_and_nodes_nowhere(render):
         ("inferenceworkloads/status", "patch"),
     }
     assert writes(rights(manifests, "Role", OPERATOR)) == {
-        ("resourceclaims", "create"),
+        *(("resourceclaims", verb) for verb in ("create", "patch", "delete")),
         ("pods", "create"),
         ("pods", "delete"),
         ("events", "create"),

@@ -138,6 +138,13 @@ def test_a_hub_fills_shared_cards_and_is_told_of_each_card_once(tmp_path):
     assert sum(each.gpus for each in report_of(world).pools[0].running) == 2
 
 
+def test_replicas_go_to_the_room_on_a_card_that_is_lent_already(tmp_path):
+    hub, small = Hub(tmp_path), {"isolation": "soft", "resources": {"vram": {"limit": "12Gi"}}}
+    hub.worlds = {"a": DraWorld(node=1), "b": DraWorld(node=4)}
+    hub.want("w", 1, gpus=4, qos="high").want("x", 1, **small).want("y", 4, **small)
+    assert hub.worlds["a"].progress["y"].ready == 4
+
+
 def test_a_cluster_says_that_it_lacks_the_pool_that_a_workload_names(tmp_path):
     hub = Hub(tmp_path, a=8).want("chat", 2, pool="other")
     assert report_of(hub.worlds["a"]).workloads[0].reason == "there is no pool other"

@@ -10,6 +10,7 @@ import attrs
 Resources = Mapping[str, int]
 Labels = Mapping[str, str]
 
+MOST_SHARES = 24  # of a card. MPS takes 48 clients, and an engine can be two.
 RESIZABLE = ("cpu", "memory")  # what a running pod may ask for more or less of
 
 
@@ -248,9 +249,14 @@ class Share:
         return {f"{self.claim} {name}": amount for name, amount in held.items()}
 
     @property
+    def per_card(self) -> int:
+        by_compute = 100 // self.compute if self.compute else MOST_SHARES
+        return max(1, min(self.card_vram // self.vram, by_compute, MOST_SHARES))
+
+    @property
     def fraction(self) -> float:
         """In steps whose sums are exact, so that equal shares compare as equal."""
-        return math.ceil(4096 * max(self.vram / self.card_vram, self.compute / 100)) / 4096
+        return math.ceil(4096 / self.per_card) / 4096
 
 
 @attrs.frozen

@@ -1,12 +1,14 @@
 """Stands in for the cluster in a dry run: writes become log lines and imaginary borrowers."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import structlog
 
 from gpupoold.api import Json
+from gpupoold.api.names import is_device_resource
 from gpupoold.api.priority_classes import PRIORITY_CLASSES
 from gpupoold.api.records import Borrower, Shape, Tenant, gpus_of
 from gpupoold.api.resources.pool import GPUPool
@@ -79,12 +81,14 @@ class DryRunCore(Core):
             return actions
         here = [each for each in info.live.values() if each.uid in ("", IMAGINARY)]
         contested = new.shape.requests.keys() & {r for each in here for r in each.shape.requests}
-        shortage = Shortage({name: -_unused(info, name) for name in contested})
+        sharing = Counter(each.claim for each in here)
+        shortage = Shortage({name: -_unused(info, name) for name in contested}, sharing)
         if not (victims := select_victims(shortage, in_victim_order(here))):
             return actions
         self._replan()
         waiting = old.shape if isinstance(old, Tenant) and not old.node else None
-        if waiting and (other := self._free_for(waiting, victims)):
+        movable = not any(each.share for each in victims)
+        if waiting and movable and (other := self._free_for(waiting, victims)):
             for each in victims:  # the tenant would have gone there, so they change places
                 self.ledger.put_borrower(attrs.evolve(each, node=other))
             return actions
@@ -117,6 +121,8 @@ class DryRunCore(Core):
 def _unused(info: NodeInfo, resource: str) -> int:
     allocatable = info.node.allocatable.get(resource, 0) if info.node else 0
     lent = sum(each.shape.requests.get(resource, 0) for each in info.live.values())
+    if is_device_resource(resource):
+        lent = gpus_of(each for each in info.live.values() if each.resource == resource)
     return allocatable - info.tenancy.get(resource, 0) - lent
 
 

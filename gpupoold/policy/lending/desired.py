@@ -9,8 +9,9 @@ from gpupoold.api.names import Connection
 from gpupoold.api.records import Borrower
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, Problem, structure
-from gpupoold.api.start import Workload
+from gpupoold.api.start import Size, Workload
 from gpupoold.policy.lending.autoscale import Autoscaler
+from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.sleep import Sleep
 from gpupoold.policy.lending.usage import Sample, Usages
 from gpupoold.policy.observed import Observed
@@ -74,14 +75,18 @@ class Desired:
                 totals.get(name, 0),
             )
 
-    def observe_usage(self, engine: Borrower, sample: Sample, now: float) -> bool:
+    def observe_usage(self, engine: Borrower, sample: Sample, sizer: Sizer, now: float) -> bool:
         """Returns whether the advice for its workload has changed."""
         workload = self._resolved.get(engine.workload)
         resource = self._observed.resources.served(InferenceWorkload).get(engine.workload)
         if not (workload and resource and workload.revision == engine.revision):
             return False
-        tflops = engine.traits.card_tflops
-        return self.usages.observe(workload, resource.status, sample, tflops, now)
+        pool = self._observed.inventory.pools.get(engine.pool)
+        node = pool.nodes.get(engine.node) if pool else None
+        size = sizer.size(workload, pool.record, node.record) if pool and node else None
+        if not isinstance(size, Size):
+            return False
+        return self.usages.observe(workload, resource.status, sample, size, now)
 
     def _resolve(self, sync: SyncState | None) -> None:
         observed = self._observed

@@ -203,6 +203,10 @@ class Placer:
         self._freed[borrower.node].update({**borrower.shape.requests, borrower.resource: gpus})
         self._unlent[borrower.pool] += gpus
 
+    def holders(self, claim: str) -> int:
+        """How many borrowers must yet leave that shared card to free it."""
+        return self._cards.holders[claim]
+
     def why_not(self, workload: Workload) -> Cause:
         """Why `find` found nothing."""
         cause, pools = self._why_no_gpu(workload), self._open_pools(workload)

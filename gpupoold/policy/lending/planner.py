@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 
@@ -145,7 +145,7 @@ class Plan:
 
     def _displace(self, workload: Workload, crowded: str) -> Candidate | None:
         """Takes room from a surge, a lower QoS, or an equal that would still have as many GPUs."""
-        mine, priority = self._replicas[workload.name], workload.qos.priority
+        mine, priority = self._replicas[workload.name], self._priority(workload.name)
         failures = self._snapshot.health.failures(workload)
         if failures and self._snapshot.now < failures.displace_at:
             return None
@@ -167,7 +167,7 @@ class Plan:
         if crowded:
             order = sorted(order, key=lambda each: (each.priority, each.node == crowded))
         yielders = (each for each in order if each.workload in yielding)
-        for borrower in chain(self._surges.values(), yielders):
+        for borrower in self._card_by_card(workload, chain(self._surges.values(), yielders)):
             if borrower.name in self.drains:
                 continue
             if not (place := self._placer.in_place_of(workload, borrower)):
@@ -189,6 +189,17 @@ class Plan:
                     self._replicas[victim.workload].gpus -= self._share(victim)
                 return place
         return None
+
+    def _card_by_card(self, workload: Workload, order: Iterable[Borrower]) -> Iterator[Borrower]:
+        """Those of a card that it cannot join come together, and only if all of them yield."""
+        cards = defaultdict[str, list[Borrower]](list)
+        for each in order:
+            if not each.share or each.share.isolation == workload.spec.isolation:
+                yield each
+            elif each.name not in self.drains:
+                cards[each.claim].append(each)
+                if len(cards[each.claim]) == self._placer.holders(each.claim):
+                    yield from cards[each.claim]
 
     def _share(self, borrower: Borrower) -> float:
         return 0 if borrower.name in self._surges else borrower.fraction

@@ -5,17 +5,15 @@ from collections.abc import Iterable
 
 import attrs
 
-from gpupoold.api.records import Borrower, Resources, Share
+from gpupoold.api.records import MOST_SHARES, Borrower, Resources, Share
 from gpupoold.policy.lending.snapshot import Snapshot
-
-MOST_PODS = 24  # of a card. MPS takes 48 clients, and an engine can be two.
 
 
 @attrs.define
 class _Room:
     vram: int
     compute: int = 100
-    pods: int = MOST_PODS
+    pods: int = MOST_SHARES
 
     def add(self, share: Share, sign: int) -> None:
         self.vram += sign * share.vram
@@ -110,10 +108,6 @@ class SharedCards:
         card.replicas += 1
         self.holders[card.claim] += 1
         self._of_workload[workload][card.claim] += 1
-
-
-def per_card(share: Share) -> int:
-    return _Room(share.card_vram).count(share)
 
 
 def fullest_first(cards: Iterable[SharedCard]) -> list[SharedCard]:

@@ -27,7 +27,7 @@ from gpupoold.policy.lending.images import image_objections
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.specs.templates import template_conflicts
 
-_MOST_MEMORY_FRACTION = 0.95  # the driver and the CUDA context need the rest
+MOST_MEMORY_FRACTION = 0.95  # the driver and the CUDA context need the rest
 _OF_FREE_MEMORY = 0.85  # under MPS's limit, which is then what the engine finds free
 
 
@@ -203,4 +203,4 @@ def _memory_fraction(spec: WorkloadSpec, device: Device) -> float | None:
         return None
     if spec.shares_card and engine_of(spec).sizes_by_free_memory:
         return _OF_FREE_MEMORY
-    return min(max(1, 10_000 * limit // device.vram) / 10_000, _MOST_MEMORY_FRACTION)
+    return min(max(1, 10_000 * limit // device.vram) / 10_000, MOST_MEMORY_FRACTION)

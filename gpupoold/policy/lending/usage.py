@@ -13,8 +13,9 @@ from gpupoold.api.names import Isolation
 from gpupoold.api.resources.status import Usage
 from gpupoold.api.resources.workload import ComputePercent, Resources, Tflops, Vram, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid, structure, unstructure
-from gpupoold.api.start import Workload
-from gpupoold.borrower.sharing import kv_cache_of
+from gpupoold.api.start import Size, Workload
+from gpupoold.borrower.sharing import kv_cache_of, vram_needed
+from gpupoold.policy.lending.sizing import MOST_MEMORY_FRACTION
 
 _HOURS = 24  # in which it ran, so that a closed window or a weekend forgets nothing
 _FEWEST_SAMPLES = 3
@@ -46,7 +47,6 @@ class _Hour:
 class _History:
     revision: str
     hours: deque[_Hour] = attrs.Factory(lambda: deque(maxlen=_HOURS))
-    card_tflops: float = 0
     advice: Advice | None = None
     advised_at: float = -math.inf
 
@@ -64,19 +64,18 @@ class Usages:
         return Advice(stored, status.get("recommendedResources")) if stored else None
 
     def observe(
-        self, workload: Workload, status: Json, sample: Sample, card_tflops: float, now: float
+        self, workload: Workload, status: Json, sample: Sample, size: Size, now: float
     ) -> bool:
         """Returns whether the advice has changed."""
         history = self._of.get(workload.name)
         if not history or history.revision != workload.revision:
             history = self._of[workload.name] = _History(workload.revision)
             if stored := _stored(workload, status):
-                known = _Hour(-math.inf, 100, stored.busy_percent, stored.kv_cache_percent)
-                history.hours.extend([known] * min(stored.hours, _HOURS))
+                known = now, 100, stored.busy_percent, stored.kv_cache_percent
+                history.hours.extend(_Hour(*known) for _ in range(min(stored.hours, _HOURS)))
         hours, before = history.hours, history.advice
         if not hours or (now >= hours[-1].began + 3600 and hours[-1].samples >= _FEWEST_SAMPLES):
             hours.append(_Hour(now))
-        history.card_tflops = max(history.card_tflops, card_tflops)
         hour = hours[-1]
         hour.samples += 1
         hour.busy += sample.requests > 0
@@ -87,7 +86,7 @@ class Usages:
             fuller or now >= history.advised_at + _REVIEWED
         ):
             usage = _usage(history, sample)
-            resources = recommend(workload.spec, usage, history.card_tflops)
+            resources = recommend(workload.spec, usage, size)
             history.advice, history.advised_at = Advice(usage, unstructure(resources) or None), now
         return history.advice != before
 
@@ -117,44 +116,42 @@ def _usage(history: _History, last: Sample) -> Usage:
 
 
 def _percent(part: float) -> int:
-    return min(100, _rounded_up(100 * part, _STEP_PERCENT))
+    return min(100, math.ceil(round(100 * part / _STEP_PERCENT, 6)) * _STEP_PERCENT)
 
 
-def _rounded_up(amount: float, step: int) -> int:
-    return math.ceil(round(amount / step, 6)) * step
+def recommend(spec: WorkloadSpec, usage: Usage, size: Size) -> Resources:
+    """All of `spec.resources`, so that it can take their place. A replica still fits its card."""
+    advised = _memory(spec, usage, size) | _compute(spec, usage, size)
+    return attrs.evolve(spec.resources or Resources(), **advised)
 
 
-def recommend(spec: WorkloadSpec, usage: Usage, card_tflops: float) -> Resources:
-    """`card_tflops` is what a replica may use now, or 0 if that is not known."""
-    return attrs.evolve(_compute(spec, usage, card_tflops), **_memory(spec, usage))
-
-
-def _memory(spec: WorkloadSpec, usage: Usage) -> Json:
+def _memory(spec: WorkloadSpec, usage: Usage, size: Size) -> Json:
     """Engines tell what part of the KV cache they use, but not its size, nor that of the rest."""
-    if not (limit := spec.vram_limit) or usage.kv_cache_percent is None:
+    limit, card = spec.vram_limit, size.device.vram
+    if not (limit and card) or usage.kv_cache_percent is None:
         return {}
     needed = max(usage.kv_cache_percent * _HEADROOM, usage.longest_request_percent or 100) / 100
-    if not (size := kv_cache_of(spec)):
-        vram = _rounded_up(limit * needed, _STEP_BYTES) if needed > 1 else limit
-        return {"vram": Vram(vram, vram)}
-    kv_cache = size if needed == 1 else _rounded_up(size * needed, _STEP_BYTES)
-    vram = _rounded_up(limit - size + kv_cache, _STEP_BYTES)
-    return {"vram": Vram(vram, vram), "kv_cache": kv_cache}
+    kv_cache = kv_cache_of(spec)
+    change = (kv_cache or limit) * (needed - 1)
+    if change < 0 and not kv_cache:
+        return {}
+    most = card * MOST_MEMORY_FRACTION - (vram_needed(spec) - limit)
+    steps = min(math.ceil(change / _STEP_BYTES), max(0, int(most - limit) // _STEP_BYTES))
+    vram = limit + steps * _STEP_BYTES
+    return {"vram": Vram(vram, vram), "kv_cache": kv_cache and kv_cache + vram - limit}
 
 
-def _compute(spec: WorkloadSpec, usage: Usage, card_tflops: float) -> Resources:
-    """An engine with a request uses all that it may. The limit stays, since it sets the speed."""
-    bounds, busy = spec.compute, max(usage.busy_percent, _STEP_PERCENT) / 100
-    is_hard = spec.isolation is Isolation.HARD
+def _compute(spec: WorkloadSpec, usage: Usage, size: Size) -> Json:
+    """An engine with a request uses all that it is given. The limit stays: it sets the speed."""
+    bounds, busy = spec.compute or Tflops(), max(usage.busy_percent, _STEP_PERCENT) / 100
+    whole = 100 if isinstance(bounds, ComputePercent) else size.device.tflops
+    if not whole:
+        return {}
+    limit = bounds.limit
+    if spec.isolation is Isolation.HARD:  # or the request would become the limit
+        limit = limit or bounds.request or whole * (size.compute_limit or 100) // 100
+    part = max(bounds.request or 0, whole / size.share.per_card) if size.share else whole
+    request = max(1, math.floor(min(limit or part, whole) * busy))
     if isinstance(bounds, ComputePercent):
-        percent = bounds.limit or (bounds.request if is_hard else None)
-        cap = percent if percent and spec.isolation and spec.isolation.uses_mps else 100
-        least = min(_rounded_up(cap * busy, 1), percent or 100)
-        return Resources(compute_percent=ComputePercent(least, percent))
-    if not card_tflops:
-        return Resources()
-    bounds = bounds or Tflops()
-    limit = bounds.limit or ((bounds.request or card_tflops) if is_hard else None)
-    return Resources(
-        tflops=Tflops(min(_rounded_up(card_tflops * busy, 1), limit or math.inf), limit)
-    )
+        return {"compute_percent": ComputePercent(request, int(limit) if limit else None)}
+    return {"tflops": Tflops(min(request, limit or request), limit)}

@@ -14,7 +14,6 @@ from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import Problem, unstructure
 from gpupoold.api.start import Size, Workload
 from gpupoold.policy.lending.node_filter import NodeFilter
-from gpupoold.policy.lending.shared_cards import per_card
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Why
 from gpupoold.policy.report.advice import advise
@@ -186,7 +185,7 @@ def _fit(snapshot: Snapshot, workload: Workload, pool: PoolInventory, node: Node
             return str(why)
         card = size.device.product or pool.spec.resource
         if size.share:
-            return f"fits {per_card(size.share)} times on one {card}"
+            return f"fits {size.share.per_card} times on one {card}"
         return f"fits on {size.gpus} x {card}"
     return str(size.cause)
 

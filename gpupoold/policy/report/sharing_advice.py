@@ -8,6 +8,7 @@ from gpupoold.api.resources.workload import WorkloadSpec
 from gpupoold.api.schema.convert import Problem
 from gpupoold.api.start import Workload
 from gpupoold.policy.cards import CARD_LABELS
+from gpupoold.policy.reasons import Why
 
 _PERCENT = "spec.resources.computePercent"
 _USE_TFLOPS = "a percentage is another amount on each; use tflops, or set gpuModel"
@@ -27,6 +28,13 @@ def advise_sizes(spec: WorkloadSpec) -> Iterator[Problem]:
         yield Problem("spec.isolation", "is shared, so the compute limit is not enforced; use soft")
 
 
+def advise_pools(spec: WorkloadSpec, pools: Collection[GPUPool]) -> Iterator[Problem]:
+    """`pools` are those that it could run in, as far as they are known."""
+    if spec.shares_card and pools and not any(each.spec.device_class_name for each in pools):
+        yield Problem("spec.isolation", f"can place no replica: {Why.NEEDS_DRA(spec.isolation)}")
+    yield from _percent_over_pools(spec, pools)
+
+
 def percent_over_cards(spec: WorkloadSpec, products: Collection[str]) -> Iterator[Problem]:
     """`products` are the cards on which it can run."""
     if len(products) > 1 and spec.resources and spec.resources.compute_percent:
@@ -34,7 +42,7 @@ def percent_over_cards(spec: WorkloadSpec, products: Collection[str]) -> Iterato
         yield Problem(_PERCENT, f"applies to cards as different as {some}: {_USE_TFLOPS}")
 
 
-def percent_over_pools(spec: WorkloadSpec, pools: Collection[GPUPool]) -> Iterator[Problem]:
+def _percent_over_pools(spec: WorkloadSpec, pools: Collection[GPUPool]) -> Iterator[Problem]:
     """The same without a cluster, by what the pools select."""
     if spec.gpu_model or not (spec.resources and spec.resources.compute_percent):
         return

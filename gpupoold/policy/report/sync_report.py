@@ -19,7 +19,7 @@ from gpupoold.policy.cards import product_of
 from gpupoold.policy.lending.availability import Availability
 from gpupoold.policy.lending.desired import Wanted
 from gpupoold.policy.lending.node_filter import Needs, NodeFilter
-from gpupoold.policy.lending.shared_cards import SharedCard, SharedCards, per_card
+from gpupoold.policy.lending.shared_cards import SharedCard, SharedCards
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import AWAITING, Cause, Why
 from gpupoold.policy.report.gpus import node_gpus
@@ -154,7 +154,7 @@ def _workload(
                 misses.append(size)
         if gpus:
             fits = [(k, gpus[k.hardware], n) for k, n in kinds.items() if k.hardware in gpus]
-            least, each = min(gpus.values()), min(map(per_card, shares.values()), default=1)
+            least, each = min(gpus.values()), min((s.per_card for s in shares.values()), default=1)
             cards.add(0 if shares else least)
             offered = sum(k.offered // g * n for k, g, n in fits)
             capacity += each * min(offer.capacity // least, offered)

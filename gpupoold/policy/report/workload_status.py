@@ -11,7 +11,7 @@ from gpupoold.api.start import Size, Workload
 from gpupoold.policy.actions import Progress
 from gpupoold.policy.lending.node_filter import NodeFilter
 from gpupoold.policy.lending.snapshot import Snapshot
-from gpupoold.policy.reasons import Cause
+from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.report.conditions import condition, wrong_namespace
 from gpupoold.settings.units import format_duration, format_time
 
@@ -132,4 +132,6 @@ def _misfit(snapshot: Snapshot, workload: Workload) -> Cause | None:
         return None
     if not isinstance(size := snapshot.sizer.size(workload, pool.record, node.record), Size):
         return size.cause
+    if old.share and old.share.isolation != workload.spec.isolation:
+        return Why.OTHER_MODE(old.share.isolation)
     return NodeFilter(snapshot.ledger).objection(workload, pool, node, size)

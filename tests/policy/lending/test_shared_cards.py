@@ -3,14 +3,16 @@
 import random
 from collections import Counter, defaultdict
 
+import attrs
 import pytest
 
 from gpupoold.api.names import DrainReason
-from gpupoold.policy.lending.shared_cards import MOST_PODS
+from gpupoold.api.records import MOST_SHARES
+from gpupoold.controller.dry_run.imaginary import IMAGINARY, DryRunCore
 from gpupoold.policy.reasons import Why
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.devices import CLASS, with_claims
-from tests.support.dra import DraWorld
+from tests.support.dra import RESOURCE, DraWorld
 from tests.support.world import World
 
 
@@ -70,7 +72,7 @@ def test_a_lower_cap_gives_up_one_whole_card():
         (small(12), 6),
         (small(13), 5),  # six would fit but for each engine's overhead
         (small(78), 1),
-        (small(1), MOST_PODS),
+        (small(1), MOST_SHARES),
         (small(4, "soft", {"request": 30, "limit": 100}), 3),
         (small(4, "soft", {"limit": 50}), 2),
         (small(4, "hard", {"request": 10, "limit": 50}), 2),
@@ -198,6 +200,37 @@ def test_a_small_workload_of_higher_qos_displaces_a_whole_card_one():
 def test_equals_share_the_room_of_a_card():
     world = DraWorld(a=1).workload("a", 9, **small()).settle()
     assert cards(world.workload("b", 9, **small()).settle()) == ["aaabbb"]
+
+
+@pytest.mark.parametrize("gpus", [2, 3, 4, 6])
+@pytest.mark.parametrize("spec", [{}, small(isolation="hard")])
+def test_an_equal_that_cannot_join_gets_half_of_the_cards(gpus, spec):
+    world = DraWorld(a=gpus).workload("x", 99, **small()).settle()
+    assert world.workload("w", 99, **spec).settle().lent(workload="w") in {gpus // 2, -(-gpus // 2)}
+
+
+def test_two_workloads_whose_qos_is_lowered_do_not_take_turns():
+    world = DraWorld(a=1).workload("x", 6, qos="high", **small()).settle()
+    world.workload("y", 4, qos="high", **small(25)).settle()
+    world.workload("x", 4, **small()).settle().workload("y", 4, **small()).settle()
+    assert len(world.drains) < 20
+
+
+def test_a_change_of_mode_says_that_it_needs_another_card():
+    world = with_models("ab", DraWorld(a=1))
+    with_models("ab", world, isolation="hard")
+    assert str(Why.OTHER_MODE("soft")) in world.statuses["a"].conditions[1].message
+
+
+def test_a_dry_run_counts_a_card_once_when_a_tenant_binds(monkeypatch):
+    monkeypatch.setattr("tests.support.world.Core", DryRunCore)
+    world = DraWorld(a=3).workload("x", 12, **small())
+    for _ in range(6):
+        world.think()
+        for each in [each for each in world.ledger.live.values() if not each.uid]:
+            world.observe(None, attrs.evolve(each, uid=IMAGINARY, bound=True, ready=True))
+    for name, drains in (("fits", 0), ("does-not", 6)):
+        assert len(world.tenant(name, 0, node="a", requests={RESOURCE: 1}).drains) == drains
 
 
 def test_a_new_leader_goes_on_packing_the_same_cards():

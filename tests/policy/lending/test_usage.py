@@ -6,16 +6,22 @@ from gpupoold.controller.usage import read_sample
 from gpupoold.engines.vllm import VLLM
 from gpupoold.policy.lending.usage import Sample, recommend
 from tests.support.dra import DraWorld
-from tests.support.workloads import resolved
 
 SMALL = {"isolation": "soft", "resources": {"vram": {"limit": "12Gi"}}}  # with a KV cache of 4Gi
 IDLE, FULL = Sample(0, 0, 0.1), Sample(9, 1, 0.1)
 
 
-def advised(spec, busy=50, kv_cache=None, longest=None, tflops=0):
-    return unstructure(
-        recommend(resolved(**spec).spec, Usage("", 1, busy, kv_cache, longest), tflops)
-    )
+def advised(spec, busy=50, kv_cache=None, longest=None):
+    """On an H100 of 989 TFLOPS. Whatever it says must run there."""
+    (start,) = DraWorld(a=1).workload("x", 1, **spec).settle().starts
+    usage = Usage("", 1, busy, kv_cache, longest)
+    found = unstructure(recommend(start.workload.spec, usage, start.size))
+    assert DraWorld(a=1).workload("x", 1, **spec | {"resources": found}).settle().starts
+    return found
+
+
+def whole(limit):
+    return {"resources": {"vram": {"limit": limit}}}
 
 
 @pytest.mark.parametrize(
@@ -25,34 +31,34 @@ def advised(spec, busy=50, kv_cache=None, longest=None, tflops=0):
         (SMALL, 0, 50, "10Gi", "2Gi"),  # vLLM does not start with less than the longest request
         (SMALL, 10, 100, "12Gi", "4Gi"),
         (SMALL, 100, 10, "14Gi", "6Gi"),
-        ({"resources": SMALL["resources"]}, 10, 10, "12Gi", None),  # of unknown size
-        ({"resources": SMALL["resources"]}, 100, 10, "18Gi", None),
+        (SMALL, None, None, "12Gi", None),
+        (SMALL | whole("72Gi"), 100, 10, "76288Mi", "27136Mi"),
+        (whole("12Gi"), 10, 10, "12Gi", None),  # of unknown size
+        (whole("12Gi"), 100, 10, "18Gi", None),
+        (whole("72Gi"), 100, 10, "77312Mi", None),
+        ({}, 100, 10, None, None),
     ],
 )
 def test_memory_follows_the_peak_of_the_kv_cache(spec, peak, longest, vram, kv_cache):
     found = advised(spec, kv_cache=peak, longest=longest)
-    assert (found["vram"], found.get("kvCache")) == ({"request": vram, "limit": vram}, kv_cache)
-    resolved(**spec | {"resources": found})
-
-
-def test_nothing_is_made_up_without_a_limit_a_gauge_or_a_known_card():
-    assert advised({}, kv_cache=50, longest=10) == advised(SMALL) == {}
+    assert (found.get("vram", {}).get("limit"), found.get("kvCache")) == (vram, kv_cache)
 
 
 @pytest.mark.parametrize(
     ("mode", "unit", "given", "expected"),
     [
-        ("soft", "tflops", None, {"request": "100"}),
+        (None, "tflops", None, {"request": "494"}),
+        ("soft", "tflops", None, {"request": "82"}),  # six go on fitting
         ("soft", "tflops", {"limit": 200}, {"request": "100", "limit": "200"}),
-        ("hard", "tflops", None, {"request": "100", "limit": "200"}),
-        ("soft", "computePercent", {"request": 10}, {"request": 50}),
+        ("hard", "tflops", None, {"request": "79", "limit": "158"}),
+        ("soft", "computePercent", {"request": 40}, {"request": 25}),
         ("soft", "computePercent", {"limit": 40}, {"request": 20, "limit": 40}),
         ("hard", "computePercent", {"request": 40}, {"request": 20, "limit": 40}),
     ],
 )
 def test_the_compute_request_follows_the_busy_time_and_the_cap_stays(mode, unit, given, expected):
     resources = SMALL["resources"] | ({unit: given} if given else {})
-    assert advised({"isolation": mode, "resources": resources}, tflops=200) == {unit: expected}
+    assert advised({"isolation": mode, "resources": resources})[unit] == expected
 
 
 def sampled(world, *samples, every=5):
@@ -88,6 +94,7 @@ def test_a_new_leader_keeps_the_peak_and_a_new_spec_forgets_it(world):
     world.act(world.core.take_over(world.now))
     assert world.settle().statuses["x"].recommended_resources == before
     assert sampled(world, *[IDLE] * 9).recommended_resources == before
+    assert world.statuses["x"].usage.hours == 1
     stored = world.workloads["x"].status
     world.workload("x", 1, **SMALL, args=["--seed=1"]).change("x", status=stored).settle()
     assert world.statuses["x"].usage is None

@@ -112,6 +112,7 @@ def test_every_field_of_a_spec_has_been_weighed_for_what_a_plane_could_do_with_i
     guarded |= {"served_names", "engine", "custom_engine", "pod_template"}
     # These only choose among what the pools and the tenants leave.
     harmless = {"replicas", "pool", "qos", "gpus", "allocations", "resources", "gpu_model"}
+    harmless |= {"isolation"}  # MPS works only where the owner has enabled it in the driver
     harmless |= {"vendor", "cpu", "memory", "startup_timeout", "rollout", "autoscaling"}
     assert set(attrs.fields_dict(WorkloadSpec)) == guarded | harmless
 

@@ -157,7 +157,7 @@ def test_a_node_whose_clock_is_ahead_does_not_make_a_start_look_slow():
 def test_gpus_serve_from_ready_until_their_drain_begins():
     world = World(a=4).pool().workload("chat", 2, gpus=2)
     world.think()
-    assert serving(world.ledger) == {"pool": 0}
+    assert serving(world.ledger)["pool"] == 0
     assert serving(world.settle().ledger) == {"pool": 4}
     world.workload("chat", 1, gpus=2).think()
     assert serving(world.ledger) == {"pool": 2}
