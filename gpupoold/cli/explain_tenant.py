@@ -134,9 +134,9 @@ def _victims(core: Core, demand: Demand, settings: ReclaimSettings) -> list[str]
     """Decides for every waiting tenant in turn, since those ahead may take the room."""
     now = time.monotonic()
     core.take_over(now - settings.patience - 1)  # as if the schedulers had had their time
-    # Time stands still here, so a tenant that is due again at once would be due for ever.
     shapes = [p.shape for each in core.observed.demands.current.values() for p in each.pod_sets]
     any(core.ledger.claims.evaluate(shapes) for _ in range(MOST_EVALUATIONS))
+    # Time stands still here, so a tenant that is due again at once would be due for ever.
     steps = [core.reclaim(now) for _ in range(_ROUNDS * len(core.leadership.reclaimer.tenants))]
     drains = (each.drain for step in steps for each in step.actions if isinstance(each, Delete))
     own = (

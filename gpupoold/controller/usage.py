@@ -1,8 +1,10 @@
 """Samples what engines use, a few at a time and each in its turn."""
 
 import asyncio
+import heapq
 import re
 import time
+from collections.abc import Iterable
 
 from gpupoold.api.records import Borrower
 from gpupoold.controller.informers import Act
@@ -21,20 +23,23 @@ async def measure_usage(core: Core, act: Act) -> None:
     last = ""
     async with page_session() as session:
         while True:
-            wanted, engines = core.leadership.desired.wanted, list[tuple[Borrower, str]]()
-            for each in core.ledger.live.values() if not core.leadership.sync else ():
-                if each.ready and each.address and (its := wanted.get(each.workload)):
-                    engines.append((each, engine_of(its.workload.spec).kv_cache_gauge))
-            engines.sort(key=lambda each: (each[0].name <= last, each[0].name))
-            asked = [read_page(session, each.address, "/metrics") for each, _ in engines[:AT_ONCE]]
+            wanted = {} if core.leadership.sync else core.leadership.desired.wanted
+            ready = (each for each in core.ledger.live.values() if each.ready and each.address)
+            engines = _next_after(last, (each for each in ready if each.workload in wanted))
+            asked = [read_page(session, each.address, "/metrics") for each in engines]
             changed = False
-            for (each, gauge), page in zip(engines, await asyncio.gather(*asked), strict=False):
+            for each, page in zip(engines, await asyncio.gather(*asked), strict=True):
                 last = each.name
+                gauge = engine_of(wanted[each.workload].workload.spec).kv_cache_gauge
                 if sample := read_sample(page or b"", each.traits.load_gauges, gauge):
                     changed |= core.observe_usage(each, sample, time.monotonic())
             if changed:
                 act([])
             await asyncio.sleep(_INTERVAL)
+
+
+def _next_after(name: str, engines: Iterable[Borrower]) -> list[Borrower]:
+    return heapq.nsmallest(AT_ONCE, engines, lambda each: (each.name <= name, each.name))
 
 
 def read_sample(page: bytes, load_gauges: tuple[str, ...], kv_cache_gauge: str) -> Sample | None:

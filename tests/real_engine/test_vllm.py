@@ -74,6 +74,14 @@ async def test_the_kv_cache_of_a_replica_on_a_shared_card_has_the_size_that_is_r
     assert sample == (0, 0, pytest.approx(request / (450 << 20), rel=0.02))
 
 
+async def test_an_embedding_model_on_a_shared_card_needs_next_to_no_kv_cache():
+    spec = {"isolation": "soft", "resources": {"vram": {"limit": "1Gi"}, "kvCache": "1Mi"}}
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    async with pod_of(model=model, max_model_len=256, **spec) as pod:
+        await pod.start()
+        await eventually(lambda: '"POST /v1/embeddings HTTP/1.1" 200' in pod.log)
+
+
 @pytest.mark.skipif(not CONTAINED, reason="needs user namespaces")
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize("phase", ["imports", "loading"])

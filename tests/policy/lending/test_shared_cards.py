@@ -10,6 +10,7 @@ from gpupoold.api.names import DrainReason
 from gpupoold.api.records import MOST_SHARES
 from gpupoold.controller.dry_run.imaginary import IMAGINARY, DryRunCore
 from gpupoold.policy.reasons import Why
+from gpupoold.policy.report.explain import explain_workload
 from gpupoold.sandbox import objects
 from gpupoold.sandbox.devices import CLASS, with_claims
 from tests.support.dra import RESOURCE, DraWorld
@@ -231,6 +232,19 @@ def test_a_dry_run_counts_a_card_once_when_a_tenant_binds(monkeypatch):
             world.observe(None, attrs.evolve(each, uid=IMAGINARY, bound=True, ready=True))
     for name, drains in (("fits", 0), ("does-not", 6)):
         assert len(world.tenant(name, 0, node="a", requests={RESOURCE: 1}).drains) == drains
+
+
+@pytest.mark.parametrize(("model", "warnings"), [(None, 1), ("L4", 0)])
+def test_explain_warns_of_a_percentage_only_over_different_cards(model, warnings):
+    world = (
+        World()
+        .pool()
+        .workload("x", 1, resources={"computePercent": {"request": 30}}, gpuModel=model)
+    )
+    for name, product in (("a", objects.H100), ("b", "NVIDIA-L4")):
+        world.node(name, 1, labels={"nvidia.com/gpu.product": product})
+    fields = [each["field"] for each in explain_workload(world.view(), "x")["advice"]]
+    assert fields == ["spec.resources.computePercent"] * warnings
 
 
 def test_a_new_leader_goes_on_packing_the_same_cards():
