@@ -1,0 +1,1 @@
+"""Reads what a cluster has done, from a table of jobs or from Prometheus."""
