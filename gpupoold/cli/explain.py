@@ -7,12 +7,16 @@ from pathlib import Path
 import click
 
 from gpupoold.api import Json
-from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import layout, options
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
 from gpupoold.cli.observer import Observer, run_once, timeout_option
-from gpupoold.policy.report.explain import explain_node, explain_pool, explain_workload
+from gpupoold.policy.report.explain import (
+    explain_node,
+    explain_pool,
+    explain_workload,
+    workload_names,
+)
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
@@ -59,9 +63,7 @@ def command(
 
     async def explain() -> Json:
         async with Observer.open(kubeconfig, context, namespace, timeout, settings) as observer:
-            subjects = _subjects(observer, settings)
-            found = _find(subjects, kind, name, observer.namespace)
-            facts = {"kind": found[0], "name": found[1], **subjects[found]()}
+            facts = await facts_about(observer, settings, kind, name)
             return facts | {"warnings": await observer.warnings()}
 
     facts = run_once(explain())
@@ -71,6 +73,15 @@ def command(
         warnings = facts.pop("warnings")
         click.echo("\n".join(layout.describe(facts)))
         layout.print_warnings(warnings)
+
+
+async def facts_about(
+    observer: Observer, settings: OperatorSettings, kind: str | None, name: str
+) -> Json:
+    """`gpupoold ui` calls this too, with one observer, at every update of its page."""
+    subjects = _subjects(observer, settings, kind)
+    found = _find(subjects, kind, name, observer.namespace)
+    return {"kind": found[0], "name": found[1], **subjects[found]()}
 
 
 def _parse(words: tuple[str, ...]) -> tuple[str | None, str]:
@@ -86,7 +97,7 @@ def _parse(words: tuple[str, ...]) -> tuple[str | None, str]:
     return None, words[0]
 
 
-def _subjects(observer: Observer, settings: OperatorSettings) -> _Subjects:
+def _subjects(observer: Observer, settings: OperatorSettings, kind: str | None) -> _Subjects:
     view = observer.view()
     subjects: _Subjects = {}
     for name, pool in view.pools.items():
@@ -94,9 +105,10 @@ def _subjects(observer: Observer, settings: OperatorSettings) -> _Subjects:
     for name, info in view.ledger.nodes.items():
         if info.node:
             subjects["node", name] = partial(explain_node, view, info.node)
-    running = {borrower.workload for borrower in view.ledger.borrowers() if borrower.workload}
-    for name in running.union(view.resources.served(InferenceWorkload)):
+    for name in workload_names(view):
         subjects["workload", name] = partial(explain_workload, view, name)
+    if kind in ("pool", "node", "workload"):  # pods are many times more
+        return subjects
     core, informers = observer.core, observer.informers
     records = (r for each in (informers.pods, *informers.optional) for r in each.records.values())
     for name, tenant in tenants(core, records).items():

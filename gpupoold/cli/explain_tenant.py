@@ -51,12 +51,22 @@ def tenants(core: Core, records: Iterable[object]) -> dict[str, _Subject]:
 
 
 def explain_tenant(core: Core, name: str, tenant: _Subject, settings: ReclaimSettings) -> Json:
-    facts = {} if isinstance(tenant, Unreadable) else _explain(core, tenant, settings)
-    notes = core.observed.set_aside.notes()
+    try:
+        facts = {} if isinstance(tenant, Unreadable) else _explain(core, tenant, settings)
+        notes = list(core.observed.set_aside.notes())
+    finally:
+        _take_back_decisions(core)
     if causes := sorted(str(note.cause) for note in notes if note.name.endswith(f" {name}")):
         aside = f"it is set aside: {'; '.join(causes)}"
         facts["summary"] = "; ".join(filter(None, (aside, facts.get("summary"))))
     return facts
+
+
+def _take_back_decisions(core: Core) -> None:
+    """`gpupoold ui` goes on using the core, and would show drains and kept room that never were."""
+    if core.leading:
+        core.leadership.drains.resume(time.monotonic())  # which drops those that were never sent
+        core.stand_by()
 
 
 def _explain(

@@ -24,14 +24,19 @@ async def check_reads(client: Client, informers: Informers, *, needs_crds: bool 
         try:
             await informer.peek()
         except ApiError as error:
-            problems = {
-                0: f"cannot reach the cluster at {client.server} ({error}); check --kubeconfig",
-                401: f"{client.server} does not accept the credentials; check --kubeconfig",
-                403: f"not allowed to list {informer.name}; grant list and watch: {_ROLES}",
-                **({404: crd_missing(informer.name)} if needs_crds else {}),
-            }
-            if error.status in problems:  # anything else is a busy server, which informers outlast
-                raise UserError(problems[error.status]) from None
+            problem = read_problem(client.server, informer.name, error)
+            if problem and (needs_crds or error.status != 404):
+                raise UserError(problem) from None
+
+
+def read_problem(server: str, name: str, error: ApiError) -> str | None:
+    """Any other error is a busy server's, which informers outlast."""
+    return {
+        0: f"cannot reach the cluster at {server} ({error}); check --kubeconfig",
+        401: f"{server} does not accept the credentials; check --kubeconfig",
+        403: f"not allowed to list {name}; grant list and watch: {_ROLES}",
+        404: crd_missing(name),
+    }.get(error.status)
 
 
 async def check_writes(client: Client, namespace: str, *, lease: bool) -> None:

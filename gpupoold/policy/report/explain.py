@@ -119,18 +119,30 @@ def _unselected(pool: PoolInventory, node: Node) -> str:
     return f"spec.nodeExpressions asks for {expression}, and it has {has}"
 
 
-def explain_workload(snapshot: Snapshot, name: str) -> Json:
-    borrowers = _borrowers(each for each in snapshot.ledger.borrowers() if each.workload == name)
-    if not (resource := snapshot.resources.served(InferenceWorkload).get(name)):
-        summary = "it has no InferenceWorkload: a remote control plane sets it, or it was deleted"
-        return {"summary": summary, "borrowers": borrowers}
-    stored, wanted = resource.status, snapshot.desired.wanted.get(name)
+def workload_names(snapshot: Snapshot) -> set[str]:
+    running = {borrower.workload for borrower in snapshot.ledger.borrowers() if borrower.workload}
+    return running.union(snapshot.resources.served(InferenceWorkload))
+
+
+def workload_summary(snapshot: Snapshot, name: str, resource: InferenceWorkload | None) -> str:
+    if not resource:
+        return "it has no InferenceWorkload: a remote control plane sets it, or it was deleted"
     summary = stored_message(resource, "Ready") or "no status yet"
-    for cause in (stored_message(resource, "ReplicaFailure"), stored.get("unplaced")):
+    for cause in (stored_message(resource, "ReplicaFailure"), resource.status.get("unplaced")):
         if cause and cause.removeprefix(_BACKING_OFF) not in summary:
             summary += f"; {cause}"
+    return snapshot.desired.broken.get(name, summary)
+
+
+def explain_workload(snapshot: Snapshot, name: str) -> Json:
+    borrowers = _borrowers(each for each in snapshot.ledger.borrowers() if each.workload == name)
+    resource = snapshot.resources.served(InferenceWorkload).get(name)
+    summary = workload_summary(snapshot, name, resource)
+    if not resource:
+        return {"summary": summary, "borrowers": borrowers}
+    stored, wanted = resource.status, snapshot.desired.wanted.get(name)
     return {
-        "summary": snapshot.desired.broken.get(name, summary),
+        "summary": summary,
         "desiredReplicas": stored.get("desiredReplicas"),
         "readyReplicas": stored.get("readyReplicas"),
         "recommendedReplicas": stored.get("recommendedReplicas"),
