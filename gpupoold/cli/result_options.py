@@ -58,9 +58,9 @@ timezone = option(
 
 
 def show(result: Simulation | Report, output: Form) -> None:
-    text = render(result, output)
     # The page says that it is UTF-8, whatever the locale is.
-    click.echo(text.encode() if output == "html" else text)
+    encoding = "utf-8" if output == "html" else sys.stdout.encoding
+    click.echo(render(result, output).encode(encoding, "replace"))
 
 
 @contextmanager
