@@ -60,6 +60,7 @@ class Step(NamedTuple):
 
 class Core:
     prefetches = True
+    simulated = False  # its clocks never jump, and nobody reads a status
 
     def __init__(self, namespace: str, settings: OperatorSettings) -> None:
         self.observed = Observed(namespace, settings.nodes)
@@ -274,6 +275,7 @@ class Core:
             observed.set_aside,
             observed.priorities,
             observed.sampling,
+            observed.inventory.misplacing,
         )
 
     def _plan(self, now: float, wall: float, suffixes: Iterator[str]) -> Iterator[list[Action]]:
@@ -285,7 +287,7 @@ class Core:
             self.catch_up(now)
             resume_from_status(self.observed, now, wall)
         snapshot = self.view(now, wall)
-        yield self._end_prefetches(snapshot)
+        yield self._end_prefetches(snapshot) if self.prefetches else []
         over_limits, deadline = enforce_limits(snapshot)
         yield self._drain(over_limits, now)
         self.catch_up(now)
@@ -294,14 +296,18 @@ class Core:
             self.ledger.put_borrower(as_borrower(start, wall))
             yield [Create(start)]
         yield self._drain([*plan.drains.values()], now)
-        yield self._start_prefetches(snapshot, protected, suffixes)
+        yield self._start_prefetches(snapshot, protected, suffixes) if self.prefetches else []
         self.catch_up(now)
         lead.desired.stable |= plan.rolled_out
         self.observed.health.review(plan.recovered, wall)
         lead.unplaced, lead.planned = plan.unplaced, self._versions()
-        changes = (each.wake - wall for each in lead.availability.values() if each.wake < math.inf)
-        sleep = min([LONGEST_SLEEP, *(min(seconds, _CLOCK_CHECK) for seconds in changes)])
-        lead.plan_at = min(deadline, plan.wake, now + sleep)
+        change = min((each.wake - wall for each in lead.availability.values()), default=math.inf)
+        lead.plan_at = min(deadline, plan.wake, now + change)
+        if self.simulated:
+            return
+        lead.plan_at = min(
+            lead.plan_at, now + (_CLOCK_CHECK if change < math.inf else LONGEST_SLEEP)
+        )
         yield [*lead.losses.news(snapshot.pools.values())]
         states = lead.prefetcher.states
         yield [report(attrs.evolve(snapshot, unplaced=plan.unplaced, prefetch=states))]
@@ -313,7 +319,7 @@ class Core:
                 name: doubt_about(pool.record, self.observed, lead.sync, lead.secrets)
                 for name, pool in snapshot.pools.items()
             }
-            for pod, cause in lead.prefetcher.review(snapshot, doubts) if self.prefetches else ():
+            for pod, cause in lead.prefetcher.review(snapshot, doubts):
                 actions += [*self._drain([Drain(pod, None)], snapshot.now), Event(pod, cause)]
         return actions
 

@@ -13,7 +13,8 @@ import attrs
 from gpupoold.api.records import Resources
 from gpupoold.api.records.demand import Demand, PodSet
 from gpupoold.policy.demand.reshape import anywhere, total_requests
-from gpupoold.policy.state.ledger import Ledger, Placement, tally
+from gpupoold.policy.indexes import tally
+from gpupoold.policy.state.ledger import Ledger, Placement
 
 _OVER = 5  # its default factor allows one fifth more than the cluster has
 

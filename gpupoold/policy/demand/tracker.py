@@ -25,8 +25,8 @@ from gpupoold.policy.demand.quotas import within
 from gpupoold.policy.demand.reshape import with_labels
 from gpupoold.policy.demand.schedulers import SCHEDULERS, Membership, membership
 from gpupoold.policy.demand.stale import Stale
+from gpupoold.policy.indexes import tally
 from gpupoold.policy.selectors import selected_keys
-from gpupoold.policy.state.ledger import tally
 from gpupoold.policy.state.node_info import add
 from gpupoold.policy.state.set_aside import SetAside
 

@@ -1,7 +1,7 @@
 """Whether each pool lends, only keeps what runs, or drains at this moment, and why."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
@@ -51,14 +51,16 @@ def availability_of_pools(
     last: Mapping[str, Availability],
     wall: float,
 ) -> dict[str, Availability]:
-    graces = defaultdict[str, list[float]](list)
-    for borrower in observed.ledger.live.values():
+    graces, counts = defaultdict[str, list[float]](list), defaultdict[str, int](int)
+    for borrower, count in observed.ledger.replicas.kinds():
         graces[borrower.pool].append(borrower.grace)
-    leaving = Counter(drain.borrower.pool for drain in observed.ledger.drains.values())
+        counts[borrower.pool] += count
+    for drain in observed.ledger.drains.values():
+        counts[drain.borrower.pool] += 1
     found = {}
     for name, pool in observed.inventory.pools.items():
         grace = max([pool.spec.preemption.grace_period, *graces[name]])
-        lead = lead_time(grace, len(graces[name]) + leaving[name])
+        lead = lead_time(grace, counts[name])
         doubt = doubt_about(pool.record, observed, sync, secrets)
         found[name] = _UNJUDGED
         with observed.set_aside.guard("pool", name, f"pool {name}"):

@@ -28,7 +28,7 @@ def enforce_limits(snapshot: Snapshot) -> tuple[list[Drain], float]:
     """The drains to begin, and when a borrower that is not ready yet runs out of time."""
     drains: dict[str, Drain] = {}
     live, wake = snapshot.ledger.live, math.inf
-    for borrower in live.values():
+    for borrower in _in_question(snapshot):
         if cause := _misplaced(snapshot, borrower) or _unhealthy(snapshot, borrower):
             drains[borrower.name] = Drain(borrower, cause)
         elif not borrower.ready:
@@ -62,6 +62,14 @@ def enforce_pool_limits(snapshot: Snapshot) -> list[Drain]:
         else:
             staying[name] = borrower
     return [*drains, *_over_pool(snapshot, staying)]
+
+
+def _in_question(snapshot: Snapshot) -> Collection[Borrower]:
+    """One that serves can be misplaced only with its node, or with all that are like it."""
+    ledger = snapshot.ledger
+    if snapshot.misplacing or any(_misplaced(snapshot, b) for b, _ in ledger.replicas.kinds()):
+        return ledger.live.values()
+    return ledger.replicas.unsettled.values()
 
 
 def _misplaced(snapshot: Snapshot, borrower: Borrower) -> Cause | None:
@@ -136,8 +144,8 @@ def _startup_timeout(snapshot: Snapshot, borrower: Borrower) -> float:
 def _above_tenant(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
     """The scheduler would evict that tenant first. These are started again below it."""
     if (lowest := snapshot.priorities.lowest) <= QoS.CRITICAL.priority:
-        above = (each for each in staying.values() if each.priority >= lowest)
-        yield from (Drain(each, Why.NOT_BELOW_TENANT(lowest)) for each in above)
+        above = snapshot.ledger.replicas.where(lambda each: each.priority >= lowest)
+        yield from (Drain(b, Why.NOT_BELOW_TENANT(lowest)) for b in above if b.name in staying)
 
 
 def _over_node(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
@@ -173,14 +181,14 @@ def _unbound_first(borrowers: Collection[Borrower]) -> list[Borrower]:
 
 def _over_replicas(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
     """One more may stay while it starts, and then the one that it replaces leaves."""
-    replicas = defaultdict[str, list[Borrower]](list)
-    for borrower in staying.values():
-        replicas[borrower.workload].append(borrower)
     for name, wanted in snapshot.desired.wanted.items():
-        if (excess := len(replicas[name]) - wanted.replicas) <= 0:
+        if len(live := snapshot.ledger.replicas.of(name).all) <= wanted.replicas:
             continue
-        order = scale_down_order(wanted, replicas[name])
-        if surge := find_surge(snapshot, wanted, replicas[name]):
+        replicas = [each for each in live.values() if each.name in staying]
+        if (excess := len(replicas) - wanted.replicas) <= 0:
+            continue
+        order = scale_down_order(wanted, replicas)
+        if surge := find_surge(snapshot, wanted, replicas):
             new, (old, cause, *_) = surge
             order, excess = [each for each in order if each is not new], excess - 1
             if new.ready or not old.ready:
@@ -215,8 +223,8 @@ def _not_allowed(snapshot: Snapshot, leaving: Collection[str]) -> Iterator[Borro
     if not (sync := snapshot.sync):
         return
     kept = defaultdict[str, list[Borrower]](list)
-    for each in snapshot.ledger.live.values():
-        if each.name not in leaving and each.workload not in snapshot.desired.wanted:
+    for each in snapshot.ledger.replicas.where(lambda b: b.workload not in snapshot.desired.wanted):
+        if each.name not in leaving:
             if forbidden_name(each, sync.allow_models) is None:
                 kept[each.workload].append(each)
             else:

@@ -6,7 +6,7 @@ The answers follow from the pods and the specs alone, so a new leader gives the 
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from gpupoold.api.records import Borrower
@@ -38,8 +38,20 @@ class Surge(NamedTuple):
     replacement: Replacement
 
 
+def due_replacements(snapshot: Snapshot, wanted: Wanted) -> Iterator[Replacement]:
+    """Those among all of a workload's replicas. They are visited only if there may be one."""
+    workload = wanted.workload
+    live = snapshot.ledger.replicas.of(workload.name)
+    differs = (
+        each.revision != workload.revision or _unlike_pool(snapshot, workload, each, slack=0)
+        for each, _ in live.kinds()
+    )
+    if wanted.stable or len(live.nodes) == 1 or any(differs):
+        yield from replacements(snapshot, wanted, live.all.values())
+
+
 def replacements(
-    snapshot: Snapshot, wanted: Wanted, borrowers: list[Borrower]
+    snapshot: Snapshot, wanted: Wanted, borrowers: Collection[Borrower]
 ) -> Iterator[Replacement]:
     """The most pressing first. A borrower comes twice if either of two revisions would do."""
     workload, stable = wanted.workload, wanted.stable
@@ -76,7 +88,7 @@ def replacements(
                 yield Replacement(each, cause, like(each), off_card=each.claim)
 
 
-def scale_down_order(wanted: Wanted, borrowers: list[Borrower]) -> list[Borrower]:
+def scale_down_order(wanted: Wanted, borrowers: Collection[Borrower]) -> list[Borrower]:
     """The replicas that cost least to lose come first."""
 
     def worth(each: Borrower) -> tuple[bool, ...]:
@@ -85,7 +97,7 @@ def scale_down_order(wanted: Wanted, borrowers: list[Borrower]) -> list[Borrower
     return sparing_two_nodes(sorted(in_victim_order(borrowers), key=worth), worth)
 
 
-def find_surge(snapshot: Snapshot, wanted: Wanted, borrowers: list[Borrower]) -> Surge | None:
+def find_surge(snapshot: Snapshot, wanted: Wanted, borrowers: Collection[Borrower]) -> Surge | None:
     """The newest replica, if a rollout would start one like it beside the others that may stay."""
     if not 0 < wanted.replicas < len(borrowers):
         return None
@@ -132,7 +144,7 @@ def _unlike_pool(
     return None
 
 
-def _slack(snapshot: Snapshot, workload: Workload, borrowers: list[Borrower]) -> float:
+def _slack(snapshot: Snapshot, workload: Workload, borrowers: Collection[Borrower]) -> float:
     """The time left over if those with a wrong deadline were replaced in turn, each at its slowest.
 
     Such a deadline matters at the close or when it falls due, whichever is first.

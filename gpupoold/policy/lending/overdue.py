@@ -19,9 +19,14 @@ _PATIENCE = 600.0  # beyond the longest that one replacement takes
 def overdue(snapshot: Snapshot, staying: Mapping[str, Borrower]) -> Iterator[Drain]:
     """They leave in the last hour, unless their workload is still replacing them in turn."""
     closes = {name: each.closes_at or math.inf for name, each in snapshot.availability.items()}
+
+    def is_late(each: Borrower) -> bool:
+        ends = min(each.closes_at or math.inf, snapshot.wall + MARGIN)
+        return closes.get(each.pool, math.inf) < ends
+
     late = defaultdict[str, list[Borrower]](list)
-    for each in staying.values():
-        if closes[each.pool] < min(each.closes_at or math.inf, snapshot.wall + MARGIN):
+    for each in snapshot.ledger.replicas.where(is_late):
+        if each.name in staying:
             late[each.workload].append(each)
     before, snapshot.health.overdue = snapshot.health.overdue, {}
     for name, borrowers in late.items():

@@ -41,12 +41,10 @@ class Plan:
         self._placer = Placer(snapshot, protected)
         self._suffixes = suffixes
         self._changing: set[str] = set()  # workloads that gain or lose a replica
-        borrowers, unseen = defaultdict(list), 0
-        for borrower in snapshot.ledger.live.values():
-            borrowers[borrower.workload].append(borrower)
-            unseen += not borrower.uid
+        live = snapshot.ledger.replicas
+        unseen = sum(not each.uid for each in live.unsettled.values())
         self._replicas = {
-            name: Replicas.of(borrowers[name], wanted.workload.revision)
+            name: Replicas.of(live.of(name), wanted.workload.revision)
             for name, wanted in self._wanted.items()
         }
         self.rolled_out = {  # no earlier revision need be kept for these
@@ -63,7 +61,8 @@ class Plan:
         self._surges = {  # by name, those that still start above their workload's `replicas`
             surge.new.name: surge.new
             for name, wanted in self._wanted.items()
-            if (surge := find_surge(snapshot, wanted, borrowers[name])) and not surge.new.ready
+            if (surge := find_surge(snapshot, wanted, self._replicas[name].borrowers))
+            and not surge.new.ready
         }
         for each in self._surges.values():  # it is only on loan, so it is no part of a fair share
             self._replicas[each.workload].gpus -= each.fraction

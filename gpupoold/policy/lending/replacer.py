@@ -10,7 +10,7 @@ from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start, Workload
 from gpupoold.policy.lending.desired import Wanted
-from gpupoold.policy.lending.outdated import HURRY, Replacement, enabled, replacements
+from gpupoold.policy.lending.outdated import HURRY, Replacement, due_replacements, enabled
 from gpupoold.policy.lending.placement import Candidate, Placer
 from gpupoold.policy.lending.rollout import TRIES, Replicas
 from gpupoold.policy.lending.snapshot import Snapshot
@@ -49,7 +49,8 @@ class Replacer:
             for name, wanted in snapshot.desired.wanted.items()
             if not (replicas[name].ready or self._health.failures(wanted.workload))
         }
-        self._down |= {each.pool for name in down for each in replicas[name].borrowers}
+        live = snapshot.ledger.replicas
+        self._down |= {each.pool for name in down for each, _ in live.of(name).kinds()}
         self._down |= {each.pool.name for each in starts if each.workload.name in down}
 
     def next_step(self, wanted: Wanted) -> Step | None:
@@ -58,11 +59,10 @@ class Replacer:
         replicas = self._replicas[name]
         starting = replicas.updated > replicas.updated_ready or replicas.count > wanted.replicas
         # A pod that may yet be refused must not pass for one whose drain frees room in a quota.
-        creating = not all(each.uid for each in replicas.borrowers)
-        if starting or creating or name in self._leaving:
+        if starting or replicas.unseen or name in self._leaving:
             return None
         promoting = False  # the next replica that is missing would get the present spec
-        for each in replacements(self._snapshot, wanted, replicas.borrowers):
+        for each in due_replacements(self._snapshot, wanted):
             if each.cause.why is Why.SPEC_CHANGED:
                 promoting = not self._health.failures(each.successor)
             elif each.old.ready and replicas.ready < replicas.count:

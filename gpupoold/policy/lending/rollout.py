@@ -1,6 +1,7 @@
 """One workload's replicas: which revision the next one gets, and when a rollout is over."""
 
 from collections import Counter
+from collections.abc import Collection
 
 import attrs
 
@@ -10,6 +11,7 @@ from gpupoold.policy.lending.desired import Wanted
 from gpupoold.policy.lending.outdated import enabled
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.reasons import Cause, Why
+from gpupoold.policy.state.replica_index import WorkloadReplicas
 
 TRIES = 3  # of a changed spec that has never worked, before its place goes back to the stable one
 
@@ -18,7 +20,8 @@ TRIES = 3  # of a changed spec that has never worked, before its place goes back
 class Replicas:
     """A workload's borrowers that are not draining. The counts include those of this plan."""
 
-    borrowers: list[Borrower] = attrs.Factory(list)
+    borrowers: Collection[Borrower] = ()
+    unseen: int = 0  # of those, the starts whose pods the watch has not shown
     count: int = 0
     gpus: float = 0  # of a shared card, its fraction
     ready: int = 0
@@ -27,12 +30,19 @@ class Replicas:
     nodes: Counter[str] = attrs.Factory(Counter)
 
     @classmethod
-    def of(cls, borrowers: list[Borrower], revision: str) -> "Replicas":
-        updated = [borrower.ready for borrower in borrowers if borrower.revision == revision]
-        gpus = sum([borrower.fraction for borrower in borrowers])
-        ready = sum([borrower.ready for borrower in borrowers])
-        nodes = Counter([borrower.node for borrower in borrowers])
-        return cls(borrowers, len(borrowers), gpus, ready, len(updated), sum(updated), nodes)
+    def of(cls, live: WorkloadReplicas, revision: str) -> "Replicas":
+        count = ready = len(live.all)
+        updated = updated_ready = sum(n for each, n in live.kinds() if each.revision == revision)
+        unseen = 0
+        for each in live.unsettled.values():
+            unseen += not each.uid
+            if not each.ready:
+                ready -= 1
+                updated_ready -= each.revision == revision
+        nodes = live.nodes.copy()
+        return cls(
+            live.all.values(), unseen, count, live.gpus, ready, updated, updated_ready, nodes
+        )
 
 
 def next_revision(snapshot: Snapshot, wanted: Wanted, replicas: Replicas) -> Workload | Cause:
@@ -44,7 +54,7 @@ def next_revision(snapshot: Snapshot, wanted: Wanted, replicas: Replicas) -> Wor
         trying = replicas.count - replicas.updated > replicas.ready - replicas.updated_ready
     failures = snapshot.health.failures(workload)
     if failures and failures.refused:  # a try is over once its pod exists
-        trying = replicas.count > sum(bool(each.uid) for each in replicas.borrowers)
+        trying = replicas.count > len(replicas.borrowers) - replicas.unseen
     if failures and (trying or snapshot.now < failures.retry_at):
         return Why.BACKING_OFF(failures.cause)
     if failures and failures.overrun and snapshot.health.quotas.is_kept_from(workload.name):

@@ -56,7 +56,7 @@ class SharedCards:
         self.holders = Counter[str]()  # by claim: the borrowers that are not on their way out
         self._of_workload = defaultdict[str, Counter[str]](Counter)  # its replicas, by claim
         ledger, bound = snapshot.ledger, set[str]()
-        for each in ledger.live.values():
+        for each in ledger.replicas.sharing.values():
             if share := each.share:
                 card = self.by_claim.get(share.claim) or self._add(share, each.pool, each.node)
                 self._put(card, each.workload, share)

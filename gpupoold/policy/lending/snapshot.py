@@ -45,6 +45,7 @@ class Snapshot:
     set_aside: SetAside
     priorities: Priorities
     sampling: Sampling
+    misplacing: Collection[str]  # nodes; see `Inventory`
     prefetch: Mapping[str, Cause] = attrs.field(factory=dict, kw_only=True)  # how it goes, by pool
 
     def blocked(self, workload: Workload, pool: str) -> Cause | None:

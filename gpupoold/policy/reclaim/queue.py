@@ -4,8 +4,8 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator
 
+from gpupoold.policy.indexes import tally
 from gpupoold.policy.reclaim.states import WaitingTenant
-from gpupoold.policy.state.ledger import tally
 
 _TURN = 16  # tenants of one owner, or of one namespace, before the others have their turn
 

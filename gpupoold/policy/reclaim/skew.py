@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 from gpupoold.policy.fit.framework import label
 from gpupoold.policy.fit.pod_topology_spread import Domains
-from gpupoold.policy.state.ledger import tally
+from gpupoold.policy.indexes import tally
 from gpupoold.policy.state.node_info import NodeInfo
 
 

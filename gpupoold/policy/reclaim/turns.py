@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 
 from gpupoold.api.records.demand import Demand, Quota
 from gpupoold.policy.deadlines import Deadlines
+from gpupoold.policy.indexes import tally
 from gpupoold.policy.reclaim.states import State, WaitingTenant
-from gpupoold.policy.state.ledger import tally
 
 _STATUS_LAG = 3.0  # seconds until a queue's status counts a job that has started
 

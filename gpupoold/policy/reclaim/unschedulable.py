@@ -20,10 +20,11 @@ from gpupoold.api.records.demand import Demand
 from gpupoold.policy.deadlines import Deadlines
 from gpupoold.policy.demand.reshape import with_labels
 from gpupoold.policy.fit.filters import could_use, depends_on_other_nodes, for_quick_test
+from gpupoold.policy.indexes import tally
 from gpupoold.policy.reclaim.polls import Polls
 from gpupoold.policy.reclaim.sweep import Sweep
 from gpupoold.policy.selectors import selected_keys
-from gpupoold.policy.state.ledger import Ledger, tally
+from gpupoold.policy.state.ledger import Ledger
 from gpupoold.policy.state.node_info import NodeInfo
 
 _PAUSE = 0.5  # after a hint that came to nothing, as they often do for a gang

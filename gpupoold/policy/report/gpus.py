@@ -13,7 +13,7 @@ from gpupoold.policy.state.pool_inventory import GPUs, PoolInventory, PoolNode
 
 
 def nodes_with_pending(ledger: Ledger) -> set[str]:
-    return {borrower.node for borrower in ledger.borrowers() if not borrower.bound}
+    return {borrower.node for borrower in ledger.unbound()}
 
 
 def pool_gpus(pool: PoolInventory, nodes: Collection[str]) -> dict[str, int]:
@@ -32,8 +32,8 @@ def held(gpus: dict[str, int]) -> int:
 
 def serving(ledger: Ledger) -> Counter[str]:
     """The GPUs of borrowers that are ready and not draining, by pool."""
-    gpus = Counter[str]()
-    for each in {each.claim: each for each in ledger.live.values() if each.ready}.values():
+    gpus, sharing = ledger.replicas.serving.copy(), ledger.replicas.sharing.values()
+    for each in {each.claim: each for each in sharing if each.ready}.values():
         gpus[each.pool] += each.gpus
     return gpus
 

@@ -32,7 +32,10 @@ def pool_statuses(
 ) -> dict[str, PoolStatus]:
     """By UID."""
     namespace = snapshot.resources.namespace
-    borrowers = Counter(each.pool_uid for each in snapshot.ledger.live.values() if each.uid)
+    replicas, borrowers = snapshot.ledger.replicas, Counter[str]()
+    for borrower, count in replicas.kinds():
+        borrowers[borrower.pool_uid] += count
+    borrowers.subtract(each.pool_uid for each in replicas.unsettled.values() if not each.uid)
     waiting = [t for t in snapshot.waiting if t.placement or t.state in PUT_OFF]
     pending = nodes_with_pending(snapshot.ledger)
     return {
@@ -152,7 +155,7 @@ def _failure(
         if failure and failure.borrower.pool == pool.name:
             return failure
     # A workload tells of one failure, which may be in another pool.
-    here = (each for each in snapshot.ledger.live.values() if each.pool == pool.name)
+    here = (b for b in snapshot.ledger.replicas.unsettled.values() if b.pool == pool.name)
     return stalled_among(snapshot, here) if states["pending"] else None
 
 

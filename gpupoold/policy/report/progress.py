@@ -1,6 +1,5 @@
 """How each workload is doing. Its status, its metrics, its pools and a hub all tell this."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 
 from gpupoold.api.records import Borrower
@@ -29,13 +28,10 @@ EXPECTED = (
 
 def progress_of_workloads(snapshot: Snapshot) -> dict[str, Progress]:
     """By name, whether they are the cluster's own or a control plane's."""
-    borrowers = defaultdict[str, list[Borrower]](list)
-    for borrower in snapshot.ledger.live.values():
-        borrowers[borrower.workload].append(borrower)
     desired, own = snapshot.desired, snapshot.resources.served(InferenceWorkload)
-    found = {name: _progress(snapshot, name, borrowers[name]) for name in desired.wanted}
+    found = {name: _progress(snapshot, name) for name in desired.wanted}
     for name in desired.broken:
-        pods = [each for each in borrowers[name] if each.uid]
+        pods = [each for each in snapshot.ledger.replicas.of(name).all.values() if each.uid]
         spec = own[name].spec if name in own and not snapshot.sync else None
         ready = sum(each.ready for each in pods)
         found[name] = Progress(
@@ -57,16 +53,19 @@ def stalled_among(snapshot: Snapshot, borrowers: Iterable[Borrower]) -> ReplicaE
     return None
 
 
-def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progress:
+def _progress(snapshot: Snapshot, name: str) -> Progress:
     wanted, health = snapshot.desired.wanted[name], snapshot.health
     workload, stable = wanted.workload, snapshot.desired.stable.get(name)
-    replicas = Replicas.of([each for each in borrowers if each.uid], workload.revision)
-    unbound = [each for each in borrowers if not each.bound]
+    live = snapshot.ledger.replicas.of(name)
+    replicas, unsettled = Replicas.of(live, workload.revision), live.unsettled.values()
+    replicas.count -= replicas.unseen
+    replicas.updated -= sum(not b.uid and b.revision == workload.revision for b in unsettled)
+    unbound = [each for each in unsettled if not each.bound]
     stalled = stalled_among(snapshot, unbound)
     # The last error is past once its replica is ready, but another may be stuck on an earlier one.
-    stuck = (ReplicaError(Why.FAILED(b.error), b) for b in borrowers if b.error and not b.ready)
+    stuck = (ReplicaError(Why.FAILED(b.error), b) for b in unsettled if b.error and not b.ready)
     # While there is nowhere to try again, an error is history.
-    waits = replicas.ready == len(borrowers) and _lacks_gpus(snapshot, name)
+    waits = replicas.ready == len(live.all) and _lacks_gpus(snapshot, name)
     worked = replicas.updated_ready or (stable and stable.revision == workload.revision)
     complete = replicas.updated == replicas.count and bool(worked or not wanted.replicas)
     # A quota that lets the rollout go on, a drain at a time, is no failure of it.
@@ -83,7 +82,7 @@ def _progress(snapshot: Snapshot, name: str, borrowers: list[Borrower]) -> Progr
         other_names=tuple(workload.served_names)[1:],
         desired=wanted.replicas,
         pods=replicas.count,
-        bound=len(borrowers) - len(unbound),
+        bound=len(live.all) - len(unbound),
         ready=replicas.ready,
         down=bool(wanted.replicas and not replicas.ready and not waits),
         updated=replicas.updated,

@@ -25,7 +25,7 @@ def servings(snapshot: Snapshot, progress: Mapping[str, Progress]) -> dict[str, 
     """By workload."""
     desired, stored, found = snapshot.desired, snapshot.resources.servings(), {}
     started: dict[str, float] = {}
-    for each in snapshot.ledger.live.values():
+    for each in snapshot.ledger.replicas.unsettled.values():
         if each.uid and not each.ready:
             started[each.workload] = min(each.created, started.get(each.workload, math.inf))
     for name in desired.broken:  # a typo must not make it forget that it sleeps

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping
 
+from gpupoold.api.names import is_device_resource
 from gpupoold.api.records import RESIZABLE, Node, Selector, gpus_of
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.policy.cards import hardware
@@ -27,6 +28,8 @@ class Inventory:
         self.pools: dict[str, PoolInventory] = {}  # in the order in which they are given nodes
         self.version = 0  # grows with each change that could matter to lending
         self.deadlines = Deadlines[str]()  # when a node's cooldown, rest or hold ends
+        # Nodes with a borrower that its pool may have no place for there, or that has lost a card.
+        self.misplacing = set[str]()
         self._ledger = ledger
         self._set_aside = set_aside
         self._flaps, self._yielded = flaps, yielded
@@ -81,8 +84,22 @@ class Inventory:
         for _ in range(min(len(self._changed), most or len(self._changed))):
             name = self._changed.pop()
             with self._set_aside.guard("node", name, f"node {name}"):  # which is then in no pool
+                self.misplacing.add(name)
                 self._recount(name, now)
+                if not self._misplaces(name):
+                    self.misplacing.remove(name)
         return not self._changed
+
+    def _misplaces(self, name: str) -> bool:
+        if not (info := self._ledger.nodes.get(name)):
+            return False
+        for pool_name, resource in {(each.pool, each.resource) for each in info.live.values()}:
+            node = pool.nodes.get(name) if (pool := self.pools.get(pool_name)) else None
+            if not node or node.skip or node.resource != resource:
+                return True
+            if is_device_resource(resource) and info.holdings.lost:
+                return True
+        return False
 
     def _recount(self, name: str, now: float) -> None:
         known, selecting = self._selected.pop(name, (None, []))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
 
 import attrs
 
@@ -20,8 +19,10 @@ from gpupoold.api.records import (
 from gpupoold.api.records.demand import PodSet
 from gpupoold.policy.devices.catalog import Catalog
 from gpupoold.policy.devices.claims import Claims
+from gpupoold.policy.indexes import tally
 from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.state.node_info import NodeInfo, Reservation, add
+from gpupoold.policy.state.replica_index import ReplicaIndex
 from gpupoold.policy.state.storage import Storage
 
 # A terminating tenant's room counts as being released for this long. After that (a long grace
@@ -32,7 +33,6 @@ _PLENTY = 1 << 20  # of a resource that only stands for a DeviceClass
 UNKNOWN_SHAPE = Shape({"pods": 1})  # of a pod that cannot be read
 
 Placement = Mapping[str, tuple[PodSet, ...]]  # by node
-_K = TypeVar("_K")
 
 
 @attrs.frozen
@@ -58,6 +58,7 @@ class Ledger:
     def __init__(self) -> None:
         self.nodes: dict[str, NodeInfo] = {}
         self.live: dict[str, Borrower] = {}  # oldest first; those not yet created included
+        self.replicas = ReplicaIndex()  # of those
         self.prefetching: dict[str, Borrower] = {}  # live too, as their nodes show, but no replicas
         self.drains: dict[str, Drain] = {}
         self.anti_affinity: dict[PodTerm, Counter[str]] = {}  # of tenants, with their nodes
@@ -103,6 +104,11 @@ class Ledger:
     def borrowers(self) -> Iterator[Borrower]:
         yield from self.drainable()
         yield from (drain.borrower for drain in self.drains.values())
+
+    def unbound(self) -> Iterator[Borrower]:
+        draining = (drain.borrower for drain in self.drains.values())
+        others = *self.replicas.unsettled.values(), *self.prefetching.values(), *draining
+        return (each for each in others if not each.bound)
 
     def reserved_nodes(self) -> set[str]:
         return {name for placement in self._reservations.values() for name in placement}
@@ -219,10 +225,12 @@ class Ledger:
         if drain := self.drains.get(borrower.name):
             self.drains[borrower.name] = attrs.evolve(drain, borrower=borrower)
         elif borrower.prefetches:
-            self.live.pop(borrower.name, None)  # its labels and annotations can be edited
+            # Its labels and annotations can be edited.
+            self.replicas.changed(self.live.pop(borrower.name, None), None)
             self.prefetching[borrower.name] = borrower
         else:
             self.prefetching.pop(borrower.name, None)
+            self.replicas.changed(self.live.get(borrower.name), borrower)
             self.live[borrower.name] = borrower
         self._count_borrower(borrower, 1)
 
@@ -230,7 +238,7 @@ class Ledger:
         """Returns the drain that this ends, if any."""
         if old := self.borrower(name):
             self._count_borrower(old, -1)
-            self.live.pop(name, None)
+            self.replicas.changed(self.live.pop(name, None), None)
             self.prefetching.pop(name, None)
         return self.drains.pop(name, None)
 
@@ -328,9 +336,3 @@ class Ledger:
         in_use = info.node or info.tenants or info.reservations
         if not (in_use or info.live or info.draining or info.stuck):
             del self.nodes[info.name]
-
-
-def tally(counter: Counter[_K], key: _K, change: int) -> None:
-    counter[key] += change
-    if not counter[key]:
-        del counter[key]

@@ -13,10 +13,11 @@ from typing import NamedTuple
 from gpupoold.api.records import Toleration
 from gpupoold.api.resources.pool import PoolSpec
 from gpupoold.policy.deadlines import Deadlines
+from gpupoold.policy.indexes import tally
 from gpupoold.policy.instance_types import INSTANCE_TYPE
 from gpupoold.policy.selectors import untolerated
 from gpupoold.policy.state.flaps import Flaps
-from gpupoold.policy.state.ledger import MAX_GPUS, Ledger, tally
+from gpupoold.policy.state.ledger import MAX_GPUS, Ledger
 from gpupoold.policy.state.node_info import NodeInfo
 
 SAMPLE = 100  # the fewest nodes that kube-scheduler collects: its minCandidateNodesAbsolute
