@@ -131,11 +131,14 @@ def hardware(node: Node, resource: str) -> Hashable:
     """A key of all that sizing reads from a node, so that equal nodes are sized once."""
     if card := node.cards.get(resource):
         return resource, node.allocatable.get(resource, 0), card
+    count = node.allocatable.get(resource, 0)
+    return resource, count, driver_of(node), *map(node.labels.get, hardware_labels(resource))
+
+
+def hardware_labels(resource: str) -> tuple[str, ...]:
     own = f"{resource}.product", f"{resource}.memory"
     parts = _GKE_SLICE, _AMD_PARTITION, *_CLOUD_VRAM
-    labels = *own, *_PRODUCTS.values(), *_CAPABILITY, _AMD_VRAM, *parts, *_CLOUD_LABELS
-    count = node.allocatable.get(resource, 0)
-    return resource, count, driver_of(node), *map(node.labels.get, labels)
+    return *own, *_PRODUCTS.values(), *_CAPABILITY, *_DRIVER, _AMD_VRAM, *parts, *_CLOUD_LABELS
 
 
 def device_of(node: Node, resource: str, cards: Sequence[Card]) -> Device:
