@@ -66,7 +66,8 @@ def show(result: Simulation | Report, output: Form) -> None:
 @contextmanager
 def progress() -> Iterator[Callable[[str, float], None]]:
     """Yields a function to call, as often as one likes, with a label and the fraction done."""
-    terminal = sys.stderr.isatty()
+    console = Console(stderr=True)
+    terminal = sys.stderr.isatty() and console.is_interactive
     interval = _BETWEEN_FRAMES if terminal else _BETWEEN_LINES
     due = time.monotonic() + interval
     bar = Progress(
@@ -74,7 +75,7 @@ def progress() -> Iterator[Callable[[str, float], None]]:
         BarColumn(),
         TaskProgressColumn(),
         TimeElapsedColumn(),
-        console=Console(stderr=True),
+        console=console,
         transient=True,
         # Processes are forked meanwhile, which must inherit no held lock and no diverted stream.
         auto_refresh=False,

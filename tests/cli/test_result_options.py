@@ -1,0 +1,81 @@
+import io
+import re
+import threading
+from types import SimpleNamespace
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from gpupoold.cli import result_options
+from tests.support.results import report
+
+
+@click.command()
+@result_options.output
+@result_options.gpu_hour_price
+@result_options.timezone
+def command(output, gpu_hour_price, timezone):
+    result = report(source="東京", gpu_hour_price=gpu_hour_price, timezone=timezone or "UTC")
+    result_options.show(result, output)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(result_options, "time", clock)
+    return clock
+
+
+def test_the_flags_reach_the_result():
+    assert "worth" not in CliRunner().invoke(command).stdout
+    text = CliRunner().invoke(command, "--gpu-hour-price 2 --timezone Asia/Tokyo").stdout
+    assert "worth 7,258" in text and "2027-03-01 09:00" in text
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"),
+    [
+        ("--gpu-hour-price=-1", "must be finite and not negative"),
+        ("--gpu-hour-price=nan", "must be finite and not negative"),
+        ("--gpu-hour-price=1e999", "must be finite and not negative"),
+        ("--gpu-hour-price=$2", "'$2' is not a number such as 2.50"),
+        ("--timezone=Berlin", "'Berlin' is not a time zone such as Europe/Berlin"),
+        ("--timezone=Europe", "'Europe' is not a time zone"),
+    ],
+)
+def test_a_bad_value_is_refused(flag, cause):
+    ran = CliRunner().invoke(command, [flag])
+    assert ran.exit_code == 2 and cause in ran.stderr
+
+
+def test_the_page_is_utf_8_in_any_locale_and_text_is_in_the_locale():
+    latin = CliRunner(charset="latin-1")
+    assert "Source: 東京".encode() in latin.invoke(command, "-o html").stdout_bytes
+    assert b"Source: ??" in latin.invoke(command).stdout_bytes
+
+
+def test_a_log_gets_a_line_every_ten_seconds_and_none_from_a_short_run(clock, capsys):
+    with result_options.progress() as advance:
+        for clock.now in range(10):
+            advance("Reading", clock.now / 10)
+    assert capsys.readouterr() == ("", "")
+    clock.now = 0
+    with result_options.progress() as advance:
+        for clock.now in range(25):
+            advance("Simulating\na.yaml", clock.now / 25)
+    assert capsys.readouterr() == ("", "Simulating a.yaml: 40%\nSimulating a.yaml: 80%\n")
+
+
+def test_a_terminal_gets_a_bar_with_no_thread_and_gets_its_cursor_back(clock, monkeypatch):
+    terminal, threads = io.StringIO(), {*threading.enumerate()}
+    terminal.isatty = lambda: True
+    monkeypatch.setattr("sys.stderr", terminal)
+    monkeypatch.setattr("os.environ", {"TERM": "xterm"})
+    with pytest.raises(KeyboardInterrupt), result_options.progress() as advance:
+        clock.now = 1
+        advance("[/red].yaml", 0.5)
+        assert "[/red].yaml" in terminal.getvalue() and "50%" in terminal.getvalue()
+        assert {*threading.enumerate()} <= threads
+        raise KeyboardInterrupt
+    assert re.findall(r"\x1b\[\?25(.)", terminal.getvalue()) == ["l", "h"]
