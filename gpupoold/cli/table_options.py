@@ -35,6 +35,11 @@ _FLAGS = (
         type=click.Choice(["dmy", "mdy"], case_sensitive=False),
         help="Whether 3/4/2027 has its day or its month first.",
     ),
+    option(
+        "--decimal-mark",
+        type=click.Choice(["point", "comma"], case_sensitive=False),
+        help="Which of 1.234 and 1,234 is a fraction.",
+    ),
 )
 
 

@@ -13,3 +13,4 @@ class Layout:
     gpus_column: str | None = None
     where: tuple[tuple[str, str], ...] = ()  # columns and values
     date_order: Literal["dmy", "mdy"] | None = None
+    decimal_mark: Literal["point", "comma"] | None = None

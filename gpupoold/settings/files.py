@@ -21,6 +21,11 @@ _ENCODINGS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # its BOM begins like UTF-16's
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
+_NOT_TEXT = {  # for which "save the file as UTF-8" would be no help
+    b"\x1f\x8b": "is compressed with gzip: unpack it",
+    b"PK\x03\x04": "is a workbook or a zip archive: save the sheet as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "is a workbook: save the sheet as CSV",
+}
 
 
 class FileError(UserError):
@@ -34,23 +39,27 @@ def name_of(path: Path) -> str:
     return name if name.isprintable() else ascii(name)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
     """The text of a file, or with `-` of standard input, with no BOM and with \\n for line ends."""
     try:
         with nullcontext(sys.stdin.buffer) if path == STDIN else path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except OSError as error:
         raise FileError(path, f"cannot be read: {error.strerror}") from None
     except ValueError:
         raise FileError(path, "cannot be read: no file can have this name") from None
-    if len(data) > MAX_BYTES:
-        raise FileError(path, f"is larger than {MAX_BYTES >> 20} MiB")
+    if len(data) > max_bytes:
+        raise FileError(path, f"is larger than {max_bytes >> 20} MiB")
+    for mark, cause in _NOT_TEXT.items():
+        if data.startswith(mark):
+            raise FileError(path, cause)
     encoding = next((name for marks, name in _ENCODINGS if data.startswith(marks)), "utf-8")
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise FileError(path, f"line {line}: save the file as UTF-8") from None
+    del data  # each step below may make another copy of a large file
     if "\0" in text:
         raise FileError(path, "holds NUL bytes: save the file as UTF-8")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
