@@ -16,6 +16,7 @@ from gpupoold.api.records import Borrower, Refused, Shape, Tenant, Waiting
 from gpupoold.kube.wire import Condition, Meta, Owner, Wire
 from gpupoold.objects.bounds import MAX_CLAIMS, within_bounds
 from gpupoold.objects.engines import read_traits
+from gpupoold.objects.origins import read_origin
 from gpupoold.objects.schedulers.integrations import read_annotations
 from gpupoold.objects.schedulers.tensorfusion import is_over_quota
 from gpupoold.objects.served_names import read_model, read_served_names
@@ -313,4 +314,5 @@ def _waiting(pod: Pod) -> Waiting:
         nominated=pod.status.nominated_node_name,
         owner=owner.uid if owner else "",
         over_quota=is_over_quota(pod.spec.scheduler_name, refusal.message),
+        origin=read_origin(pod.metadata, pod.metadata.created),
     )

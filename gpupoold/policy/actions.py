@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from gpupoold.api.records import Borrower
+from gpupoold.api.records.waits import Wait
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.api.resources.status import PoolStatus, WorkloadStatus
 from gpupoold.api.start import Start
@@ -81,6 +82,15 @@ class TenantBound(NamedTuple):
     waited: float
 
 
+class TenantWaited(NamedTuple):
+    """Record the wait of a tenant that met a borrower, whether or not it got its room."""
+
+    wait: Wait  # as far as this leader saw it
+    ago: float  # seconds since it ended
+    since: float  # Unix time at which it began by the tenant's own account, or 0
+    pools: Mapping[str, str]  # of those borrowers, with their UIDs
+
+
 class Rescaled(NamedTuple):
     workload: str
     replicas: int | None  # that its load now calls for
@@ -88,5 +98,14 @@ class Rescaled(NamedTuple):
 
 
 Action = (
-    Create | Delete | SetTimer | SetStatus | Event | NodesLost | DrainEnded | TenantBound | Rescaled
+    Create
+    | Delete
+    | SetTimer
+    | SetStatus
+    | Event
+    | NodesLost
+    | DrainEnded
+    | TenantBound
+    | TenantWaited
+    | Rescaled
 )

@@ -21,7 +21,7 @@ from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.pool import GPUPool, SecretRef
 from gpupoold.api.start import Start
 from gpupoold.borrower.record import as_borrower
-from gpupoold.policy.actions import Action, Create, Delete, Event, TenantBound
+from gpupoold.policy.actions import Action, Create, Delete, Event
 from gpupoold.policy.drains import DrainRequest
 from gpupoold.policy.fit.protected import Protected
 from gpupoold.policy.leadership import Leadership
@@ -193,7 +193,7 @@ class Core:
         if actions := self.leadership.drains.begin(reclaimer.step(now), now):
             self._replan()
         while reclaimer.waits:
-            actions.append(TenantBound(reclaimer.waits.pop()))
+            actions.append(reclaimer.waits.pop())
         while reclaimer.awaited:  # a tenant now counts on these drains, whatever began them
             if drain := self.ledger.drains.get(reclaimer.awaited.pop()):
                 actions.append(Delete(drain, urgent=True))

@@ -1,6 +1,7 @@
 """Follows each drain from the decision until the pod is gone, and decides when to force it."""
 
 import math
+from collections.abc import Callable
 from enum import Enum, auto
 
 import attrs
@@ -32,7 +33,9 @@ class _Progress:
 
 
 class Drains:
-    def __init__(self, observed: Observed) -> None:
+    def __init__(self, observed: Observed, on_end: Callable[[Drain, float, float], None]) -> None:
+        """`on_end` is told of each drain that ends, how long it took, and the time."""
+        self._on_end = on_end
         self._observed = observed
         self._ledger = observed.ledger
         self._progress: dict[str, _Progress] = {}
@@ -65,6 +68,7 @@ class Drains:
             actions += _forced(drain, progress)
             actions += [] if drain.borrower.prefetches else [DrainEnded(now - progress.began)]
             actions += self.forget(name)
+            self._on_end(drain, now - progress.began, now)
         return actions
 
     def forget(self, name: str) -> list[Action]:

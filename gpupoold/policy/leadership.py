@@ -41,4 +41,5 @@ class Leadership:
         reclaimer = Reclaimer(observed, settings.reclaim)
         prefetcher = Prefetcher(observed.runtime_classes)
         hangs = Hangs(observed.ledger, settings.replace_hung_after)
-        return cls(reclaimer, Drains(observed), Desired(observed), prefetcher, hangs)
+        drains = Drains(observed, reclaimer.drain_ended)
+        return cls(reclaimer, drains, Desired(observed), prefetcher, hangs)

@@ -43,6 +43,7 @@ class World:
         self.nodes, self.pools, self.workloads, self.tenants = {}, {}, {}, {}
         # What the core has asked for.
         self.starts, self.drains, self.events, self.waits = [], [], [], []
+        self.waited = []
         self.statuses, self.progress, self.timers = {}, {}, {}
         self._suffixes = map(str, itertools.count())
         for priority_class in PRIORITY_CLASSES:
@@ -179,6 +180,8 @@ class World:
                     self.events.append(cause.why)
                 case actions.TenantBound(waited):
                     self.waits.append(waited)
+                case actions.TenantWaited():
+                    self.waited.append(action)
 
     def _holding(self, name):
         kinds = (self.tenants, self.pools, self.workloads, self.nodes)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import attrs
 
+from gpupoold.api.records.origins import Origin
+
 # Amounts by resource name: millicores for `cpu`, whole units for the rest. A pod takes one `pods`.
 Resources = Mapping[str, int]
 Labels = Mapping[str, str]
@@ -176,6 +178,7 @@ class Waiting:
     nominated: str = ""
     owner: str = ""  # UID of its controller
     over_quota: bool = False  # by the message of that verdict
+    origin: Origin = attrs.Factory(Origin)
 
 
 @attrs.frozen

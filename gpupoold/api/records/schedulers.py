@@ -8,6 +8,7 @@ import attrs
 
 from gpupoold.api.records import Resources
 from gpupoold.api.records.demand import PodSet
+from gpupoold.api.records.origins import Origin
 
 VOLCANO_GROUP = "scheduling.k8s.io/group-name"
 VOLCANO_TASK = "volcano.sh/task-spec"
@@ -58,6 +59,7 @@ class Group:
     priority: int = 0
     queue: str = ""
     created: float = 0  # Unix time
+    origin: Origin | None = None  # of one that may wait before it has pods
     # The rest is its status, in its scheduler's own terms.
     phase: str = ""
     reasons: tuple[str, ...] = ()

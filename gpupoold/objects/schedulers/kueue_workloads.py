@@ -20,6 +20,7 @@ from gpupoold.api.records.kueue import (
 )
 from gpupoold.api.records.schedulers import Scheduler
 from gpupoold.kube.wire import Condition, Meta, Wire
+from gpupoold.objects.origins import read_origin
 from gpupoold.objects.schedulers.wire import Count, PodSets, Template
 from gpupoold.objects.shapes import Quantities, read_resources
 
@@ -100,6 +101,7 @@ def read_workload(meta: Meta, spec: Spec, status: Status) -> Workload | None:
         return None
     done = {each.name: each.count or 0 for each in status.reclaimable_pods}
     left = {each.name: max(each.count - done.get(each.name, 0), 0) for each in spec.pod_sets}
+    has_run = any(each.type in ("Evicted", "Requeued") for each in status.conditions)
     workload = Workload(
         Scheduler.KUEUE,
         "Workload",
@@ -108,6 +110,7 @@ def read_workload(meta: Meta, spec: Spec, status: Status) -> Workload | None:
         priority=spec.priority,
         queue=f"{meta.namespace}/{spec.queue_name}",
         created=meta.created,
+        origin=read_origin(meta, 0 if has_run else meta.created),
         replaces="kueue.x-k8s.io/workload-slice-replacement-for" in meta.annotations,
         order=(-spec.priority, meta.created, meta.uid),
         admission=_admission(status, left) if reserved else None,

@@ -8,6 +8,7 @@ from gpupoold.api.records import schedulers as keys
 from gpupoold.api.records.demand import PodSet
 from gpupoold.api.records.schedulers import Group, Queue, Scheduler, VolcanoGroup
 from gpupoold.kube.wire import Condition, Meta, Wire
+from gpupoold.objects.origins import read_origin
 from gpupoold.objects.schedulers.wire import (
     Count,
     Integration,
@@ -60,6 +61,7 @@ def _group(meta: Meta, spec: _GroupSpec, status: _GroupStatus) -> Group | None:
         resources=read_totals(totals),
         queue=spec.queue,
         created=meta.created,
+        origin=read_origin(meta),  # with no time, since it may have run before
         phase=status.phase,
         reasons=tuple(each.reason for each in holding if each.type == "Unschedulable"),
         # Volcano makes one for the pods of a ReplicaSet or the like, and it can outlive them.

@@ -10,6 +10,7 @@ import attrs
 
 from gpupoold.api.records import Labels, Tenant, Toleration
 from gpupoold.api.records.demand import MAX_POD_SETS, Demand, PodSet, TopologyRequest
+from gpupoold.api.records.origins import Origin
 from gpupoold.api.records.schedulers import Group, Scheduler, Shared
 from gpupoold.policy.demand.quotas import Limit, within
 from gpupoold.policy.demand.reshape import devices, tolerating, with_labels
@@ -63,6 +64,9 @@ class Job:
     urgent: int = 0  # those of them that it will not preempt for either
     outcome: JobDemand = None  # the last one
     limits: tuple[Limit, ...] = ()  # the last ones
+    # These two outlast its objects and its pods' waiting, for the record of its wait.
+    origin: Origin = attrs.Factory(Origin)
+    members: dict[str, Origin] = attrs.Factory(dict)  # the first of those pods, by name
 
     @property
     def title(self) -> str:

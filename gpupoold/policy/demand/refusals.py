@@ -11,6 +11,7 @@ import attrs
 
 from gpupoold.api.records import Requirement, Shape, Tenant, Toleration, Waiting
 from gpupoold.api.records.demand import Demand
+from gpupoold.api.records.origins import Origin, job_names
 from gpupoold.policy.demand.tracker import Demands
 from gpupoold.policy.state.ledger import Ledger
 
@@ -49,7 +50,8 @@ class Refusals:
             tolerations=(Toleration(operator="Exists"),),
         )
         uid = pod.uid + _NEXT
-        stand_in = Tenant(uid, pod.name, shape, waiting=_WAITING, priority=pod.priority)
+        waiting = attrs.evolve(_WAITING, origin=Origin(jobs=job_names(pod.shape.labels)))
+        stand_in = Tenant(uid, pod.name, shape, waiting=waiting, priority=pod.priority)
         self._by_uid[pod.uid] = _Refusal(stand_in, now + _KEPT, _request(pod))
         self._by_request.setdefault(_request(pod), {})[pod.uid] = None
         self._demands.tenant_changed(None, stand_in)

@@ -9,6 +9,7 @@ from gpupoold.api.records import Borrower, Shape, Tenant, Waiting
 from gpupoold.api.records.demand import Demand
 from gpupoold.api.records.kueue import LocalQueue
 from gpupoold.api.records.schedulers import Group, Scheduler, SchedulerObject
+from gpupoold.api.records.waits import MOST_PODS
 from gpupoold.policy.demand import kai, schedulers, volcano, yunikorn
 from gpupoold.policy.demand.gangs import (
     PER_POD,
@@ -59,6 +60,10 @@ class Demands:
         """Whether the last `refresh` left work for the next."""
         later = self._later_jobs or self._later_pods or self._stale_schedulers
         return bool(later) or self.kueue.is_behind
+
+    def source(self, key: str) -> Tenant | Job | None:
+        """The pod or the job whose demand has that key."""
+        return self._unbound[key][0] if key in self._unbound else self._jobs.get(key)
 
     def tenant_changed(self, old: Tenant | None, new: Tenant | None) -> None:
         if old:
@@ -176,6 +181,7 @@ class Demands:
     def _home(self, record: SchedulerObject) -> tuple[dict[str, Any], str]:
         if isinstance(record, Group):
             job = self._job(record.scheduler, record.namespace, record.name)
+            job.origin = record.origin or job.origin
             return job.objects, record.kind
         if not isinstance(record, LocalQueue):  # they are many, and the backlog knows their jobs
             self._stale_schedulers.add(record.scheduler)
@@ -192,6 +198,10 @@ class Demands:
         job = self._job(member.scheduler, pod.shape.namespace, member.name)
         waiting = pod.waiting
         if waiting and step > 0:
+            if not (job.unbound or job.has_demand):  # a new wait begins
+                job.members = {}
+            if len(job.members) < MOST_PODS:
+                job.members[pod.name] = waiting.origin
             job.unbound[pod.uid] = pod
         elif waiting:
             del job.unbound[pod.uid]

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
 from gpupoold.api.records.demand import Demand
+from gpupoold.policy.actions import TenantBound, TenantWaited
 from gpupoold.policy.demand.overcommit import variants
 from gpupoold.policy.fit.dynamic_resources import doubt_about
 from gpupoold.policy.fit.filters import still_fits
@@ -23,6 +24,7 @@ from gpupoold.policy.reclaim.settings import ReclaimSettings
 from gpupoold.policy.reclaim.states import State, WaitingTenant
 from gpupoold.policy.reclaim.tenants import Tenants
 from gpupoold.policy.reclaim.unused import UnusedRoom
+from gpupoold.policy.reclaim.waits import Waits, is_preemption
 from gpupoold.policy.state.ledger import Drain, Placement
 from gpupoold.policy.state.node_info import NodeInfo
 
@@ -44,13 +46,14 @@ class Reclaimer:
         self._tenants = Tenants(observed)
         self.tenants = self._tenants.by_key
         self.unused = UnusedRoom(observed.ledger, self._tenants, settings)
-        self.waits: list[float] = []  # of tenants bound after a drain; the reader empties it
+        self.waits: list[TenantBound | TenantWaited] = []  # that have ended; the reader empties it
         self.awaited = self._tenants.awaited  # likewise
         self._ledger = observed.ledger
         self._demands = observed.demands
         self._observed = observed
         self._set_aside = observed.set_aside
         self._settings = settings
+        self._waits = Waits(observed)
         self._changed_nodes: set[str] = set()
         self._off_node_changes = 0
         self._inqueue_changes = 0
@@ -117,8 +120,7 @@ class Reclaimer:
     def notice(self, now: float) -> None:
         """Takes in what has changed, without searching for room."""
         self._observed.expire(now)
-        self._demands_changed(self._demands.refresh(_AT_ONCE), now)
-        self._quotas_changed(now)
+        self._notice_demands(now)
         self._terminating_due = self._ledger.expire_terminating(now)
         nodes = [info for name in self._changed_nodes if (info := self._ledger.nodes.get(name))]
         self._changed_nodes.clear()
@@ -137,10 +139,24 @@ class Reclaimer:
             for reserved in [self.tenants[key] for key in info.reservations]:
                 with self._guard(reserved, now):
                     self._reserved_node_changed(reserved, info, now)
+                    self._waits.node_changed(reserved, info, now)
         for key in (*self._deadlines.due(now), *self._unschedulable.due(now)):
             if tenant := self.tenants.get(key):
                 self._queue.add(tenant)
         self._preempting = {key: end for key, end in self._preempting.items() if now < end}
+
+    def drain_ended(self, drain: Drain, took: float, now: float) -> None:
+        # A watch calls this, and must outlive an error.
+        with self._set_aside.guard("reclaim", "waits", "the records of tenants' waits"):
+            if is_preemption(drain):  # its tenant may be bound before the next step sees it wait
+                self._notice_demands(now)
+            info = self._ledger.nodes.get(drain.borrower.node)
+            for key in info.reservations if info else ():
+                self._waits.drain_ended(self.tenants[key], drain, took, now)
+
+    def _notice_demands(self, now: float) -> None:
+        self._demands_changed(self._demands.refresh(_AT_ONCE), now)
+        self._quotas_changed(now)
 
     def _quotas_changed(self, now: float) -> None:
         for demand in self._demands.requoted:
@@ -180,6 +196,7 @@ class Reclaimer:
                 self._nominated(tenant, now)
         else:
             self._tenants.move(tenant, State.UNDECIDED)  # its reservation stands until a decision
+        self._waits.tenant_changed(tenant, now)
         if demand.urgent or demand.nominated or now >= tenant.patient_until:
             self._queue.add(tenant)
         else:
@@ -200,9 +217,10 @@ class Reclaimer:
         if served := demand.key in self._demands.served:
             self._turns.started(demand.key, now)
         self._tenants.move(tenant, State.GONE)
+        self._waits.tenant_changed(tenant, now)
         if served:
             if tenant.drained_for or tenant.other_room:
-                self.waits.append(now - tenant.since)
+                self.waits.append(TenantBound(now - tenant.since))
             self.unused.bound(tenant)
             self._ledger.release(demand.key)
         elif demand.linger and tenant.placement:
@@ -212,6 +230,7 @@ class Reclaimer:
             return
         else:
             self._tenants.release_unused(tenant, now)
+        self.waits += self._waits.ended(tenant, now, bound=served)
         del self.tenants[demand.key]
 
     def _reserved_node_changed(self, tenant: WaitingTenant, info: NodeInfo, now: float) -> None:
@@ -244,6 +263,7 @@ class Reclaimer:
                 victims = self._decide(tenant, now)
             else:
                 self._queue.add(tenant)
+        self._waits.tenant_changed(tenant, now)
         return [Drain(each, self._cause(tenant, each)) for each in victims]
 
     def _selectors_are_known(self, tenant: WaitingTenant) -> bool:
@@ -277,12 +297,14 @@ class Reclaimer:
                 return unbound_borrowers(nodes[demand.nominated])
         elif tenant.state is State.GONE:
             self._tenants.release_unused(tenant, now)
+            self.waits += self._waits.ended(tenant, now, bound=False)
             del self.tenants[demand.key]
         elif self.unused.is_ignored(tenant, now):
             self._backoff.unheard.add(demand.owner)
             for each in self._tenants.of_owner(demand.owner):
                 if each is tenant or not (each.demand.heard or each.drained_for):
                     self._tenants.put_off(each, State.UNHEARD, now)
+                    self._waits.tenant_changed(each, now)
         elif tenant.state in (State.RESERVED, State.UNUSED) and all(
             still_fits(self._ledger, demand, nodes[node]) for node in tenant.placement
         ):

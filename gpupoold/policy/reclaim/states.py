@@ -62,6 +62,7 @@ class WaitingTenant:
     drained_for: bool = False  # it has waited behind a borrower
     free_since: float | None = None  # when the last of its room became free
     ignored_since: float | None = None  # the same, if it needed no drain and has had no verdict
+    held_since: float | None = None  # its wait since then is ours, if it ends in a drain
     backoff_until: float = 0
     losses: int = 0  # of its room, in quick succession
     lost_at: float = 0
