@@ -8,7 +8,18 @@ import click
 from gpupoold.settings.errors import UserError
 
 # Each is `command` in the module of its name, imported on use so that none pays for the others.
-_NAMES = ("run", "gateway", "hub", "manifests", "status", "explain", "validate", "demo", "sandbox")
+_NAMES = (
+    "run",
+    "gateway",
+    "hub",
+    "manifests",
+    "status",
+    "explain",
+    "ui",
+    "validate",
+    "demo",
+    "sandbox",
+)
 
 
 class _Commands(click.Group):

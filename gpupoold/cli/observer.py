@@ -1,6 +1,7 @@
 """Fills a core of its own from the cluster, for the commands that only read."""
 
 import asyncio
+import math
 import signal
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 from gpupoold.api.resources.pool import GPUPool
 from gpupoold.cli import options
 from gpupoold.controller.informers import Informers
-from gpupoold.controller.preflight import check_reads
+from gpupoold.controller.preflight import check_reads, read_problem
 from gpupoold.kube.client import ApiError, Client, path_of
 from gpupoold.kube.credentials import own_namespace
 from gpupoold.kube.lease import NAME as LEASE
@@ -29,6 +30,7 @@ timeout_option = options.duration_option(
 )
 
 _CLOCK_SKEW = 60
+_LEASE_KEPT = 3  # seconds, so that a busy cluster is not asked for it at every change
 _NAMED = 5  # of the objects that are set aside
 
 
@@ -51,11 +53,31 @@ class Observer:
         self.namespace = namespace
         self.core = Core(namespace, settings)
         self.informers = Informers(client, self.core)
-        self._client = client
-        self._changed = asyncio.Event()
+        self.client = client
+        self.changed = asyncio.Event()
+        self._about_lease, self._lease_read = list[str](), -math.inf
         self._watching = asyncio.create_task(self.informers.run())
-        self._watching.add_done_callback(lambda _: self._changed.set())
-        self.informers.act = lambda _: self._changed.set()
+        self._watching.add_done_callback(lambda _: self.changed.set())
+        self.informers.act = lambda _: self.changed.set()
+
+    @classmethod
+    @asynccontextmanager
+    async def watch(
+        cls,
+        kubeconfig: Path | None,
+        context: str | None,
+        namespace: str | None,
+        settings: OperatorSettings,
+    ) -> AsyncIterator["Observer"]:
+        """Yields at once, and never gives up on the cluster. `problem` says how that is going."""
+        configure_logs("error")
+        async with Client.connect(kubeconfig, context) as client:
+            observer = cls(client, namespace or own_namespace(), settings)
+            try:
+                yield observer
+            finally:
+                observer._watching.cancel()
+                await asyncio.wait([observer._watching])
 
     @classmethod
     @asynccontextmanager
@@ -67,20 +89,20 @@ class Observer:
         timeout: float,
         settings: OperatorSettings,
     ) -> AsyncIterator["Observer"]:
-        configure_logs("error")
-        async with Client.connect(kubeconfig, context) as client:
-            observer = cls(client, namespace or own_namespace(), settings)
-            try:
-                await observer._read(timeout)
-                yield observer
-            finally:
-                observer._watching.cancel()
-                await asyncio.wait([observer._watching])
+        """Yields once the cluster has been read."""
+        async with cls.watch(kubeconfig, context, namespace, settings) as observer:
+            await observer._read(timeout)
+            yield observer
 
     async def next_change(self, at_most: float) -> None:
+        await self._wait(at_most)
+        self.core.observed.tidy(time.monotonic())
+
+    async def _wait(self, at_most: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), at_most)
-        self._changed.clear()
+            async with asyncio.timeout(at_most):
+                await self.changed.wait()
+        self.changed.clear()
         if self._watching.done():
             self._watching.result()
 
@@ -91,25 +113,35 @@ class Observer:
         informers = self.informers
         try:
             async with asyncio.timeout(timeout):
-                await check_reads(self._client, informers)
+                await check_reads(self.client, informers)
                 while not all(each.synced.is_set() for each in informers.all) or self._stale():
                     for each in informers.required:
                         if each.error and each.error.status == 403:
                             raise UserError(f"not allowed to watch {each.name}; grant that too")
-                    await self.next_change(0.1)
+                    await self._wait(0.1)
         except TimeoutError:
             cause = next((f" ({each.error})" for each in informers.required if each.error), "")
             raise UserError(
-                f"cannot read {self._client.server} in time{cause}; raise --timeout"
+                f"cannot read {self.client.server} in time{cause}; raise --timeout"
             ) from None
 
     def _stale(self) -> bool:
         return not all(each.fresh for each in self.informers.required)
 
+    def problem(self) -> str:
+        """Why changes are not arriving, if they are not."""
+        server = self.client.server
+        errors = {each.name: each.error for each in self.informers.required if each.error}
+        forbidden = ", ".join(name for name, error in errors.items() if error.status == 403)
+        for name, error in errors.items():
+            problem = read_problem(server, forbidden if error.status == 403 else name, error)
+            return problem or f"cannot read {name} from {server} ({error})"
+        return f"reading the cluster at {server}" if self._stale() else ""
+
     async def warnings(self) -> list[str]:
         """Why what is shown may not be what is happening."""
         if self._stale():
-            return [f"the connection to {self._client.server} is lost; this is the last state seen"]
+            return [f"the connection to {self.client.server} is lost; this is the last state seen"]
         return [*self._about_pools(), *self._set_aside(), *await self._about_the_operator()]
 
     def _set_aside(self) -> Iterator[str]:
@@ -131,9 +163,14 @@ class Observer:
                 yield f"the operator has not reported on the present spec of pool {pool.name}"
 
     async def _about_the_operator(self) -> list[str]:
+        if time.monotonic() > self._lease_read + _LEASE_KEPT:
+            self._about_lease, self._lease_read = await self._read_lease(), time.monotonic()
+        return self._about_lease
+
+    async def _read_lease(self) -> list[str]:
         path = path_of("coordination.k8s.io/v1", "leases", self.namespace, LEASE)
         try:
-            lease = (await self._client.get(path))["spec"]
+            lease = (await self.client.get(path))["spec"]
             renewed = datetime.fromisoformat(lease["renewTime"]).timestamp()
             expired = time.time() > renewed + lease["leaseDurationSeconds"] + _CLOCK_SKEW
         except (ApiError, KeyError, TypeError, ValueError):  # no election, no right, or no time

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import click
 
-from gpupoold.cli import daemon, options
+from gpupoold.cli import daemon, options, ui
 from gpupoold.sandbox import demo_cluster, devices
 from gpupoold.sandbox.binaries import VARIABLE, find_binaries
+from gpupoold.sandbox.daemon import ANY_PORT
+from gpupoold.settings.address import Address
 from gpupoold.settings.errors import UserError
 from gpupoold.telemetry.logs import configure_logs
 
@@ -34,18 +36,21 @@ async def _run(bin_dir: Path | None, dra: bool) -> None:
     if dra and not (binaries / "kube-controller-manager").exists():
         raise UserError(f"--dra needs kube-controller-manager, which {binaries} lacks")
     click.echo("Starting a Kubernetes control plane, the operator and the gateway...", err=True)
-    async with demo_cluster.running(binaries, dra=dra) as demo:
+    async with (
+        demo_cluster.running(binaries, dra=dra) as demo,
+        ui.serving_page(Address.parse(ANY_PORT), demo.cluster.plane.kubeconfig) as page,
+    ):
         await demo.cluster.create(demo_cluster.WORKLOAD)
         while not (await demo.cluster.status(demo_cluster.WORKLOAD)).get("readyReplicas"):
             demo.check()
             await asyncio.sleep(0.1)
-        click.echo(_instructions(demo, dra))
+        click.echo(_instructions(demo, page, dra))
         while True:
             demo.check()
             await asyncio.sleep(1)
 
 
-def _instructions(demo: demo_cluster.DemoCluster, dra: bool) -> str:
+def _instructions(demo: demo_cluster.DemoCluster, page: str, dra: bool) -> str:
     plane = demo.cluster.plane
     tenant = plane.folder / "tenant.json"
     pod = demo_cluster.SECOND_TENANT
@@ -53,7 +58,11 @@ def _instructions(demo: demo_cluster.DemoCluster, dra: bool) -> str:
     messages = [{"role": "user", "content": "Hello"}]
     question = {"model": demo_cluster.MODEL, "messages": messages, "stream": True}
     return f"""
-The sandbox has {len(demo_cluster.NODES)} simulated GPU nodes, and is lending. In another terminal:
+The sandbox has {len(demo_cluster.NODES)} simulated GPU nodes, and is lending.
+
+Watch it in a browser: {page}
+
+In another terminal:
 
   export KUBECONFIG={_quoted(plane.kubeconfig)}
   export PATH="$PATH":{_quoted(plane.binaries)}
