@@ -16,6 +16,7 @@ _NAMES = (
     "status",
     "explain",
     "ui",
+    "report",
     "validate",
     "demo",
     "sandbox",

@@ -2,6 +2,7 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import NamedTuple
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.resources.pool import GPUPool
@@ -28,6 +29,11 @@ _SECONDS = (0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 45, 60, 120, 300)
 _Sample = tuple[float, dict[str, str]]
 
 
+class _Served(NamedTuple):
+    gpu_seconds: float = 0
+    gpus: float = 0  # that serve now
+
+
 class OperatorMetrics:
     def __init__(self, metrics: Metrics, core: Core, informers: Informers) -> None:
         self.queues: list[WorkQueue] = []
@@ -36,6 +42,7 @@ class OperatorMetrics:
         self._statuses: Statuses = {}
         self._workloads: Mapping[str, Progress] = {}
         self._rates: dict[str, tuple[int, int, int]] = {}  # idle, lent and serving GPUs by pool
+        self._served: dict[tuple[str, str], _Served] = {}  # by workload and model
         self._accrued = 0.0
         counter, gauge = metrics.counter, metrics.gauge
         histogram, total = partial(metrics.histogram, buckets=_SECONDS), partial(gauge, total=True)
@@ -96,6 +103,14 @@ class OperatorMetrics:
             "1 while its present spec fails, and is not rolled out",
             lambda: [(int(each.halted), labels) for each, labels in self._labelled()],
         )
+        total(
+            "gpupoold_workload_serving_gpu_seconds",
+            "GPU time of its ready replicas",
+            lambda: [
+                (served.gpu_seconds, {"workload": name, "model": model})
+                for (name, model), served in self._served.items()
+            ],
+        )
         gauge("gpupoold_watch_age_seconds", "Since a watch last showed life", self._watch_ages)
         for kind in ("events", "lists", "failures"):
             total(f"gpupoold_watch_{kind}", f"Informers' {kind}", partial(self._watch_counts, kind))
@@ -142,12 +157,21 @@ class OperatorMetrics:
             self._forced.add(0, {"pool": name})
             for reason in DrainReason:
                 self._drains.add(0, {"pool": name, "reason": reason.value})
+        self._accrue_workloads(now - self._accrued)
         self._accrued = now
         pending, ready = nodes_with_pending(self._core.ledger), serving(self._core.ledger)
         self._rates = {
             name: (pool.idle, held(pool_gpus(pool, pending)), ready[name])
             for name, pool in pools.items()
         }
+
+    def _accrue_workloads(self, seconds: float) -> None:
+        earlier, self._served = self._served, {}
+        for name, each in self._workloads.items():
+            replicas = self._core.ledger.replicas.of(name)
+            gpus = replicas.gpus - sum(pod.fraction for pod in replicas.unsettled.values())
+            was = earlier.get((name, each.model), _Served())
+            self._served[name, each.model] = _Served(was.gpu_seconds + was.gpus * seconds, gpus)
 
     def _gpus(self) -> Iterator[_Sample]:
         pending = nodes_with_pending(self._core.ledger)

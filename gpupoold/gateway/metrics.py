@@ -39,6 +39,9 @@ class GatewayMetrics(Metrics):
         self._tokens = self.counter(
             "gpupoold_gateway_tokens", "Tokens as in usage, counted once across moves."
         )
+        self.team_requests = self.counter(
+            "gpupoold_gateway_team_requests", "A team's requests that have ended, by how."
+        )
         self._team_tokens = self.counter(
             "gpupoold_gateway_team_tokens", "Tokens that a team was charged for."
         )

@@ -144,6 +144,9 @@ class Server:
             raise
         finally:
             metrics.requests.add(1, {"model": call.model, "outcome": call.outcome.value})
+            if call.team:
+                labels = {"team": call.team_label, "outcome": call.outcome.value}
+                metrics.team_requests.add(1, labels)
 
     async def _run(self, exchange: Exchange, caller: Caller, call: Call) -> None:
         request, client = exchange.request, exchange.downstream

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -85,7 +86,7 @@ def _refuse_several_clusters(
                 first, second = (quoted(f"{name}={json.dumps(each)}") for each in (one, other))
                 raise UserError(
                     f"{prometheus.source} seems to hold several clusters, such as {first} and "
-                    f"{second}: choose one, as in --prometheus-selector '{second}'"
+                    f"{second}: choose one, as in --prometheus-selector {shlex.quote(second)}"
                 )
 
 

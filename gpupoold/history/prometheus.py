@@ -59,7 +59,7 @@ class _Failure(msgspec.Struct):
     error: str
 
 
-_points = msgspec.json.Decoder(list[tuple[float, float]], strict=False)  # values come as text
+_points = msgspec.json.Decoder(list[tuple[float, str]])
 
 
 class Prometheus:
@@ -135,7 +135,7 @@ class Prometheus:
 
     def _decoded(self, series: _Series) -> Series:
         try:
-            points = _points.decode(series.values)
+            points = [(time, float(text)) for time, text in _points.decode(series.values)]
         except ValueError:
             raise self._not_prometheus() from None
         return series.metric, [point for point in points if math.isfinite(point[1])]

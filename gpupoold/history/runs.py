@@ -2,7 +2,15 @@
 
 import bisect
 import sys
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Hashable,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
@@ -15,9 +23,11 @@ STEP = 60
 LOOKBACK = 300  # for which Prometheus takes a sample to hold
 
 _STEPS = 360  # in a piece, at first
+_WINDOWS = 32  # likewise
 _HALVINGS = 5
 
 K = TypeVar("K", bound=Hashable)
+_Reading = Awaitable[Iterator[Series]]
 
 
 class Run(NamedTuple):
@@ -70,51 +80,68 @@ class Reader:
 
     async def runs(self, query: str, key: Callable[[Labels], K]) -> dict[K, list[Run]]:
         """No two of the query's series may have the same key at the same time."""
+
+        def read(start: float, end: float) -> _Reading:
+            return self.prometheus.read(query, start, end - STEP, STEP)
+
         found: dict[K, list[Run]] = {}
-        async for _, _, piece in self.pieces(lambda _: query, self.start, self.end):
-            for labels, points in piece:
+        async for _, _, series in self._pieces(read, self.start, self.end, STEP, _STEPS):
+            for labels, points in series:
                 found.setdefault(key(labels), []).extend(_runs(points))
         return {name: self._merged(runs) for name, runs in found.items() if runs}
 
     async def peaks(
         self, query: Callable[[str], str], key: Callable[[Labels], K]
     ) -> dict[K, list[Run]]:
-        """For what hardly changes: one value a piece. `query` is given the range to cover."""
+        """For what hardly changes: the value at the end of each piece, where it is a new one.
+
+        `query` is given the range that covers the piece.
+        """
+
+        def read(start: float, end: float) -> _Reading:
+            return self.prometheus.read(query(f"[{end - start + LOOKBACK:.0f}s]"), end, end, STEP)
+
         found: dict[K, list[Run]] = {}
-        pieces = self.pieces(
-            lambda seconds: query(f"[{seconds + LOOKBACK:.0f}s]"), self.start, self.end, once=True
-        )
-        async for start, end, piece in pieces:
-            for labels, points in piece:
+        async for start, end, series in self._pieces(read, self.start, self.end, STEP, _STEPS):
+            for labels, points in series:
                 for _, value in points:
                     runs = found.setdefault(key(labels), [])
                     if not runs or runs[-1].value != value:
                         runs.append(Run(start, end, value))
         return found
 
-    async def pieces(
+    async def windows(
+        self, query: str, start: float, end: float, window: float
+    ) -> AsyncIterator[Series]:
+        """The query's values at the end of each of the windows that fill this time."""
+
+        def read(start: float, end: float) -> _Reading:
+            # A caching front end rounds the times down to multiples of the step.
+            step = window if end - start > window else STEP
+            return self.prometheus.read(query, start + window, end, step)
+
+        async for _, _, series in self._pieces(read, start, end, window, _WINDOWS):
+            for each in series:
+                yield each
+
+    async def _pieces(
         self,
-        query: Callable[[float], str],
+        read: Callable[[float, float], _Reading],
         start: float,
         end: float,
-        step: float = STEP,
-        steps: int = _STEPS,
-        once: bool = False,
+        step: float,
+        steps: int,
     ) -> AsyncIterator[tuple[float, float, Iterator[Series]]]:
-        """The start, end and series of each. `query` is given its length, which halves on failure.
-
-        With `once`, only the last step of each piece is asked for.
-        """
         halvings = _HALVINGS
         while start < end:
-            stop = min(end, start + steps * step)
-            first, last = stop - step if once else start, stop - step
+            steps = min(steps, round((end - start) / step))
+            stop = start + steps * step
             try:
-                series = await self.prometheus.read(query(stop - start), first, last, step)
+                series = await read(start, stop)
             except Overloaded:
-                if not halvings or first == last == start:
+                if not halvings or steps == 1:
                     raise
-                steps, halvings = round((stop - start) / step) // 2, halvings - 1
+                steps, halvings = steps // 2, halvings - 1
                 continue
             yield start, stop, series
             self._done += (stop - start) / (self.end - self.start) / self.queries
