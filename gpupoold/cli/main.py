@@ -18,6 +18,7 @@ _NAMES = (
     "ui",
     "report",
     "validate",
+    "simulate",
     "demo",
     "sandbox",
 )

@@ -1,0 +1,23 @@
+"""Makes a history of a table's jobs, and the nodes that are said to go with them."""
+
+from collections.abc import Sequence
+
+from gpupoold.api.records import Node
+from gpupoold.history.records import History, Job, NodeSpan
+
+_DAY = 86400
+_LONG_TAIL = 0.2  # of the history
+
+
+def history_of(
+    source: str, jobs: Sequence[Job], notes: Sequence[str], nodes: Sequence[Node]
+) -> History:
+    """It lasts from the first start until the last end."""
+    start, end = jobs[0].start, max(job.start + job.duration for job in jobs)
+    if (tail := end - jobs[-1].start) > max(_DAY, _LONG_TAIL * (end - start)):
+        warning = (
+            f"No job starts in the last {tail / _DAY:.1f} days. If the table was cut off there,"
+            " those days are less idle than they seem."
+        )
+        notes = [*notes, warning]
+    return History(source, start, end, jobs, [*map(NodeSpan, nodes)], notes)

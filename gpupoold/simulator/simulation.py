@@ -1,0 +1,63 @@
+"""Runs each scenario and the suggestion on one history."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from gpupoold.history.records import History
+from gpupoold.policy.settings import OperatorSettings
+from gpupoold.reports.records import Simulation, Suggestion
+from gpupoold.simulator.cluster import Delays
+from gpupoold.simulator.idle_timeline import idle_timeline
+from gpupoold.simulator.processes import Progress, side_by_side
+from gpupoold.simulator.replay import replay
+from gpupoold.simulator.scenario import Scenario
+from gpupoold.simulator.suggestion import Advice, advise, judge, with_advice
+
+
+def simulate(
+    history: History,
+    scenarios: Sequence[Scenario],
+    settings: OperatorSettings,
+    delays: Delays,
+    *,
+    timezone: str,
+    gpu_hour_price: float | None,
+    progress: Progress,
+) -> Simulation:
+    first, notes = scenarios[0], [*history.notes]
+    advice = _advice(history, first, delays, timezone)
+    suggested = with_advice(first, advice) if advice else None
+    if suggested and suggested.pools == first.pools:
+        notes.append(f"The history suggests the very settings of {first.name}.")
+        suggested = None
+    every = [*scenarios, suggested] if suggested else scenarios
+    runs = side_by_side([partial(replay, history, s, settings, delays) for s in every], progress)
+    outcomes, suggestion = [run.outcome for run in runs[: len(scenarios)]], None
+    if advice and suggested:
+        last = runs[-1].outcome
+        suggestion = Suggestion(advice.spec, advice.reasons, last, *judge(outcomes[0], last))
+    return Simulation(
+        source=history.source,
+        start=history.start,
+        end=runs[0].end,
+        timezone=timezone,
+        nodes=len({span.node.name for span in history.nodes}),
+        jobs=len(history.jobs),
+        start_time=delays.start,
+        drain_time=delays.drain,
+        gpu_hour_price=gpu_hour_price,
+        outcomes=outcomes,
+        suggestion=suggestion,
+        notes=notes,
+    )
+
+
+def _advice(history: History, scenario: Scenario, delays: Delays, timezone: str) -> Advice | None:
+    gpus = {}
+    for node in (scenario.adopt(span.node) for span in history.nodes):
+        gpus[node.name] = node.allocatable.get(scenario.resource_of(node), 0)
+    # Blackouts are in the zone of the windows, and must not move.
+    dated = (pool.spec.schedule for pool in scenario.pools if pool.spec.schedule.blackouts)
+    timezone = next((each.timezone for each in dated), timezone)
+    timeline = idle_timeline(history, sum(gpus.values()))
+    return advise(timeline, delays.start, timezone, len(scenario.pools))
