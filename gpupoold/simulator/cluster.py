@@ -23,11 +23,10 @@ from gpupoold.api.records import (
 )
 from gpupoold.history.records import Job
 from gpupoold.policy.actions import Action, Create, Delete
-from gpupoold.policy.core import Core
-from gpupoold.policy.lending.planner import IN_FLIGHT
 from gpupoold.policy.observed import Record
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.policy.state.ledger import Drain
+from gpupoold.simulator.core import SimulatedCore
 from gpupoold.simulator.scenario import NAMESPACE, Scenario
 from gpupoold.simulator.scheduler import NOTHING, Host, Placement, Scheduler, Size
 from gpupoold.simulator.tally import Tally
@@ -39,11 +38,6 @@ _REFUSED = Waiting(preempts=False, verdict="Unschedulable")
 class Delays:
     start: float  # from a borrower's creation until it is ready
     drain: float  # from its delete until it is gone, unless its grace period is shorter
-
-
-class _Core(Core):
-    prefetches = False
-    simulated = True
 
 
 @attrs.define(eq=False)
@@ -74,9 +68,8 @@ class Cluster:
         start: float,
     ) -> None:
         """`nodes` are all that it will ever have."""
-        self.now, self.core = start, _Core(NAMESPACE, settings)
+        self.now, self.core = start, SimulatedCore(NAMESPACE, settings)
         self.tally = Tally(self.core, start)
-        self.running = 0  # jobs that have their nodes
         self._delays = delays
         self._resource_of = scenario.resource_of
         self.scheduler = Scheduler([_size(n.allocatable, self._resource_of(n)) for n in nodes])
@@ -88,23 +81,18 @@ class Cluster:
         self._draining = set[str]()
         self._wake = -math.inf
         self.core.observed.set_aside.on_error = _reraise
-        for record in (*PRIORITY_CLASSES, *scenario.pools, *scenario.workloads):
+        for record in list[Record]([*PRIORITY_CLASSES, *scenario.pools, *scenario.workloads]):
             self._show(None, record)
         self.core.take_over(start)
-
-    @property
-    def next_event(self) -> float:
-        return min(self._wake, self._timers[0][0]) if self._timers else self._wake
 
     def at(self, time: float, event: Callable[[], None]) -> None:
         heapq.heappush(self._timers, (time, next(self._numbers), event))
 
     def run_before(self, time: float) -> None:
-        while (due := self.next_event) < time:
-            self.go_to(due)
+        while (due := min(self._wake, self._timers[0][0] if self._timers else math.inf)) < time:
+            self._go_to(due)
 
-    def go_to(self, time: float) -> None:
-        """Goes to that time, which is no later than the next event, and does what is then due."""
+    def _go_to(self, time: float) -> None:
         if time > self.now:
             self.tally.advance(time)
             self.now = time
@@ -116,8 +104,7 @@ class Cluster:
         if plan.error:
             raise plan.error
         self._act(plan.actions)
-        cut_short = len(plan.actions) >= IN_FLIGHT
-        self._wake = self.now if cut_short else min(reclaim.wake, plan.wake)
+        self._wake = self.now if plan.actions else min(reclaim.wake, plan.wake)
 
     # Nodes.
 
@@ -151,7 +138,6 @@ class Cluster:
             self._begin(job, placement)
 
     def _begin(self, job: Job, placement: Placement) -> None:
-        self.running += 1
         run = _Run(job, self.now, unbound=len(placement))
         if job.node:  # the history says when it ended, and the next one there counts on that
             self.at(max(self.now, job.start + job.duration), partial(self._end, run))
@@ -175,7 +161,6 @@ class Cluster:
                 self.at(self.now + run.job.duration, partial(self._end, run))
 
     def _end(self, run: _Run) -> None:
-        self.running -= 1
         for pod in run.pods:
             if pod in self._unbound[pod.host]:
                 self._unbound[pod.host].remove(pod)

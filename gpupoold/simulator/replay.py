@@ -1,8 +1,7 @@
-"""One run of a history, from its first job until its last has ended."""
+"""One run of a history, with one scenario."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from gpupoold.history.records import History, Job, NodeSpan
 from gpupoold.policy.settings import OperatorSettings
@@ -10,10 +9,7 @@ from gpupoold.reports.records import Outcome
 from gpupoold.simulator.cluster import Cluster, Delays
 from gpupoold.simulator.scenario import Scenario
 
-
-class Run(NamedTuple):
-    outcome: Outcome
-    end: float  # later than the history's, if jobs had to wait
+_MANY = 0.1  # of the jobs; a few queue in any case, since they land on other nodes than they did
 
 
 def replay(
@@ -22,7 +18,7 @@ def replay(
     settings: OperatorSettings,
     delays: Delays,
     progress: Callable[[float], None] = lambda done: None,
-) -> Run:
+) -> Outcome:
     spans = [span._replace(node=scenario.adopt(span.node)) for span in history.nodes]
     nodes = {span.node.name: span.node for span in spans}
     cluster = Cluster(scenario, settings, delays, [*nodes.values()], history.start)
@@ -36,11 +32,9 @@ def replay(
         else:
             too_large.append(job)
     cluster.run_before(history.end)
-    cluster.go_to(history.end)
-    while cluster.running:
-        cluster.go_to(cluster.next_event)
     tally = cluster.tally
-    outcome = Outcome(
+    tally.advance(history.end)
+    return Outcome(
         scenario.name,
         tally.gpu_hours(),
         tally.unlent(),
@@ -48,9 +42,12 @@ def replay(
         tally.reclaims,
         tally.added_wait(),
         [*tally.timeline()],
-        [*scenario.warnings, *_about_jobs(cluster, too_large), *_about_lending(cluster, scenario)],
+        [
+            *scenario.warnings,
+            *_about_jobs(cluster, history, too_large),
+            *_about_lending(cluster, scenario),
+        ],
     )
-    return Run(outcome, cluster.now)
 
 
 def _plan_nodes(cluster: Cluster, spans: Sequence[NodeSpan], until: float) -> None:
@@ -61,20 +58,20 @@ def _plan_nodes(cluster: Cluster, spans: Sequence[NodeSpan], until: float) -> No
             cluster.at(end, partial(cluster.set_node, node.name, None))
 
 
-def _about_jobs(cluster: Cluster, too_large: Sequence[Job]) -> Iterator[str]:
+def _about_jobs(cluster: Cluster, history: History, too_large: Sequence[Job]) -> Iterator[str]:
     if too_large:
         most = max(job.gpus for job in too_large)
         yield (
             f"Jobs left out, since they would not fit even an empty cluster: {len(too_large):,}."
             f" The largest has {most:,} GPUs. Are the nodes right?"
         )
-    if queued := cluster.scheduler.queued:
-        yield f"Jobs that never found a node to run on: {queued:,}."
-    if queued := cluster.tally.queued:
+    if (queued := cluster.tally.queued) > _MANY * len(history.jobs):
         yield (
-            f"Jobs that queued because other jobs held their room: {queued:,}."
-            " That is no part of the added wait."
+            f"Jobs that queued behind other jobs, which is no part of the added wait: {queued:,}."
+            " Are the nodes right?"
         )
+    if queued := cluster.scheduler.queued:
+        yield f"Jobs that were still queued at the end, and so count for nothing: {queued:,}."
 
 
 def _about_lending(cluster: Cluster, scenario: Scenario) -> Iterator[str]:

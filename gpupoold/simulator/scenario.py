@@ -60,7 +60,7 @@ def read_scenarios(paths: Sequence[Path], start_time: float) -> list[Scenario]:
     shared = [each for name, found in files.items() if name not in own for each in found]
     if len(own) > MOST_SCENARIOS:
         raise UserError(f"-f: at most {MOST_SCENARIOS} pool files can be compared")
-    own = own or {"default pool": [_DEFAULT_POOL]}
+    own = own or {"the default pool": [_DEFAULT_POOL]}
     return [_scenario(name, [*shared, *found], start_time) for name, found in own.items()]
 
 

@@ -32,14 +32,13 @@ def simulate(
         suggested = None
     every = [*scenarios, suggested] if suggested else scenarios
     runs = side_by_side([partial(replay, history, s, settings, delays) for s in every], progress)
-    outcomes, suggestion = [run.outcome for run in runs[: len(scenarios)]], None
+    outcomes, suggestion = runs[: len(scenarios)], None
     if advice and suggested:
-        last = runs[-1].outcome
-        suggestion = Suggestion(advice.spec, advice.reasons, last, *judge(outcomes[0], last))
+        suggestion = Suggestion(advice.spec, advice.reasons, runs[-1], *judge(runs[0], runs[-1]))
     return Simulation(
         source=history.source,
         start=history.start,
-        end=runs[0].end,
+        end=history.end,
         timezone=timezone,
         nodes=len({span.node.name for span in history.nodes}),
         jobs=len(history.jobs),

@@ -14,7 +14,7 @@ import attrs
 
 from gpupoold.api import Json
 from gpupoold.api.resources.pool import GPUPool, PoolSpec
-from gpupoold.api.resources.schedule import DAYS, Day, format_clock, zone
+from gpupoold.api.resources.schedule import DAYS, Day, zone
 from gpupoold.api.schema.convert import structure
 from gpupoold.reports.records import Outcome
 from gpupoold.settings.units import format_duration
@@ -126,14 +126,13 @@ def _closures(
 
 def _described(closure: _Closure) -> str:
     days = "every day" if closure.days == DAYS else "on weekdays"
-    return f"Closing from {format_clock(closure.start * 60)} to {format_clock(closure.end * 60)} {days}"
+    return f"Closing from {closure.start:02}:00 to {closure.end:02}:00 {days}"
 
 
 def _windows(closure: _Closure) -> Iterator[Json]:
     for start, end in ((0, closure.start), (closure.end, 24)):
         if start < end:
-            hours = {"start": format_clock(start * 60), "end": format_clock(end * 60)}
-            yield {"days": list(closure.days), **hours}
+            yield {"days": list(closure.days), "start": f"{start:02}:00", "end": f"{end:02}:00"}
     if others := DAYS[len(closure.days) :]:
         yield {"days": list(others)}
 

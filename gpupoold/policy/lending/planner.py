@@ -20,7 +20,7 @@ from gpupoold.policy.reasons import Cause, Why
 from gpupoold.policy.reclaim.victims import in_victim_order, select_victims
 from gpupoold.policy.state.ledger import Drain
 
-IN_FLIGHT = 32  # starts that the watch has not shown yet; it also bounds the work of one plan
+_IN_FLIGHT = 32  # starts that the watch has not shown yet; it also bounds the work of one plan
 
 
 class Plan:
@@ -67,8 +67,8 @@ class Plan:
         for each in self._surges.values():  # it is only on loan, so it is no part of a fair share
             self._replicas[each.workload].gpus -= each.fraction
         snapshot.health.quotas.review(snapshot.ledger.drains, snapshot.now)
-        if self._add_replicas(IN_FLIGHT - unseen):
-            self._replace_outdated(IN_FLIGHT - unseen)
+        if self._add_replicas(_IN_FLIGHT - unseen):
+            self._replace_outdated(_IN_FLIGHT - unseen)
         self.wake = min(self.wake, self._placer.wake)
 
     def _add_replicas(self, most: int) -> bool:

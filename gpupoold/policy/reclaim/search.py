@@ -74,13 +74,14 @@ def _find_room(
 
     if prefer and not only and (room := _Search(cycle, among(prefer)).run(())):
         return room
-    if only or avoid:
-        nodes = among([only] if only else (name for name in nodes if name not in avoid))
+    named = None if only else _named_nodes(demand)
+    if only or avoid or named:
+        nodes = among([only] if only else (name for name in named or nodes if name not in avoid))
     search = _Search(cycle, nodes)
     if (room := search.run(())) or not drains:
         return room
     local = (each for info in nodes.values() for each in info.live.values())
-    room = search.run(in_victim_order(list(local) if only or avoid else ledger.drainable()))
+    room = search.run(in_victim_order(ledger.drainable() if nodes is ledger.nodes else list(local)))
     if not room or len(room.victims) > _MAX_RETRIES or len(demand.pod_sets) == 1:
         return room
     # One pod set may have taken free room that would have saved another its victim.
@@ -89,6 +90,17 @@ def _find_room(
             rest = in_victim_order([each for each in room.victims if each is not victim])
             room = min(room, search.run(rest) or room, key=lambda each: len(each.victims))
     return room
+
+
+def _named_nodes(demand: Demand) -> list[str] | None:
+    """Those to which all of its pods are pinned, if they are."""
+    names = []
+    for pod_set in demand.pod_sets:
+        pins = (each for each in pod_set.shape.node_selector if each.key == "metadata.name")
+        if not (pin := next((each for each in pins if each.operator == "In"), None)):
+            return None
+        names += pin.values
+    return names
 
 
 class _Search:
