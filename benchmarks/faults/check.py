@@ -15,6 +15,7 @@ from gpupoold.api.names import DEFAULT_NAMESPACE
 from tests.support.audit import Write
 
 _OWN = {
+    ("configmaps", ""),
     ("events", ""),
     ("leases", ""),
     ("gpupools", "status"),

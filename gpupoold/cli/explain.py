@@ -7,22 +7,28 @@ from pathlib import Path
 import click
 
 from gpupoold.api import Json
+from gpupoold.api.records import Tenant
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import layout, options
+from gpupoold.cli.explain_job import Members, explain_job, jobs
 from gpupoold.cli.explain_tenant import explain_tenant, tenants
+from gpupoold.cli.explain_waits import Records
 from gpupoold.cli.observer import Observer, run_once, timeout_option
+from gpupoold.policy.core import Core
+from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.report.explain import (
     explain_node,
     explain_pool,
     explain_workload,
     workload_names,
+    workloads_of_model,
 )
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.overlay import load_overlay
 from gpupoold.telemetry.logs import configure_logs
 
-_KINDS = ("pool", "node", "workload", "tenant")
+_KINDS = ("pool", "node", "workload", "tenant", "job")
 _ALIASES = {"gpupool": "pool", "inferenceworkload": "workload", "pod": "tenant"}
 
 _Subjects = dict[tuple[str, str], Callable[[], Json]]  # by kind and name
@@ -45,10 +51,11 @@ def command(
     config_dir: Path | None,
     timeout: float,
 ) -> None:
-    """Say why GPUs are or are not lent, or why a tenant waits.
+    """Say why GPUs are or are not lent, or why a tenant waits or waited.
 
-    KIND is pool, node, workload or tenant, and may be left out if only one thing has the name. A
-    tenant is a pod or a queued job, as NAMESPACE/NAME or NAME. If the operator's settings add
+    KIND is pool, node, workload, tenant or job, and may be left out if only one thing has the name.
+    A tenant is a pod or a queued job, and a job is all the pods of a Job or the like, each as
+    NAMESPACE/NAME or NAME. A workload may be named by its model. If the operator's settings add
     cards, give the same --config-dir.
 
     \b
@@ -56,6 +63,8 @@ def command(
       gpupoold explain pool night-shift
       gpupoold explain node/gpu-07
       gpupoold explain tenant research/train-0
+      gpupoold explain job default/bert
+      gpupoold explain workload Qwen/Qwen3-32B
     """
     kind, name = _parse(subject)
     configure_logs("error")
@@ -79,14 +88,37 @@ async def facts_about(
     observer: Observer, settings: OperatorSettings, kind: str | None, name: str
 ) -> Json:
     """`gpupoold ui` calls this too, with one observer, at every update of its page."""
-    subjects = _subjects(observer, settings, kind)
-    found = _find(subjects, kind, name, observer.namespace)
-    return {"kind": found[0], "name": found[1], **subjects[found]()}
+    about_tenants = kind in (None, "tenant", "job")
+    records = await Records.fetch(observer) if about_tenants else None
+    view = observer.view()  # from here on nothing awaits, so the cluster cannot change
+    subjects = _subjects(view)
+    present = _present(observer) if records else {}  # pods are many times more than the rest
+    if records:
+        explain = partial(_explain_tenant, observer.core, present, records, settings)
+        subjects |= {("tenant", n): partial(explain, n) for n in (*present, *records.by_tenant)}
+    candidates = [each for each in subjects if kind in (None, each[0])]
+    matches = [each for each in candidates if name in (each[1], each[1].rpartition("/")[2])]
+    if not matches and kind in (None, "workload"):
+        matches = [("workload", each) for each in workloads_of_model(view, name)]
+    if not matches and records and kind != "tenant":
+        # Even of a job that has left no trace, it can be said that it met no borrower.
+        found = jobs(observer.core, present, records, name) or ({name: {}} if kind else {})
+        for job, members in found.items():
+            matches.append(("job", job))
+            subjects["job", job] = partial(
+                explain_job, observer.core, job, members, records, settings.reclaim
+            )
+    if not matches:
+        raise _not_found(candidates, kind, name, observer.namespace, records)
+    if len(matches) > 1:
+        choices = " or ".join(" ".join(each) for each in sorted(matches)[:5])
+        raise UserError(f"{name!r} is ambiguous: say {choices}")
+    return {"kind": matches[0][0], "name": matches[0][1], **subjects[matches[0]]()}
 
 
 def _parse(words: tuple[str, ...]) -> tuple[str | None, str]:
     if not 1 <= len(words) <= 2:
-        raise click.UsageError("name one pool, node, workload or tenant")
+        raise click.UsageError("name one pool, node, workload, tenant or job")
     first, _, name = "/".join(words).partition("/")
     singular = first.lower().partition(".")[0].removesuffix("s")  # as `kubectl -o name` prints it
     kind = _ALIASES.get(singular, singular)
@@ -97,8 +129,7 @@ def _parse(words: tuple[str, ...]) -> tuple[str | None, str]:
     return None, words[0]
 
 
-def _subjects(observer: Observer, settings: OperatorSettings, kind: str | None) -> _Subjects:
-    view = observer.view()
+def _subjects(view: Snapshot) -> _Subjects:
     subjects: _Subjects = {}
     for name, pool in view.pools.items():
         subjects["pool", name] = partial(explain_pool, view, pool)
@@ -107,24 +138,37 @@ def _subjects(observer: Observer, settings: OperatorSettings, kind: str | None) 
             subjects["node", name] = partial(explain_node, view, info.node)
     for name in workload_names(view):
         subjects["workload", name] = partial(explain_workload, view, name)
-    if kind in ("pool", "node", "workload"):  # pods are many times more
-        return subjects
-    core, informers = observer.core, observer.informers
-    records = (r for each in (informers.pods, *informers.optional) for r in each.records.values())
-    for name, tenant in tenants(core, records).items():
-        subjects["tenant", name] = partial(explain_tenant, core, name, tenant, settings.reclaim)
     return subjects
 
 
-def _find(subjects: _Subjects, kind: str | None, name: str, namespace: str) -> tuple[str, str]:
-    candidates = [each for each in subjects if kind in (None, each[0])]
-    matches = [each for each in candidates if name in (each[1], each[1].rpartition("/")[2])]
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        choices = " or ".join(" ".join(each) for each in sorted(matches)[:5])
-        raise UserError(f"{name!r} is ambiguous: say {choices}")
+def _present(observer: Observer) -> Members:
+    watches = observer.informers.pods, *observer.informers.optional
+    return tenants(observer.core, (record for each in watches for record in each.records.values()))
+
+
+def _explain_tenant(
+    core: Core, present: Members, records: Records, settings: OperatorSettings, name: str
+) -> Json:
+    tenant = present.get(name)
+    waits = records.of_tenant(name, tenant)
+    facts: Json = {"summary": "it no longer waits or runs"}
+    if tenant:
+        facts = explain_tenant(core, name, tenant, settings.reclaim)
+    if waits or (isinstance(tenant, Tenant) and not tenant.waiting):
+        facts["summary"] += f"; {records.summary(name, waits)}"
+    return facts | records.facts(name, waits)
+
+
+def _not_found(
+    candidates: list[tuple[str, str]],
+    kind: str | None,
+    name: str,
+    namespace: str,
+    records: Records | None,
+) -> UserError:
     where = f" in namespace {namespace}" if kind in ("pool", "workload") else ""
     near = difflib.get_close_matches(name, [each[1] for each in candidates], n=1, cutoff=0.75)
     hint = f" (did you mean {near[0]}?)" if near else ""
-    raise UserError(f"{kind or 'pool, node, workload or tenant'} {name!r} not found{where}{hint}")
+    past = f"; {records.summary(name, [])}" if records and kind else ""
+    what = kind or "pool, node, workload or tenant"
+    return UserError(f"{what} {name!r} not found{where}{hint}{past}")

@@ -30,14 +30,14 @@ _OLD_KUEUE = (
     " if its room has been free for over 10 s, upgrade Kueue"
 )
 
-_Subject = Tenant | Demand | Workload | Refused | Unreadable
+Subject = Tenant | Demand | Workload | Refused | Unreadable
 
 
-def tenants(core: Core, records: Iterable[object]) -> dict[str, _Subject]:
+def tenants(core: Core, records: Iterable[object]) -> dict[str, Subject]:
     """Pods, and queued jobs that may have none yet, by NAMESPACE/NAME."""
     demands = core.observed.demands
     demands.refresh()
-    found: dict[str, _Subject] = {
+    found: dict[str, Subject] = {
         demand.name.rpartition(" ")[2]: demand for demand in demands.current.values()
     }
     for each in records:
@@ -50,7 +50,7 @@ def tenants(core: Core, records: Iterable[object]) -> dict[str, _Subject]:
     return found
 
 
-def explain_tenant(core: Core, name: str, tenant: _Subject, settings: ReclaimSettings) -> Json:
+def explain_tenant(core: Core, name: str, tenant: Subject, settings: ReclaimSettings) -> Json:
     try:
         facts = {} if isinstance(tenant, Unreadable) else _explain(core, tenant, settings)
         notes = list(core.observed.set_aside.notes())
@@ -85,13 +85,13 @@ def _explain(
     if not (waiting := tenant.waiting):
         return {"summary": f"it is not waiting: it has its room on {tenant.node}"}
     facts = {"scheduler": waiting.scheduler, "schedulerSays": waiting.verdict}
-    if demand := _demand_of(core, tenant):
+    if demand := demand_of(core, tenant):
         return _explain_demand(core, demand, settings) | facts
     cause = "it has a scheduling gate" if waiting.gated else "it waits for quota or for its gang"
     return {"summary": f"{cause}, which no drain would change, so nothing is drained", **facts}
 
 
-def _demand_of(core: Core, pod: Tenant) -> Demand | None:
+def demand_of(core: Core, pod: Tenant) -> Demand | None:
     demands, member = core.observed.demands.current, membership(pod)
     job = job_key(member.scheduler, pod.shape.namespace, member.name) if member else ""
     return demands.get(pod.uid) or demands.get(job)

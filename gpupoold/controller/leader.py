@@ -20,6 +20,7 @@ from gpupoold.controller.remote.syncer import Syncer
 from gpupoold.controller.secrets import SecretCheck
 from gpupoold.controller.status_writer import StatusWriter
 from gpupoold.controller.usage import measure_usage
+from gpupoold.controller.wait_store import WaitStore, dated
 from gpupoold.controller.writer import Writer
 from gpupoold.kube.client import Client
 from gpupoold.policy import actions
@@ -54,6 +55,7 @@ class Leader:
         self._creator = Creator(core, informers, writer, self._act)
         self._recorder = Recorder(writer, core.observed.resources.namespace)
         self._status = StatusWriter(core.observed.resources, writer, self._recorder)
+        self._waits = WaitStore(client, writer, core.observed.resources.namespace)
         self._secrets = SecretCheck(client, core, self._act)
         self.rounds = self._preemption.decisions, self._reconciler.queue  # these send no request
 
@@ -73,6 +75,7 @@ class Leader:
                     tasks.create_task(self._syncer.run(self._act))
                 tasks.create_task(measure_load(core, self._act))
                 if not self._dry_run:
+                    tasks.create_task(self._waits.run())
                     tasks.create_task(watch_gateways(self._gateways, core, self._act))
                     tasks.create_task(measure_max_model_len(core, self._act))
                     tasks.create_task(measure_usage(core, self._act))
@@ -83,6 +86,7 @@ class Leader:
             self._informers.act = lambda _: None
             core.stand_by()
             self._metrics.stand_by()
+            await self._waits.flush()
 
     async def _fresh_resources(self) -> None:
         """The wait is bounded, since with a CRD gone there are still borrowers to drain."""
@@ -117,5 +121,9 @@ class Leader:
                     self._secrets.notice_changes()
                 case actions.NodesLost():
                     self._recorder.record_loss(action)
+                case actions.TenantWaited() if not self._dry_run:
+                    wait = dated(action, time.time())
+                    self._recorder.record_wait(wait, action.pools)
+                    self._waits.add(wait)
                 case actions.Rescaled():
                     log.info("recommendation changed", **action._asdict())

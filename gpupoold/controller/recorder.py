@@ -1,12 +1,14 @@
 """Tells people what happened: to a borrower in the log and on its pool, to a workload on itself."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
+import msgspec
 import structlog
 
 from gpupoold.api import Json
 from gpupoold.api.names import DrainReason
+from gpupoold.api.records.waits import Wait
 from gpupoold.api.resources.crds import POOL, WORKLOAD
 from gpupoold.api.resources.workload import InferenceWorkload
 from gpupoold.controller.writer import Writer
@@ -79,6 +81,24 @@ class Recorder:
         message = f"{borrower.name} on {borrower.node}: {cause}"
         pool = self._namespace, borrower.pool, borrower.pool_uid
         self._add(event_on(POOL, *pool, reason, message, warning=warning))
+
+    def record_wait(self, wait: Wait, pools: Mapping[str, str]) -> None:
+        """`pools` are the borrowers', with their UIDs."""
+        log.info(
+            "tenant waited",
+            tenant=wait.tenant,
+            controller=wait.controller,
+            jobs=wait.jobs,
+            bound=wait.bound,
+            waited_seconds=wait.waited_seconds,
+            ours_seconds=wait.ours_seconds,
+            drain_count=wait.drain_count,
+            drains=[msgspec.structs.asdict(each) for each in wait.drains],
+        )
+        drains = ", ".join(f"{each.borrower} on {each.node}" for each in wait.drains)
+        for pool in pools.items():
+            subject = self._namespace, *pool
+            self._add(event_on(POOL, *subject, "TenantWaited", f"{wait}: {drains}", warning=False))
 
     def record_loss(self, lost: NodesLost) -> None:
         """The status writer logs it."""

@@ -34,6 +34,7 @@ class Writer(Protocol):
     async def delete(self, drain: Drain, *, force: bool, timeout: float) -> None: ...
     async def status(self, resource: GPUPool | InferenceWorkload, status: Json) -> None: ...
     async def event(self, event: Json) -> None: ...
+    async def config_map(self, manifest: Json) -> None: ...
 
 
 class ClusterWriter:
@@ -91,6 +92,13 @@ class ClusterWriter:
 
     async def event(self, event: Json) -> None:
         await self._unless_gone("POST", path_of("v1", "events", self._namespace), event)
+
+    async def config_map(self, manifest: Json) -> None:
+        """Replaces the one that its metadata was read from, or else creates it."""
+        meta = manifest["metadata"]
+        method, name = ("PUT", meta["name"]) if "resourceVersion" in meta else ("POST", "")
+        path = path_of("v1", "configmaps", self._namespace, name)
+        await self._client.call(method, path, manifest, allowed=self._leading)
 
     async def _unless_gone(
         self, method: str, path: str, body: Json | list[Json] | None = None, timeout: float = 10

@@ -68,6 +68,8 @@ class Drains:
             actions += _forced(drain, progress)
             actions += [] if drain.borrower.prefetches else [DrainEnded(now - progress.began)]
             actions += self.forget(name)
+        # kube-scheduler gives a pod's room away once it has ended, which is before it is gone.
+        if gone or drain.borrower.failed:
             self._on_end(drain, now - progress.began, now)
         return actions
 

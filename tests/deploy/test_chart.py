@@ -147,6 +147,8 @@ def test_pods_are_writable_only_in_its_own_namespace_and_nodes_nowhere(render):
         ("pods", "create"),
         ("pods", "delete"),
         ("events", "create"),
+        ("configmaps", "create"),
+        ("configmaps", "update"),
         ("leases", "create"),
         ("leases", "update"),
     }

@@ -57,6 +57,9 @@ rules:
   # A create cannot be limited by name.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [gpupoold], verbs: [get, update]}
+  # The records of tenants' waits.
+  - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpupoold-waits], verbs: [update]}
   {{- end }}
 ---
 {{ include "gpupoold.binding" (append $operator "Role") }}

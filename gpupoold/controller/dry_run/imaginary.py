@@ -163,3 +163,6 @@ class DryRunWriter:
 
     async def event(self, event: Json) -> None:
         """The recorder has logged it already."""
+
+    async def config_map(self, manifest: Json) -> None:
+        """No tenant waits for an imaginary borrower, so no wait is stored."""

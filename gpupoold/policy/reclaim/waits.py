@@ -67,10 +67,11 @@ class Waits:
         self._hold(tenant, now)
 
     def drain_ended(self, tenant: WaitingTenant, drain: Drain, took: float, now: float) -> None:
-        """Likewise. The scheduler's victim may have come and gone between two looks at its node."""
+        """Likewise. Its own drain may have come and gone between two looks at the node."""
         node, name = drain.borrower.node, drain.borrower.name
-        awaited = tenant.demand.nominated == node and tenant.free_since is None
-        if awaited and is_preemption(drain):
+        nominated = tenant.demand.nominated == node and tenant.free_since is None
+        for_it = drain.cause is not None and tenant.demand.name in drain.cause.facts
+        if tenant.state is not State.GONE and (for_it or (nominated and is_preemption(drain))):
             self._block(tenant, node, [drain], now)
         if (met := self._met.get(tenant)) and name in met.drains:
             met.took[name] = round(took, 3)

@@ -124,6 +124,23 @@ def workload_names(snapshot: Snapshot) -> set[str]:
     return running.union(snapshot.resources.served(InferenceWorkload))
 
 
+def workloads_of_model(snapshot: Snapshot, model: str) -> set[str]:
+    """By its source or a served name, in any case, and with or without what comes before a /."""
+    served = snapshot.resources.served(InferenceWorkload)
+    names = {name: {each.spec.model or ""} for name, each in served.items()}
+    for name, wanted in snapshot.desired.wanted.items():  # with their profiles
+        names[name] = {wanted.workload.model, *wanted.workload.served_names}
+    for borrower in snapshot.ledger.borrowers():
+        if borrower.workload and borrower.workload not in served:
+            names[borrower.workload] = {borrower.model, *borrower.served_names}
+    exact = {name for name, its in names.items() if model in its}
+    return exact or {
+        name
+        for name, its in names.items()
+        if any(f"/{each}".lower().endswith(f"/{model}".lower()) for each in its)
+    }
+
+
 def workload_summary(snapshot: Snapshot, name: str, resource: InferenceWorkload | None) -> str:
     if not resource:
         return "it has no InferenceWorkload: a remote control plane sets it, or it was deleted"

@@ -72,6 +72,24 @@ def test_a_preemption_that_is_over_before_the_next_step_is_recorded():
     ]
 
 
+def test_so_is_a_drain_of_our_own():
+    world = ScheduledWorld(a=1).tenant("job", 1)
+    world.act(world.core.reclaim(world.now).actions)
+    world.now += 2
+    world.end_drains()
+    world.bind("job", "a")
+    assert times(record(world)) == (2, 2, [2])
+
+
+def test_a_drain_is_over_once_its_pod_has_ended_since_the_scheduler_then_binds():
+    world = ScheduledWorld(a=1).tenant("job", 1)
+    world.think()
+    world.think(after=2)
+    world.update(*world.ledger.drains, deleting=True, failed=True)
+    world.bind("job", "a")
+    assert times(record(world)) == (2, 2, [2])
+
+
 def test_patience_before_a_drain_is_ours_and_the_schedulers_delay_after_it_is_not():
     world = ScheduledWorld(a=1).tenant("job", 1, waiting=Waiting())
     world.think()
