@@ -114,7 +114,7 @@ class Observer:
         try:
             async with asyncio.timeout(timeout):
                 await check_reads(self.client, informers)
-                while not all(each.synced.is_set() for each in informers.all) or self._stale():
+                while not all(each.synced.is_set() for each in informers.all) or self.stale:
                     for each in informers.required:
                         if each.error and each.error.status == 403:
                             raise UserError(f"not allowed to watch {each.name}; grant that too")
@@ -125,22 +125,23 @@ class Observer:
                 f"cannot read {self.client.server} in time{cause}; raise --timeout"
             ) from None
 
-    def _stale(self) -> bool:
+    @property
+    def stale(self) -> bool:
         return not all(each.fresh for each in self.informers.required)
 
     def problem(self) -> str:
-        """Why changes are not arriving, if they are not."""
+        """Why it is stale, unless it is only still reading."""
         server = self.client.server
         errors = {each.name: each.error for each in self.informers.required if each.error}
         forbidden = ", ".join(name for name, error in errors.items() if error.status == 403)
         for name, error in errors.items():
             problem = read_problem(server, forbidden if error.status == 403 else name, error)
             return problem or f"cannot read {name} from {server} ({error})"
-        return f"reading the cluster at {server}" if self._stale() else ""
+        return ""
 
     async def warnings(self) -> list[str]:
         """Why what is shown may not be what is happening."""
-        if self._stale():
+        if self.stale:
             return [f"the connection to {self.client.server} is lost; this is the last state seen"]
         return [*self._about_pools(), *self._set_aside(), *await self._about_the_operator()]
 

@@ -73,7 +73,7 @@ async def serving_page(
     """Yields the page's URL, whether or not the cluster can be reached."""
     settings = settings or OperatorSettings()
     async with Observer.watch(kubeconfig, context, namespace, settings) as observer:
-        latest = Latest(observer.client.server, observer.namespace, observer.problem())
+        latest = Latest(observer.client.server, observer.namespace)
         drains = RecentDrains(observer.client, observer.namespace, observer.changed.set)
         app = page_app(latest, partial(facts_about, observer, settings))
         async with (
@@ -90,8 +90,8 @@ async def _follow(observer: Observer, drains: RecentDrains, latest: Latest) -> N
     while True:
         await observer.next_change(_LONGEST_SLEEP)
         took = 0.0
-        if problem := observer.problem():
-            latest.keep(problem)
+        if observer.stale:
+            latest.mark_old(observer.problem())
         else:
             warnings, began = await observer.warnings(), time.monotonic()
             demands = observer.core.observed.demands.current.values()

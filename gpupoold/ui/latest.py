@@ -6,19 +6,23 @@ from gpupoold.ui.frame import Frame
 
 
 class Latest:
-    def __init__(self, server: str, namespace: str, problem: str) -> None:
+    def __init__(self, server: str, namespace: str) -> None:
         self.server, self.namespace = server, namespace
         self.frame: Frame | None = None  # until the cluster has been read
-        self.problem = problem  # why the frame is old, or missing
+        self.live = False
+        self.problem = ""  # why it is not, unless the cluster is being read
         self.version = 0
         self._changed = asyncio.Event()
 
     def replace(self, frame: Frame) -> None:
-        self.frame = frame
-        self.keep("")
+        self.frame, self.live, self.problem = frame, True, ""
+        self._announce()
 
-    def keep(self, problem: str) -> None:
-        self.problem = problem
+    def mark_old(self, problem: str) -> None:
+        self.live, self.problem = False, problem
+        self._announce()
+
+    def _announce(self) -> None:
         self.version += 1
         self._changed.set()
         self._changed.clear()

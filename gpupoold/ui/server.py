@@ -52,6 +52,7 @@ def page_app(latest: Latest, explain: Explain) -> web.Application:
             "version": latest.version,
             "server": latest.server,
             "namespace": latest.namespace,
+            "live": latest.live,
             "problem": latest.problem,
         }
         if frame := latest.frame:
@@ -61,7 +62,7 @@ def page_app(latest: Latest, explain: Explain) -> web.Application:
 
     async def explanation(request: web.Request) -> web.Response:
         if not latest.frame:
-            return _error(503, latest.problem)
+            return _error(503, "the cluster has not been read yet")
         try:
             kind, name = request.query.get("kind", ""), request.query.get("name", "")
             return web.json_response(await explain(kind, name))

@@ -97,6 +97,8 @@ async def test_the_sandboxs_printed_commands_work_and_kill_9_leaves_nothing(laun
         for line in sandbox.stdout:
             if line.startswith("Ctrl-C"):
                 break
+            if line.startswith("Watch it in a browser: "):
+                commands.append(f"curl --fail {line.split()[-1]}state\n")
             if line.startswith("  "):
                 commands.append(line)
         # Before the commands: their reclaim starts hooks, which may end before they are named.
@@ -109,7 +111,7 @@ async def test_the_sandboxs_printed_commands_work_and_kill_9_leaves_nothing(laun
             text=True,
         )
         assert session.returncode == 0, session.stderr
-        for expected in ("night-shift", "data: [DONE]", "pod/finetune created"):
+        for expected in ('"name": "gpu-3"', "night-shift", "data: [DONE]", "pod/finetune created"):
             assert expected in session.stdout
         assert ("resourceclaim.resource.k8s.io/chat-" in session.stdout) == bool(flags)
         family = psutil.Process(sandbox.pid).children(recursive=True)

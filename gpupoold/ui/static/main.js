@@ -3,7 +3,7 @@
 import { h, show } from "./dom.js";
 import { explanation } from "./explanation.js";
 import { drawCluster } from "./overview.js";
-import { capital, clock, notice } from "./parts.js";
+import { badge, capital, clock, notice } from "./parts.js";
 
 const SILENCE = 45_000; // ms; the server answers every few seconds even if nothing changes
 const RETRY = 1000;
@@ -45,7 +45,7 @@ const followCluster = restartable(async (stop) => {
     if (stop.aborted) return;
     after = state?.version ?? "";
     if (after === "") {
-      drawProblem(state?.error ?? GONE);
+      drawConnection(false, state?.error ?? GONE);
       await sleep(RETRY);
     } else {
       draw(state);
@@ -54,7 +54,7 @@ const followCluster = restartable(async (stop) => {
   }
 });
 
-function draw({ server, namespace, problem, cluster }) {
+function draw({ server, namespace, live, problem, cluster }) {
   document.querySelector("main").hidden = !cluster;
   shownAt = cluster?.time;
   if (cluster) {
@@ -62,19 +62,18 @@ function draw({ server, namespace, problem, cluster }) {
     drawCluster(cluster, namespace, filter);
   }
   show("where", `${server} · ${namespace}`);
-  drawProblem(problem);
+  drawConnection(live, capital(problem));
 }
 
-function drawProblem(problem) {
-  const reading = problem.startsWith("reading");
-  const tone = !problem ? "good" : reading ? "" : "bad";
+// What is not live, and has no problem, is being read.
+function drawConnection(live, problem) {
+  const [tone, word] = live ? ["good", "Live"] : problem ? ["bad", "Not connected"] : ["", "Reading"];
+  const cause = problem ? `${problem}.` : "Reading the cluster…";
   const old = shownAt && ` This is the state at ${clock(shownAt)}.`;
-  document.body.classList.toggle("old", Boolean(problem));
-  show("connection", h("span", { class: `badge ${tone}` },
-    !problem ? "Live" : reading ? "Reading" : "Not connected"));
+  document.body.classList.toggle("old", !live);
+  show("connection", badge(tone, word));
   for (const id of ["problem", "old"]) {
-    show(id, problem && notice(tone, h("b", {}, problem === GONE ? problem : capital(problem), "."),
-      old, !reading && " It keeps trying."));
+    show(id, !live && notice(tone, h("b", {}, cause), old, problem && " The page keeps trying."));
   }
 }
 

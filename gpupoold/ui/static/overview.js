@@ -38,13 +38,13 @@ function totals({ pools, workloads, tenants }) {
   const total = (rows, key) => sum(rows.map((each) => each[key] ?? 0));
   const [gpus, idle, lent] = ["gpus", "idle", "lent"].map((key) => total(pools, key));
   const wanted = sum(workloads.map((each) => each.desired ?? each.ready));
-  const share = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}% of` : "of");
+  const share = (part, whole) => (whole ? ` (${Math.round((100 * part) / whole)}%)` : "");
   const tile = (title, value, detail) =>
     h("div", { class: "card" },
       h("dt", {}, title), h("dd", {}, h("b", {}, number(value)), " ", detail));
   return h("dl", {},
-    tile("GPUs lent", lent, `${share(lent, idle)} ${number(idle)} idle`),
-    tile("Held by tenants", gpus - idle, `${share(gpus - idle, gpus)} ${number(gpus)} in pools`),
+    tile("GPUs lent", lent, `of ${number(idle)} idle${share(lent, idle)}`),
+    tile("Held by tenants", gpus - idle, `of ${number(gpus)} in pools${share(gpus - idle, gpus)}`),
     tile("Replicas ready", total(workloads, "ready"), `of ${number(wanted)} wanted`),
     tile("Tenants waiting", tenants.total, ""));
 }

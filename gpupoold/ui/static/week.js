@@ -33,8 +33,8 @@ export function weekGrid({ timezone, days, now, next, blackouts }) {
     h("div", { class: "axis", "aria-hidden": true },
       ["00", "06", "12", "18", "24"].map((hour) => h("span", {}, hour))),
     Object.entries(days).map(([day, spans]) => dayRow(day, spans, now)),
-    h("p", {}, h("b", {}, next ? capital(next) : open ? "Always open" : "Open hours"),
-      ` · ${timezone}`),
+    h("p", {}, h("b", {}, next ? capital(next) : open ? "Always open" : "Open hours")),
+    h("p", {}, `${timezone} time`),
     blackouts.slice(0, BLACKOUTS).map((each) => h("p", {}, `Closed ${each}`)),
     more > 0 && h("p", {}, `and ${more} more`));
 }
