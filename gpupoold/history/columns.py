@@ -87,10 +87,10 @@ def _given(layout: Layout) -> dict[str, str | None]:
 
 def _find(sheet: Sheet, role: str, given: str | None) -> int | None:
     if given:
-        if (index := sheet.find(given)) is None:
+        if (index := sheet.find(given, typed=True)) is None:
             raise sheet.lacks(f"is called {shown(given)} (--{role}-column)")
         return index
     # "GPU hours" are no count of GPUs.
     bare = {key_of(name if role == "gpus" else suffix_of(name)[0]): name for name in sheet.header}
     bare |= {key_of(name): name for name in sheet.header}
-    return next((sheet.find(key_of(bare[key])) for key in _KEYS[role] if key in bare), None)
+    return next((sheet.find(bare[key]) for key in _KEYS[role] if key in bare), None)

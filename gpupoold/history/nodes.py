@@ -129,7 +129,9 @@ def _tabled(path: Path, content: str, like: Node, resource: str) -> list[Node]:
 
 
 def _amounts(column: Column, most: int) -> list[int]:
-    values = read_numbers(column, None)
+    # These are whole numbers, so three digits after a point are no decimals.
+    grouped = any(re.search(r"\.[0-9]{3}", text) for text in column.texts)
+    values = read_numbers(column, "comma" if grouped else "point")
     for text in column.texts:
         if not text or values[text] % 1 or values[text] > most:
             raise column.fault(text, f"is not a whole number from 0 to {most:,}")
@@ -157,6 +159,8 @@ def _check(path: Path, nodes: Sequence[Node], resource: str) -> None:
         raise FileError(path, f"has no node with {resource}")
     counts = Counter(node.name for node in nodes)
     for node in nodes:
+        if not node.name.isprintable():
+            raise FileError(path, f"{shown(node.name)} is not a node's name")
         if counts[node.name] > 1:
             raise FileError(path, f"has two nodes called {shown(node.name)}")
         if node.allocatable.get(resource, 0) > MAX_GPUS:

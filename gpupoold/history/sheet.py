@@ -20,7 +20,8 @@ _HEADER_ROWS = 50  # among which the header is looked for
 _HEADER_CHARACTERS = 1 << 16
 _LISTED = 12
 _LINE = re.compile(r".*\n|.+")
-_TOTALS = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt\w*|average|mean)\b", re.IGNORECASE)
+_TOTALS = frozenset({"total", "totals", "grand total", "subtotal", "sum", "summe", "average"})
+_DATED = re.compile(r"\d[-/:]\d|\d\.\d+\.\d")
 _MISSING = frozenset({"", "-", "unknown", "none", "null", "n/a", "na", "nat"})
 
 Row = tuple[int, list[str]]  # its first line, and its cells
@@ -72,8 +73,9 @@ class Sheet:
     def fault(self, line: int, cause: str) -> FileError:
         return FileError(self.path, f"line {line}: {cause}")
 
-    def find(self, name: str) -> int | None:
-        spelled = [i for i, each in enumerate(self.header) if each == name]
+    def find(self, name: str, *, typed: bool = False) -> int | None:
+        """Only a name that the user `typed` chooses among columns by its exact spelling."""
+        spelled = [i for i, each in enumerate(self.header) if typed and each == name]
         alike = [i for i, each in enumerate(self.header) if key_of(each) == key_of(name)]
         found = spelled or alike
         if len(found) > 1:
@@ -89,20 +91,22 @@ class Sheet:
     def rows(self, used: Sequence[int], tally: Tally) -> Iterator[Row]:
         """The rows that hold data, each with a cell for every named column.
 
-        The first of the `used` columns is one in which a row of totals has no number.
+        The first of the `used` columns tells them from totals and from another header.
         """
         named = max(i for i, name in enumerate(self.header) if name) + 1
         telling = used[0]
         for line, cells in self._split():
-            # Nearly every row passes here, on a look at one cell.
-            if len(cells) == len(self.header) and cells[telling][:1].isdigit():
+            # Nearly every row passes here, on a look at two cells.
+            regular = len(cells) == len(self.header) and cells[telling][:1].isdigit()
+            if regular and cells[0].lower() not in _TOTALS:
                 yield line, cells
                 continue
             filled = [text for cell in cells if (text := cell.strip())]
             cell = cells[telling].strip() if telling < len(cells) else ""
             if not filled or cell == self.header[telling]:  # as in two files that were joined
                 continue
-            if any(map(_TOTALS.match, [cell] if re.search(r"\d", cell) else filled)):
+            labels = (text.lower().rstrip(":") for text in (filled[0], cell))
+            if not _TOTALS.isdisjoint(labels) and not _DATED.search(cell):
                 tally.add("Left out as totals", line)
             elif len(filled) == 1 and not filled[0][0].isdigit():
                 tally.add("Left out as a remark", line)

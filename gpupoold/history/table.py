@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from statistics import median
 from zoneinfo import ZoneInfo
@@ -33,7 +34,6 @@ _MAX_SPAN = 10 * _YEAR
 _DOUBTFUL_GAP, _MAX_GAP = 30 * _DAY, _YEAR
 
 Columns = Mapping[str, Column]  # by what they hold
-Numbered = tuple[Job, int]  # with its line
 
 
 def read_jobs(path: Path, layout: Layout, zone: ZoneInfo) -> tuple[list[Job], list[str]]:
@@ -43,11 +43,11 @@ def read_jobs(path: Path, layout: Layout, zone: ZoneInfo) -> tuple[list[Job], li
     times, assumed = read_times(
         [columns[r] for r in ("start", "end") if r in columns], layout, zone
     )
-    jobs = sorted(_jobs(columns, times, layout, zone, tally), key=lambda each: each[0].start)
+    jobs = sorted(_jobs(columns, times, layout, zone, tally), key=attrgetter("start"))
     if not jobs:
         raise FileError(path, _why_none(columns, tally))
-    gaps = _gaps(jobs, columns["start"].sheet)
-    return [job for job, _ in jobs], [*notes, *assumed, *tally.sentences(), *gaps]
+    gaps = _gaps(jobs, columns["start"], times)
+    return jobs, [*notes, *assumed, *tally.sentences(), *gaps]
 
 
 def _read(path: Path, layout: Layout, tally: Tally) -> tuple[Columns, list[str]]:
@@ -100,7 +100,7 @@ def _conditions(sheet: Sheet, layout: Layout) -> dict[int, list[str]]:
     """The values of which each column must have one."""
     wanted: dict[int, list[str]] = {}
     for name, value in layout.where:
-        if (index := sheet.find(name)) is None:
+        if (index := sheet.find(name, typed=True)) is None:
             raise sheet.lacks(f"is called {shown(name)} (--where)")
         wanted.setdefault(index, []).append(value)
     return wanted
@@ -129,7 +129,7 @@ def _matching(
 
 def _jobs(
     columns: Columns, times: Mapping[str, float], layout: Layout, zone: ZoneInfo, tally: Tally
-) -> Iterator[Numbered]:
+) -> Iterator[Job]:
     amounts = [_amounts(role, columns, layout) for role in _MOST]
     durations = _durations(columns, layout)
     ends = columns["end"].texts if "end" in columns else None
@@ -161,7 +161,7 @@ def _jobs(
             continue
         if gpus % 1 or 0 < share < 1000:
             tally.add("A part of a GPU counts as a whole one", line)
-        yield Job(start, duration, math.ceil(gpus), "", int(cpu), int(mebibytes) << 20), line
+        yield Job(start, duration, math.ceil(gpus), "", int(cpu), int(mebibytes) << 20)
 
 
 def _amounts(role: str, columns: Columns, layout: Layout) -> Sequence[float]:
@@ -207,27 +207,31 @@ def _between(start: float, end: float, zone: ZoneInfo, columns: Columns, row: in
     raise column.sheet.fault(column.lines[row], cause)
 
 
-def _gaps(jobs: Sequence[Numbered], sheet: Sheet) -> list[str]:
+def _gaps(jobs: Sequence[Job], starts: Column, times: Mapping[str, float]) -> list[str]:
     """Refuses a stray date, which would make years of idle time. Notes the longest lesser gap."""
-    busy_until, longest, after = jobs[0][0].start, 0.0, 0
-    for index, (job, _) in enumerate(jobs):
+
+    def line_of(job: Job) -> int:
+        return starts.line_of(next(text for text in starts.texts if times.get(text) == job.start))
+
+    busy_until, longest, after = jobs[0].start, 0.0, 0
+    for index, job in enumerate(jobs):
         if (gap := job.start - busy_until) > longest:
             longest, after = gap, index
         if (end := job.start + job.duration) > busy_until:
             busy_until = end
-    # The side of the gap with fewer jobs is the one to suspect.
-    side, line = (
-        ("after", jobs[after - 1][1]) if 2 * after < len(jobs) else ("before", jobs[after][1])
-    )
-    quiet = f"for {longest // _DAY:,.0f} days {side}"
-    if longest > _MAX_GAP:
-        raise sheet.fault(line, f"no job runs {quiet} this one: correct its date, or remove it")
-    if busy_until - jobs[0][0].start > _MAX_SPAN:
-        cause = f"the jobs span more than {_MAX_SPAN // _YEAR} years from this one on"
-        raise sheet.fault(jobs[0][1], f"{cause}: check how their dates are spelled")
+    notes = []
     if longest > _DOUBTFUL_GAP:
-        return [f"No job runs {quiet} the one on line {line}. That time counts as idle."]
-    return []
+        # The side of the gap with fewer jobs is the one to suspect.
+        side, job = ("after", jobs[after - 1]) if 2 * after < len(jobs) else ("before", jobs[after])
+        quiet, line = f"for {longest // _DAY:,.0f} days {side}", line_of(job)
+        if longest > _MAX_GAP:
+            cause = f"no job runs {quiet} this one: correct its date, or remove it"
+            raise starts.sheet.fault(line, cause)
+        notes.append(f"No job runs {quiet} the one on line {line}. That time counts as idle.")
+    if busy_until - jobs[0].start > _MAX_SPAN:
+        cause = f"the jobs span more than {_MAX_SPAN // _YEAR} years from this one on"
+        raise starts.sheet.fault(line_of(jobs[0]), f"{cause}: check how their dates are spelled")
+    return notes
 
 
 def _why_none(columns: Columns, tally: Tally) -> str:

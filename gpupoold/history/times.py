@@ -25,7 +25,8 @@ _ROUNDED = re.compile(r"\d([.,]\d{1,5})?E\+\d+")  # as a spreadsheet shows a lon
 _COMPACT = re.compile(r"20\d\d(0[1-9]|1[0-2])[0-3]\d(\d{4}|\d{6})?")
 _NUMERIC = re.compile(r"(?<![\d:])(\d{4}|\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{4}|\d\d?)(?![\d:])\.?")
 _MINUTES = re.compile(r"(?<=\d):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?(?![\d:])")
-_BEFORE_OFFSET = re.compile(r"\b(UTC|GMT)(?=[+-])")  # dateutil would turn the sign round
+# dateutil would turn the sign round for a name before an offset, and refuse one after it.
+_BESIDE_OFFSET = re.compile(r"\b(UTC|GMT)(?=[+-])|(?<=:\d\d [+-]\d{4}) [A-Z]{3,5}\b")
 # Both are leap years and long months. A date that depends on which is the default lacks a part.
 _DEFAULTS = datetime(2004, 1, 1), datetime(2008, 3, 3)  # noqa: DTZ001
 
@@ -151,7 +152,7 @@ def _parser(order: str, zone: tzinfo) -> Callable[[str], datetime]:
 
     @cache
     def parse(text: str) -> datetime:
-        text = _BEFORE_OFFSET.sub("", _NUMERIC.sub(iso, text.upper(), count=1))
+        text = _BESIDE_OFFSET.sub("", _NUMERIC.sub(iso, text.upper(), count=1))
         wall, other = (parser.parse(text, default=day, ignoretz=True) for day in _DEFAULTS)
         if wall != other:
             raise ValueError(text)
