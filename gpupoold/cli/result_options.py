@@ -1,6 +1,5 @@
 """What `simulate` and `report` share: their flags, their output and their progress."""
 
-import math
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from gpupoold.reports.wording import printable
 
 _BETWEEN_FRAMES = 0.1
 _BETWEEN_LINES = 10
+_MAX_PRICE = 10**9  # so that the worth stays finite, as JSON needs
 
 
 def _price(text: str) -> float:
@@ -25,8 +25,8 @@ def _price(text: str) -> float:
         price = float(text)
     except ValueError:
         raise ValueError(f"{text!r} is not a number such as 2.50, with no currency") from None
-    if not 0 <= price < math.inf:
-        raise ValueError("must be finite and not negative")
+    if not 0 <= price <= _MAX_PRICE:
+        raise ValueError(f"must be from 0 to {_MAX_PRICE:,}")
     return price
 
 

@@ -130,7 +130,7 @@ def _tabled(path: Path, content: str, like: Node, resource: str) -> list[Node]:
 
 def _amounts(column: Column, most: int) -> list[int]:
     # These are whole numbers, so three digits after a point are no decimals.
-    grouped = any(re.search(r"\.[0-9]{3}", text) for text in column.texts)
+    grouped = any(re.search(r"\.[0-9]{3}\b", text) for text in column.texts)
     values = read_numbers(column, "comma" if grouped else "point")
     for text in column.texts:
         if not text or values[text] % 1 or values[text] > most:
@@ -139,17 +139,16 @@ def _amounts(column: Column, most: int) -> list[int]:
 
 
 def _with_card(like: Node, resource: str, model: str) -> Node:
-    """With GPU Feature Discovery's labels for a model such as T4 or V100M32, if it is known."""
+    """With GPU Feature Discovery's labels for a model such as T4 or V100M32."""
+    facts = {"product": model}  # with no label, it would pass for any card that a pool selects
     sized = re.fullmatch(r"(.+[0-9])M([0-9]{1,3})", model)
-    if not (card := named_card(sized[1] if sized else model, CARDS)):
-        return like
-    major, _, minor = (card.compute_capability or "").partition(".")
-    mebibytes = int(sized[2]) * 1024 if sized else (card.vram or 0) // MIB
-    facts = {"product": card.product, "memory": str(mebibytes or "")}
-    facts |= {"compute.major": major, "compute.minor": minor}
-    said = {f"{resource}.{key}": value for key, value in facts.items()}
-    labels = {**like.labels, **said}
-    return attrs.evolve(like, labels={k: v for k, v in labels.items() if v or k not in said})
+    if card := named_card(sized[1] if sized else model, CARDS):
+        major, _, minor = (card.compute_capability or "").partition(".")
+        mebibytes = int(sized[2]) * 1024 if sized else (card.vram or 0) // MIB
+        facts = {"product": card.product, "memory": str(mebibytes or "")}
+        facts |= {"compute.major": major, "compute.minor": minor}
+    labels = {f"{resource}.{key}": value for key, value in facts.items() if value}
+    return attrs.evolve(like, labels={**like.labels, **labels})
 
 
 def _check(path: Path, nodes: Sequence[Node], resource: str) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from gpupoold.api.records import Node
 from gpupoold.history.records import History, Job, NodeSpan
+from gpupoold.history.sheet import listed
 
 _DAY = 86400
 _LONG_TAIL = 0.2  # of the history
@@ -20,4 +21,7 @@ def history_of(
             " those days are less idle than they seem."
         )
         notes = [*notes, warning]
+    if unusable := [node.name for node in nodes if node.cordoned or not node.ready]:
+        warning = "Cordoned or not ready in --nodes, and so unused throughout the history"
+        notes = [*notes, f"{warning}: {listed(unusable)}."]
     return History(source, start, end, jobs, [*map(NodeSpan, nodes)], notes)

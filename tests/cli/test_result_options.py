@@ -36,9 +36,9 @@ def test_the_flags_reach_the_result():
 @pytest.mark.parametrize(
     ("flag", "cause"),
     [
-        ("--gpu-hour-price=-1", "must be finite and not negative"),
-        ("--gpu-hour-price=nan", "must be finite and not negative"),
-        ("--gpu-hour-price=1e999", "must be finite and not negative"),
+        ("--gpu-hour-price=-1", "must be from 0 to"),
+        ("--gpu-hour-price=nan", "must be from 0 to"),
+        ("--gpu-hour-price=1e308", "must be from 0 to"),
         ("--gpu-hour-price=$2", "'$2' is not a number such as 2.50"),
         ("--timezone=Berlin", "'Berlin' is not a time zone such as Europe/Berlin"),
         ("--timezone=Europe", "'Europe' is not a time zone"),

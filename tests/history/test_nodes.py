@@ -10,7 +10,7 @@ from gpupoold.policy.cards import CARDS, device_of
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import MAX_BYTES
 
-LABELS = {"team": "a", f"{NVIDIA_GPU}.product": "NVIDIA-L4", f"{NVIDIA_GPU}.memory": "23034"}
+LABELS = {"team": "a"}
 LIKE = Node("like", {"cpu": 10**6, "memory": 1 << 50, "pods": 110, NVIDIA_GPU: 1}, LABELS)
 TABLE = "sn,cpu_milli,memory_mib,gpu,model\na,64000,1024,2,T4\nb,96000,2048,8,V100M32\nc,1,1,8,G2\n"
 
@@ -79,15 +79,18 @@ def test_kubectls_nodes_are_read_as_the_operator_reads_them(read, name):
     ]
 
 
-@pytest.mark.parametrize("text", [TABLE, TABLE.replace(",", ";").replace("000", ".000")])
+@pytest.mark.parametrize(
+    "text",
+    [TABLE, TABLE.replace(",", ";").replace("000", ".000"), TABLE.replace("64000", "6.400E+04")],
+)
 def test_alibabas_nodes_have_their_own_sizes_and_cards(read, text):
     nodes = read(text)
     assert nodes[0].allocatable == {"cpu": 64000, "memory": 1 << 30, "pods": 110, NVIDIA_GPU: 2}
     devices = [device_of(each, NVIDIA_GPU, CARDS) for each in nodes]
-    assert [(each.product, each.vram >> 20) for each in devices] == [
-        ("Tesla-T4", 15360),
-        ("Tesla-V100", 32768),
-        ("NVIDIA-L4", 23034),
+    assert [(each.product, each.vram) for each in devices] == [
+        ("Tesla-T4", 15360 << 20),
+        ("Tesla-V100", 32768 << 20),
+        ("G2", None),
     ]
     assert [each.labels["team"] + each.labels[HOSTNAME] for each in nodes] == ["aa", "ab", "ac"]
 
