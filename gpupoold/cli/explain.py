@@ -170,5 +170,5 @@ def _not_found(
     near = difflib.get_close_matches(name, [each[1] for each in candidates], n=1, cutoff=0.75)
     hint = f" (did you mean {near[0]}?)" if near else ""
     past = f"; {records.summary(name, [])}" if records and kind else ""
-    what = kind or "pool, node, workload or tenant"
+    what = kind or "pool, node, workload, tenant or job"
     return UserError(f"{what} {name!r} not found{where}{hint}{past}")

@@ -16,7 +16,9 @@ from gpupoold.kube.wire import Meta, Wire
 
 _ROWS = 12
 _REASONS = frozenset(DrainReason)
-_MESSAGE = re.compile(r"(\S+) on (\S+): (.*)", re.DOTALL)  # as controller/recorder.py writes it
+# As controller/recorder.py writes them.
+_MESSAGE = re.compile(r"(\S+) on (\S+): (.*)", re.DOTALL)
+_WAITED = re.compile(r"([^/]+/\S+) .*: (.*)")
 _FOR_TENANT = re.compile(r"for (?:\S+ )+?([^\s,]+/[^\s,]+)")
 _MAX_MESSAGE = 1000
 
@@ -39,16 +41,33 @@ class _Drain(NamedTuple):
     node: str
     reason: str
     cause: str
+    tenant: str | None  # NAMESPACE/NAME, which is in the cause
     borrower: str
 
 
-def _read(event: _Event) -> _Drain | None:
+class _Waited(NamedTuple):
+    tenant: str  # with its kind, as in "pod team/train-0"
+    borrowers: tuple[str, ...]
+
+
+def _read(event: _Event) -> _Drain | _Waited | None:
+    if event.reason == "TenantWaited" and (wait := _WAITED.match(event.message[:_MAX_MESSAGE])):
+        return _Waited(wait[1], tuple(each.partition(" ")[0] for each in wait[2].split(", ")))
     parts = _MESSAGE.fullmatch(event.message[:_MAX_MESSAGE])
     if not (parts and event.last_timestamp and event.reason in _REASONS):
         return None
     borrower, node, cause = parts.groups()
     time, pool = event.last_timestamp.timestamp(), event.involved_object.name
-    return _Drain(time, pool, node, event.reason, cause, borrower)
+    tenant = _FOR_TENANT.match(cause)
+    return _Drain(time, pool, node, event.reason, cause, tenant and tenant[1], borrower)
+
+
+def _with_tenant(drain: _Drain, waited: str | None) -> _Drain:
+    """The scheduler does not say whom it preempts for, but the record of a wait does."""
+    if drain.tenant or not waited:
+        return drain
+    cause = f"{drain.cause}; {waited} waited for it"
+    return drain._replace(cause=cause, tenant=waited.rpartition(" ")[2])
 
 
 class RecentDrains:
@@ -77,9 +96,13 @@ class RecentDrains:
 
     def rows(self) -> list[Json]:
         """Newest first. Borrowers that left one node together, for one cause, share a row."""
+        events = self._events.records.values()
+        waited = {n: e.tenant for e in events if isinstance(e, _Waited) for n in e.borrowers}
         together = defaultdict[_Drain, list[str]](list)
-        for each in self._events.records.values():
-            together[each._replace(borrower="")].append(each.borrower)
+        for each in events:
+            if isinstance(each, _Drain):
+                drain = _with_tenant(each, waited.get(each.borrower))
+                together[drain._replace(borrower="")].append(each.borrower)
         return [
             {
                 "time": each.time,
@@ -87,7 +110,7 @@ class RecentDrains:
                 "node": each.node,
                 "reason": each.reason,
                 "cause": each.cause,
-                "tenant": (tenant := _FOR_TENANT.match(each.cause)) and tenant[1],
+                "tenant": each.tenant,
                 "borrowers": sorted(together[each]),
             }
             for each in heapq.nlargest(_ROWS, together)

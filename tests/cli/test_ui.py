@@ -49,6 +49,24 @@ async def test_explaining_a_tenant_changes_nothing_and_its_real_drain_is_then_sh
     assert ui.output == f"Open {ui.url} in a browser. Ctrl-C ends it.\n"
 
 
+async def test_a_preemption_leads_to_the_tenant_that_waited_for_it(cluster):
+    await cluster.create(node("a", 1), pool(preemption={"forceDelete": False}))
+    await cluster.create(workload(behaviour="never-exits"))
+    patient = {"operator": {"reclaim": {"patience": "2m"}}}
+    operator, ui = await asyncio.gather(cluster.operator(overlay=patient), Ui.start_on(cluster))
+    await cluster.lent(1)
+    await cluster.create(tenant("job"))
+
+    def causes(shown):
+        return [(row["cause"], row["tenant"]) for row in shown["drains"]["rows"]]
+
+    await ui.shows(causes, [("preempted by the scheduler", None)])
+    await eventually(lambda: operator.metric("gpupoold_tenant_waiting_seconds"))
+    await cluster.delete(*await cluster.borrowers(), 0)
+    cause = "preempted by the scheduler; pod default/job waited for it"
+    await ui.shows(causes, [(cause, "default/job")])
+
+
 async def test_it_says_why_it_cannot_read_and_keeps_trying(cluster):
     await cluster.create(node("a", 4), pool())
     async with Proxy(cluster.plane) as proxy:

@@ -40,7 +40,8 @@ async def explain(cluster, *lines):
 
 
 async def test_the_tenant_that_the_scheduler_preempted_for_is_found_by_its_job(cluster):
-    await cluster.create(node("a", 2), pool(), workload("chat", 2, behaviour="never-exits"))
+    await cluster.create(node("a", 2), pool(preemption={"forceDelete": False}))
+    await cluster.create(workload("chat", 2, behaviour="never-exits"))
     operator = await cluster.operator(overlay=PATIENT)
     await cluster.lent(2)
     pod = await cluster.create(of_job(tenant("bert-0"), "bert"))

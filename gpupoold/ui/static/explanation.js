@@ -6,13 +6,15 @@ import { STATES, capital, gpuMap, link, number } from "./parts.js";
 const ROWS = 100;
 // The kind of thing that a fact or a column names. A column `name` goes by its table.
 const KINDS = new Map(Object.entries({
-  pool: "pool", pools: "pool", workloads: "workload", tenants: "tenant", waitingTenants: "tenant",
+  pool: "pool", pools: "pool", workload: "workload", workloads: "workload",
+  tenants: "tenant", waitingTenants: "tenant",
   node: "node", like: "node", roomOn: "node", nominatedNode: "node", nodesNotLentFrom: "node",
 }));
 
 const isObject = (value) => typeof value === "object" && value !== null;
 const isEmpty = (value) => value == null || value === "" || (isObject(value) && !Object.keys(value).length);
 const isTable = (value) => Array.isArray(value) && isObject(value[0]);
+const isName = (value) => /^\S{1,40}$/.test(value); // which a hyphen must not break
 const label = (key) => capital(key.replace(/[A-Z]/g, " $&").toLowerCase()).replace(/gpu/i, "GPU");
 
 export function explanation({ kind, name, summary, ...rest }) {
@@ -28,8 +30,8 @@ export function explanation({ kind, name, summary, ...rest }) {
 
 function table(key, rows) {
   const columns = Object.keys(rows[0]).filter((each) => rows.some((row) => !isEmpty(row[each])));
-  const line = (row) => h("tr", { "data-key": row.name },
-    columns.map((each) => h("td", {}, cell(each === "name" ? key : each, row[each]))));
+  const line = (row) => h("tr", { "data-key": row.name }, columns.map((each) =>
+    h("td", { class: isName(row[each]) ? "whole" : null }, cell(each === "name" ? key : each, row[each]))));
   return h("section", { "data-key": key },
     h("h3", {}, label(key)),
     h("div", { class: "card scrolls" },
