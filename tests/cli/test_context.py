@@ -10,7 +10,7 @@ from gpupoold.kube.client import Client
 from tests.support import node, pool
 from tests.support.proxy import Proxy
 
-WITH_A_CLUSTER = [["run"], ["gateway"], ["status"], ["explain", "pool", "a"]]
+WITH_A_CLUSTER = [["run"], ["gateway"], ["status"], ["explain", "pool", "a"], ["ui"]]
 WITHOUT = sorted({*main.list_commands(None)} - {each[0] for each in WITH_A_CLUSTER})
 
 
