@@ -3,6 +3,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from gpupoold.api.records import Node
 from gpupoold.api.resources.schedule import zone
@@ -92,8 +93,8 @@ def command(
 ) -> None:
     """Replay a cluster's history, and show what lending would have given.
 
-    It runs the operator's own decisions on virtual time, and needs no cluster. Times are in the
-    time zone of the first pool's schedule, unless --timezone names another.
+    It runs the operator's own decisions on virtual time, and needs no cluster. Local times, in a
+    table and in the result, are those of --timezone or else of the first pool's schedule.
 
     \b
     Examples:
@@ -107,6 +108,9 @@ def command(
         raise click.UsageError("--jobs needs --nodes, such as 46x8 for 46 nodes with 8 GPUs each")
     if not jobs and (nodes or layout != Layout()):
         raise click.UsageError("--nodes, --where, --date-order and the columns are for --jobs")
+    given = click.get_current_context().get_parameter_source("since")
+    if given is ParameterSource.COMMANDLINE and not prometheus:
+        raise click.UsageError("--since is for --prometheus; other histories are replayed whole")
     settings = read_settings(load_overlay(config_dir), "operator", OperatorSettings)
     scenarios = read_scenarios(filename, start_time)
     first = scenarios[0].pools[0].spec

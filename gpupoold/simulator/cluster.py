@@ -32,6 +32,7 @@ from gpupoold.simulator.scheduler import NOTHING, Host, Placement, Scheduler, Si
 from gpupoold.simulator.tally import Tally
 
 _REFUSED = Waiting(preempts=False, verdict="Unschedulable")
+_BRIEF = 300  # seconds in the queue, such as behind a job that a drain has made late
 
 
 @attrs.frozen
@@ -130,11 +131,10 @@ class Cluster:
     def submit(self, job: Job) -> None:
         if placement := self.scheduler.submit(job):
             self._begin(job, placement)
-        else:
-            self.tally.queued += 1
 
     def _dequeue(self) -> None:
         for job, placement in self.scheduler.dequeue():
+            self.tally.queued += self.now - job.start > _BRIEF
             self._begin(job, placement)
 
     def _begin(self, job: Job, placement: Placement) -> None:

@@ -5,9 +5,10 @@ from functools import partial
 
 from gpupoold.history.records import History, Job, NodeSpan
 from gpupoold.policy.settings import OperatorSettings
+from gpupoold.policy.state.selection import requirements
 from gpupoold.reports.records import Outcome
 from gpupoold.simulator.cluster import Cluster, Delays
-from gpupoold.simulator.scenario import Scenario
+from gpupoold.simulator.scenario import Scenario, has_labels
 
 _MANY = 0.1  # of the jobs; a few queue in any case, since they land on other nodes than they did
 
@@ -19,7 +20,7 @@ def replay(
     delays: Delays,
     progress: Callable[[float], None] = lambda done: None,
 ) -> Outcome:
-    spans = [span._replace(node=scenario.adopt(span.node)) for span in history.nodes]
+    spans = scenario.nodes_of(history)
     nodes = {span.node.name: span.node for span in spans}
     cluster = Cluster(scenario, settings, delays, [*nodes.values()], history.start)
     _plan_nodes(cluster, spans, history.end)
@@ -46,6 +47,7 @@ def replay(
             *scenario.warnings,
             *_about_jobs(cluster, history, too_large),
             *_about_lending(cluster, scenario),
+            *_about_labels(history, scenario),
         ],
     )
 
@@ -74,11 +76,16 @@ def _about_jobs(cluster: Cluster, history: History, too_large: Sequence[Job]) ->
         yield f"Jobs that were still queued at the end, and so count for nothing: {queued:,}."
 
 
+def _about_labels(history: History, scenario: Scenario) -> Iterator[str]:
+    if any(requirements((first := scenario.pools[0]).spec)) and not has_labels(history):
+        yield f"No node has labels, so pool {first.name} is taken to select them all."
+
+
 def _about_lending(cluster: Cluster, scenario: Scenario) -> Iterator[str]:
     tally = cluster.tally
     for name, pool in cluster.core.observed.inventory.pools.items():
         if not pool.allocatable:
-            yield f"Pool {name} has no node with {pool.spec.resource} by the end of the history."
+            yield f"Pool {name} selects no node with {pool.spec.resource} at the history's end."
     for name in (each.name for each in scenario.workloads):
         if not tally.starts[name] and (cause := tally.unplaced.get(name)):
             yield f"Workload {name} never got a GPU: {cause}."

@@ -12,9 +12,10 @@ from gpupoold.api.resources.crds import CustomResource
 from gpupoold.api.resources.pool import GPUPool, PoolSpec, Workloads
 from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload, WorkloadSpec
 from gpupoold.api.schema.convert import Invalid
+from gpupoold.history.records import History, NodeSpan
 from gpupoold.objects.files import read_declared
 from gpupoold.policy.specs.workloads import resolve
-from gpupoold.policy.state.selection import requirements
+from gpupoold.policy.state.selection import requirements, unmet
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import name_of
 
@@ -40,10 +41,16 @@ class Scenario:
         offered = (pool.spec.resource for pool in self.pools)
         return next((each for each in offered if node.allocatable.get(each)), names.NVIDIA_GPU)
 
-    def adopt(self, node: Node) -> Node:
-        """A node of which only the size is known is taken to be one that the first pool selects."""
-        if node.labels.keys() - {names.HOSTNAME}:
-            return node
+    def selects(self, node: Node) -> bool:
+        return any(not unmet(pool.spec, node) for pool in self.pools)
+
+    def nodes_of(self, history: History) -> list[NodeSpan]:
+        """If only their sizes are known, all are taken to be nodes that the first pool selects."""
+        if has_labels(history):
+            return [*history.nodes]
+        return [span._replace(node=self._adopted(span.node)) for span in history.nodes]
+
+    def _adopted(self, node: Node) -> Node:
         spec = self.pools[0].spec
         asked = (each for each in requirements(spec) if each.operator in ("In", "Exists"))
         labels = {each.key: (*each.values, "")[0] for each in asked}
@@ -51,6 +58,10 @@ class Scenario:
         if not any(pool.spec.resource in allocatable for pool in self.pools):
             allocatable = {spec.resource if "/" in k else k: n for k, n in allocatable.items()}
         return attrs.evolve(node, labels=labels | dict(node.labels), allocatable=allocatable)
+
+
+def has_labels(history: History) -> bool:
+    return any(span.node.labels.keys() - {names.HOSTNAME} for span in history.nodes)
 
 
 def read_scenarios(paths: Sequence[Path], start_time: float) -> list[Scenario]:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
+import attrs
+
 from gpupoold.history.records import History
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.reports.records import Simulation, Suggestion
@@ -28,7 +30,7 @@ def simulate(
     advice = _advice(history, first, delays, timezone)
     suggested = with_advice(first, advice) if advice else None
     if suggested and suggested.pools == first.pools:
-        notes.append(f"The history suggests the very settings of {first.name}.")
+        notes.append("The history suggests no other cooldown, reserve or windows.")
         suggested = None
     every = [*scenarios, suggested] if suggested else scenarios
     runs = side_by_side([partial(replay, history, s, settings, delays) for s in every], progress)
@@ -40,7 +42,9 @@ def simulate(
         start=history.start,
         end=history.end,
         timezone=timezone,
-        nodes=len({span.node.name for span in history.nodes}),
+        nodes=len(
+            {n.name for n, _, _ in first.nodes_of(history) if first.resource_of(n) in n.allocatable}
+        ),
         jobs=len(history.jobs),
         start_time=delays.start,
         drain_time=delays.drain,
@@ -52,11 +56,22 @@ def simulate(
 
 
 def _advice(history: History, scenario: Scenario, delays: Delays, timezone: str) -> Advice | None:
-    gpus = {}
-    for node in (scenario.adopt(span.node) for span in history.nodes):
-        gpus[node.name] = node.allocatable.get(scenario.resource_of(node), 0)
+    """From the nodes that could be lent, on average, and the jobs that may have been on them."""
+    spans = [
+        span for span in scenario.nodes_of(history) if span.node.ready and not span.node.cordoned
+    ]
+    if any(job.node for job in history.jobs):
+        spans = [span for span in spans if scenario.selects(span.node)]
+    names = {"", *(span.node.name for span in spans)}
+    gpu_seconds = sum(
+        node.allocatable.get(scenario.resource_of(node), 0)
+        * (min(end, history.end) - max(start, history.start))
+        for node, start, end in spans
+    )
+    gpus = round(gpu_seconds / (history.end - history.start))
+    history = attrs.evolve(history, jobs=[job for job in history.jobs if job.node in names])
     # Blackouts are in the zone of the windows, and must not move.
     dated = (pool.spec.schedule for pool in scenario.pools if pool.spec.schedule.blackouts)
     timezone = next((each.timezone for each in dated), timezone)
-    timeline = idle_timeline(history, sum(gpus.values()))
+    timeline = idle_timeline(history, gpus)
     return advise(timeline, delays.start, timezone, len(scenario.pools))

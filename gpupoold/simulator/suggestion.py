@@ -16,6 +16,7 @@ from gpupoold.api import Json
 from gpupoold.api.resources.pool import GPUPool, PoolSpec
 from gpupoold.api.resources.schedule import DAYS, Day, zone
 from gpupoold.api.schema.convert import structure
+from gpupoold.reports.numbers import count
 from gpupoold.reports.records import Outcome
 from gpupoold.settings.units import format_duration
 from gpupoold.simulator.idle_timeline import Arrival, IdleTimeline
@@ -160,7 +161,7 @@ def judge(before: Outcome, after: Outcome) -> tuple[bool, str]:
     waits = before.added_wait.tenants, after.added_wait.tenants
     gain = _WEIGHT * _change(*serving) - _change(*waits)
     figures = (
-        f"{waits[1]:,} jobs waited for a drain, against {waits[0]:,} with {before.name}, "
+        f"{count(waits[1], 'job')} waited for a drain, against {waits[0]:,} with {before.name}, "
         f"and {serving[1]:,.0f} GPU-hours served, against {serving[0]:,.0f}"
     )
     if gain > 0:

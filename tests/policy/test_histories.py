@@ -9,6 +9,7 @@ import pytest
 from gpupoold.api.names import NVIDIA_GPU, Connection
 from gpupoold.policy.lending.desired import SyncState
 from gpupoold.policy.specs.allowlist import Allowlist
+from gpupoold.policy.state.replica_index import ReplicaIndex
 from gpupoold.settings.units import format_time
 from tests.support.serving_world import ServingWorld
 from tests.support.world import MONDAY_NOON
@@ -96,6 +97,7 @@ class History(ServingWorld):
         close = self.view().availability["pool"].closes_at
         assert all(each.fetch or each.closes_at == close for each in self.starts[before:])
         self.schedule()
+        self.check_index()
         return reasons
 
     def fits(self, job, node, borrowers):
@@ -116,6 +118,13 @@ class History(ServingWorld):
                 if self.fits(job, node, [b for b in self.ledger.borrowers() if b.node == node]):
                     self.bind(job.name, node)
                     break
+
+    def check_index(self):
+        """It is kept up change by change, and must equal one that is made afresh."""
+        fresh, kept = ReplicaIndex(), self.ledger.replicas
+        for each in self.ledger.live.values():
+            fresh.changed(None, each)
+        assert vars(kept) == vars(fresh)
 
     def check_tenants(self):
         for job in self.waiting():

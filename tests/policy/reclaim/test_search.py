@@ -158,3 +158,20 @@ def test_a_mixed_gang_gets_only_real_room_and_nearly_always_the_best(kinds):
         seen["wasteful"] += bool(room and needless(world, room.victims))
     assert seen["found"] >= 0.99 * seen["possible"] > CLUSTERS / 20
     assert seen["wasteful"] <= 0.02 * seen["found"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "names", "nodes"),
+    [
+        ("In", ["b"], {"b"}),
+        ("In", ["gone", "c"], {"c"}),
+        ("In", ["gone"], None),
+        ("NotIn", ["a", "c"], {"b"}),
+    ],
+)
+def test_a_pod_that_names_nodes_gets_room_on_those_alone(operator, names, nodes):
+    lent = borrower("on-b", "b", 1), borrower("on-c", "c", 1)
+    ledger = ledger_of(*(node(name, 1) for name in "abc"), *lent)
+    pin = Requirement("metadata.name", operator, tuple(names))
+    room = find_room(ledger, demand(PodSet(shape(1, node_selector=(pin,)), 1)))
+    assert (room and {each.node for each in room.victims}) == nodes
