@@ -94,7 +94,7 @@ def _find_room(
 
 def _named_nodes(demand: Demand) -> list[str] | None:
     """Those to which all of its pods are pinned, if they are."""
-    names = []
+    names: list[str] = []
     for pod_set in demand.pod_sets:
         pins = (each for each in pod_set.shape.node_selector if each.key == "metadata.name")
         if not (pin := next((each for each in pins if each.operator == "In"), None)):

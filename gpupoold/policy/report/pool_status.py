@@ -203,7 +203,8 @@ def _next_obstacle(snapshot: Snapshot, pool: PoolInventory) -> tuple[str, object
         return max(parts, key=lambda reason: parts[reason][0]), f"of the other idle GPUs, {message}"
     if (more := min(gpus.free, pool.lendable())) <= 0:
         return "Reserve", f"spec.capacity.reserveGPUs keeps {pool.spec.capacity.reserve_gpus} idle"
-    return "NoDemand", f"{more} more GPUs could be lent; no workload wants them"
+    gpus_left, them = ("1 more GPU", "it") if more == 1 else (f"{more} more GPUs", "them")
+    return "NoDemand", f"{gpus_left} could be lent; no workload wants {them}"
 
 
 def _nodes_owned(pool: PoolInventory) -> Condition:
