@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from gpupoold.api.names import LEND_LABEL, PAUSED
+from gpupoold.api.schema.checks import printable
 
 KEYS = LEND_LABEL, PAUSED
 _LONGEST = 80  # an annotation's value can be any text, and goes into a status
@@ -28,5 +29,4 @@ def opt_outs(labels: Mapping[str, str], annotations: Mapping[str, str]) -> Itera
 
 
 def _printable(value: str) -> str:
-    shown = "".join(each if each.isprintable() else " " for each in value[:_LONGEST])
-    return shown + "..." * (len(value) > _LONGEST)
+    return printable(value[:_LONGEST]) + "..." * (len(value) > _LONGEST)

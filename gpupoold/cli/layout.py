@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+from gpupoold.api.schema.checks import printable
+
 _GAP = 3
 _MAX_DRAWN = 64
 # A letter for each state, so that nothing depends on colour.
@@ -70,9 +72,7 @@ def _cell(value: Any) -> str:
         return _gpu_map(value) if value.keys() == _MARKS.keys() else json.dumps(value)
     if isinstance(value, list):
         return ",".join(map(_cell, value))
-    # An engine's last words may be anything, and must not get to drive the terminal.
-    text = "" if value is None else str(value)
-    return "".join(each if each.isprintable() else " " for each in text)
+    return "" if value is None else printable(str(value))  # an engine's last words may be anything
 
 
 def _gpu_map(gpus: Mapping[str, int]) -> str:

@@ -3,9 +3,9 @@
 import re
 
 from gpupoold.cli.options import FILE, F, option
+from gpupoold.reports.hours import DAY
 from gpupoold.settings.units import parse_duration
 
-_DAY = 86400
 _MOST_DAYS = 400
 _DAYS = re.compile(r"(?:([0-9]{1,9})w)?(?:([0-9]{1,9}(?:\.[0-9]{1,9})?)d)?(.*)", re.DOTALL)
 
@@ -15,10 +15,10 @@ def _since(text: str) -> float:
     assert match
     weeks, days, rest = match.groups("0")
     try:
-        seconds = (int(weeks) * 7 + float(days)) * _DAY + parse_duration(rest or "0")
+        seconds = (int(weeks) * 7 + float(days)) * DAY + parse_duration(rest or "0")
     except ValueError:
         raise ValueError(f"{text[:64]!r} is not a duration such as 30d, 2w or 12h") from None
-    if not 60 <= seconds <= _MOST_DAYS * _DAY:
+    if not 60 <= seconds <= _MOST_DAYS * DAY:
         raise ValueError(f"must be from 1m to {_MOST_DAYS}d")
     return seconds
 

@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from gpupoold.api.resources.schedule import zone_names
+from gpupoold.api.schema.checks import printable
 from gpupoold.cli.options import option
 from gpupoold.reports.records import Report, Simulation
 from gpupoold.reports.render import Form, render
-from gpupoold.reports.wording import printable
 
 _BETWEEN_FRAMES = 0.1
 _BETWEEN_LINES = 10

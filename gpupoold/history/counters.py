@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from gpupoold.history.coverage import Coverage
 from gpupoold.history.runs import STEP, Run, by
-
-HOUR = 3600
+from gpupoold.reports.hours import HOUR
 
 
 class Growth(NamedTuple):

@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from gpupoold.api.records import Node
 from gpupoold.history.nodes import read_nodes
 from gpupoold.history.records import History, Job, NodeSpan
+from gpupoold.reports.hours import HOUR
 
 _SEED = 1
 _MONDAY = datetime(2026, 3, 2, tzinfo=UTC).timestamp()
 _DAYS = 14
-_HOUR = 3600
 
 # The chance that work is submitted in each minute of a working day's hours, in percent.
 _BY_HOUR = (1, 1, 1, 1, 1, 1, 1, 3, 9, 15, 16, 15, 9, 12, 15, 15, 13, 9, 4, 2, 2, 1, 1, 1)
@@ -35,12 +35,12 @@ _RUNS = (
 def history(like: Node) -> History:
     # Python promises the same numbers in every version only for random() itself.
     draw = random.Random(_SEED).random
-    jobs = [Job(_MONDAY + at * _HOUR, hours * _HOUR, gpus) for at, hours, gpus in _RUNS]
+    jobs = [Job(_MONDAY + at * HOUR, hours * HOUR, gpus) for at, hours, gpus in _RUNS]
     for minute in range(_DAYS * 24 * 60):
         day, hour = divmod(minute // 60, 24)
         if draw() * 100 < _BY_HOUR[hour] * (_WEEKEND if day % 7 >= 5 else 1):
             jobs += _tries(_MONDAY + minute * 60 + int(draw() * 60), draw)
-    end = _MONDAY + _DAYS * 24 * _HOUR
+    end = _MONDAY + _DAYS * 24 * HOUR
     return History(
         source="a made-up example",
         start=_MONDAY,

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import attrs
 
-from gpupoold.api.names import LEND_LABEL
+from gpupoold.api.names import HOSTNAME, LEND_LABEL
 from gpupoold.api.records import Node, Taint
 from gpupoold.history.records import NodeSpan
 from gpupoold.history.runs import Reader, Run, by, latest
@@ -16,7 +16,6 @@ from gpupoold.settings.errors import UserError
 
 ALLOCATABLE = "kube_node_status_allocatable"
 
-_HOSTNAME = "kubernetes.io/hostname"
 # The commonest of those for which a node is skipped.
 _SKIPPING = (
     LEND_LABEL,
@@ -131,7 +130,7 @@ def _node_at(
     for (name,), runs in past.sizes.items():
         allocatable[name] = round(latest(runs, time).value * (1000 if name == "cpu" else 1))
     allocatable |= {resources[name]: round(count) for (name,), count in gpus.items() if count}
-    labels = {_HOSTNAME: past.name}
+    labels = {HOSTNAME: past.name}
     for values in holding(past.labels):
         labels |= {key: value for key, value in zip(keys, values, strict=True) if value}
     return Node(
@@ -155,7 +154,7 @@ def _notes(
             f"Pools select on labels that no node has in Prometheus: {flag}, "
             f"such as nodes=[{lacking}]. To do without them, take them out of the pool file."
         )
-    elif known == {_HOSTNAME}:
+    elif known == {HOSTNAME}:
         notes.append(f"Prometheus has no labels that tell the nodes' cards: {flag}.")
     if mixed := {s.node.name for s in spans if len(s.node.allocatable.keys() & resources) > 1}:
         notes.append(

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from gpupoold.api.names import DrainReason
-from gpupoold.history.counters import HOUR, read_growth
+from gpupoold.history.counters import read_growth
 from gpupoold.history.coverage import Coverage, find_coverage, warnings_of
 from gpupoold.history.prometheus import Prometheus
 from gpupoold.history.runs import Run, by
 from gpupoold.history.uses import read_uses
+from gpupoold.reports.hours import HOUR, cut
 from gpupoold.reports.records import GPUHours, Hour, Report, Waits
 
 _QUERIES = 14  # seven here, and seven for models and teams
@@ -81,8 +82,8 @@ def _by_hour(runs: Iterable[Run]) -> defaultdict[float, float]:
     """Their values times their seconds."""
     sums = defaultdict[float, float](float)
     for start, end, value in runs:
-        for hour in range(int(start // HOUR * HOUR), int(end), HOUR):
-            sums[hour] += value * (min(end, hour + HOUR) - max(start, hour))
+        for hour, seconds in cut(start, end, HOUR):
+            sums[hour] += value * seconds
     return sums
 
 

@@ -14,10 +14,10 @@ import msgspec
 from yarl import URL
 
 from gpupoold.api.records import Labels
+from gpupoold.api.schema.checks import printable
 from gpupoold.api.sync import TOKEN
 from gpupoold.net.body import BodyTooLarge, read_capped
 from gpupoold.net.client import FAILURES, cause_of, new_session, status_name
-from gpupoold.reports.wording import printable
 from gpupoold.settings.address import is_host
 from gpupoold.settings.errors import UserError
 from gpupoold.settings.files import FileError, read_text

@@ -20,18 +20,18 @@ from gpupoold.history.numbers import read_durations, read_numbers
 from gpupoold.history.records import Job
 from gpupoold.history.sheet import Column, Row, Sheet, Tally, find_sheet, listed, read_columns
 from gpupoold.history.times import read_times
+from gpupoold.reports.hours import DAY
 from gpupoold.settings.files import FileError, read_text
 
 MAX_BYTES = 256 << 20
 MAX_ROWS = 1_000_000  # without Slurm's steps, and those that --where leaves out
 
-_DAY = 86400
-_YEAR = 365 * _DAY
+_YEAR = 365 * DAY
 _MOST = {"gpus": 100_000, "gres": 100_000, "share": 1000, "cpu": 10**10, "memory": 10**11}
 _MAX_DURATION = 3 * _YEAR
 _MAX_SPAN = 10 * _YEAR
 # With no job at all for so long, a date is wrong, or a part of the table is missing.
-_DOUBTFUL_GAP, _MAX_GAP = 30 * _DAY, _YEAR
+_DOUBTFUL_GAP, _MAX_GAP = 30 * DAY, _YEAR
 
 Columns = Mapping[str, Column]  # by what they hold
 
@@ -223,7 +223,7 @@ def _gaps(jobs: Sequence[Job], starts: Column, times: Mapping[str, float]) -> li
     if longest > _DOUBTFUL_GAP:
         # The side of the gap with fewer jobs is the one to suspect.
         side, job = ("after", jobs[after - 1]) if 2 * after < len(jobs) else ("before", jobs[after])
-        quiet, line = f"for {longest // _DAY:,.0f} days {side}", line_of(job)
+        quiet, line = f"for {longest // DAY:,.0f} days {side}", line_of(job)
         if longest > _MAX_GAP:
             cause = f"no job runs {quiet} this one: correct its date, or remove it"
             raise starts.sheet.fault(line, cause)

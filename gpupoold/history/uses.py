@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 import attrs
 
-from gpupoold.history.counters import HOUR, read_growth
+from gpupoold.history.counters import read_growth
 from gpupoold.history.coverage import Coverage
 from gpupoold.history.runs import by
+from gpupoold.reports.hours import HOUR
 from gpupoold.reports.records import Use
 
 _ANSWERED = 'outcome=~"completed|retried|continued"'

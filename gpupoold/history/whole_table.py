@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from gpupoold.api.records import Node
 from gpupoold.history.records import History, Job, NodeSpan
 from gpupoold.history.sheet import listed
+from gpupoold.reports.hours import DAY
 
-_DAY = 86400
 _LONG_TAIL = 0.2  # of the history
 
 
@@ -15,9 +15,9 @@ def history_of(
 ) -> History:
     """It lasts from the first start until the last end."""
     start, end = jobs[0].start, max(job.start + job.duration for job in jobs)
-    if (tail := end - jobs[-1].start) > max(_DAY, _LONG_TAIL * (end - start)):
+    if (tail := end - jobs[-1].start) > max(DAY, _LONG_TAIL * (end - start)):
         warning = (
-            f"No job starts in the last {tail / _DAY:.1f} days. If the table was cut off there,"
+            f"No job starts in the last {tail / DAY:.1f} days. If the table was cut off there,"
             " those days are less idle than they seem."
         )
         notes = [*notes, warning]

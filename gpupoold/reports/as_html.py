@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jinja2
 
+from gpupoold.api.schema.checks import printable
 from gpupoold.reports import hours, numbers, tables, timeline, wording
 from gpupoold.reports.records import Outcome, Report, Simulation
 
@@ -25,7 +26,7 @@ def as_html(result: Simulation | Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
         # What a macro returns is a subclass of str, and has been through this already.
-        finalize=lambda value: wording.printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.globals |= {
         "result": result,

@@ -6,10 +6,10 @@ from itertools import zip_longest
 
 from rich.cells import cell_len, chop_cells
 
+from gpupoold.api.schema.checks import printable
 from gpupoold.reports import tables, wording
 from gpupoold.reports.numbers import count
 from gpupoold.reports.records import Report, Simulation, Suggestion
-from gpupoold.reports.wording import printable
 from gpupoold.settings.units import format_duration
 
 _WIDTH, _GAP = 80, 2

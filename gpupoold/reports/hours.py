@@ -28,6 +28,15 @@ class Span(NamedTuple):
         return max(self.total - self.tenant, 0)
 
 
+def cut(start: float, end: float, size: float) -> Iterator[tuple[float, float]]:
+    """The start of each period of that size that a time touches, and its seconds in there."""
+    while start < end:
+        period = start // size * size
+        until = min(end, period + size)
+        yield period, until - start
+        start = until
+
+
 def spans(result: Simulation | Report, timeline: Sequence[Hour]) -> Iterator[Span]:
     """The time that each hour really covers."""
     for hour in timeline:

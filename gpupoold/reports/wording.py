@@ -20,11 +20,6 @@ class _Dumper(yaml.SafeDumper):
         return super().represent_scalar(tag, value, '"' if ":" in value else style)
 
 
-def printable(text: str) -> str:
-    """A name may be anything, and must not get to drive the terminal or turn the text around."""
-    return "".join(each if each.isprintable() else " " for each in text)
-
-
 def answer(result: Simulation | Report) -> str:
     if isinstance(result, Report):
         if not result.timeline and not result.gpu_hours.total:

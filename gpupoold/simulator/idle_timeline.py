@@ -7,6 +7,7 @@ from typing import NamedTuple
 import attrs
 
 from gpupoold.history.records import History
+from gpupoold.reports.hours import cut
 
 QUARTER = 900  # seconds; every zone's hours begin on one
 _TOGETHER = 5.0  # seconds within which arrivals use up one reserve
@@ -35,11 +36,9 @@ def idle_timeline(history: History, gpus: int) -> IdleTimeline:
     for time, taken in (*changes, (math.inf, gpus)):
         time = min(time, history.end)
         found.levels[len(left_at)] += time - now
-        while now < time:
-            quarter = now // QUARTER * QUARTER
-            until = min(time, quarter + QUARTER)
-            found.quarters[quarter] += len(left_at) * (until - now)
-            now = until
+        for quarter, seconds in cut(now, time, QUARTER):
+            found.quarters[quarter] += len(left_at) * seconds
+        now = time
         idle -= taken
         left_at += [now] * (min(idle, gpus) - len(left_at))
         if spells := [now - each for each in left_at[max(0, idle) :]]:

@@ -27,7 +27,8 @@ def simulate(
     progress: Progress,
 ) -> Simulation:
     first, notes = scenarios[0], [*history.notes]
-    advice = _advice(history, first, delays, timezone)
+    spans = first.nodes_of(history)
+    advice = _advice(attrs.evolve(history, nodes=spans), first, delays, timezone)
     suggested = with_advice(first, advice) if advice else None
     if suggested and suggested.pools == first.pools:
         notes.append("The history suggests no other cooldown, reserve or windows.")
@@ -42,9 +43,7 @@ def simulate(
         start=history.start,
         end=history.end,
         timezone=timezone,
-        nodes=len(
-            {n.name for n, _, _ in first.nodes_of(history) if first.resource_of(n) in n.allocatable}
-        ),
+        nodes=len({n.name for n, _, _ in spans if first.resource_of(n) in n.allocatable}),
         jobs=len(history.jobs),
         start_time=delays.start,
         drain_time=delays.drain,
@@ -57,9 +56,7 @@ def simulate(
 
 def _advice(history: History, scenario: Scenario, delays: Delays, timezone: str) -> Advice | None:
     """From the nodes that could be lent, on average, and the jobs that may have been on them."""
-    spans = [
-        span for span in scenario.nodes_of(history) if span.node.ready and not span.node.cordoned
-    ]
+    spans = [span for span in history.nodes if span.node.ready and not span.node.cordoned]
     if any(job.node for job in history.jobs):
         spans = [span for span in spans if scenario.selects(span.node)]
     names = {"", *(span.node.name for span in spans)}

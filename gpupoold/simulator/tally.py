@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 from gpupoold.policy.core import Core
 from gpupoold.policy.reasons import Cause, Why
+from gpupoold.reports.hours import HOUR, cut
 from gpupoold.reports.records import GPUHours, Hour, Unlent, Waits
-
-HOUR = 3600.0
 
 
 class Tally:
@@ -30,12 +29,11 @@ class Tally:
             self._unlent[cause] += gpus * (until - self._now)
             unlent -= gpus
         self._unlent["outsidePools"] += unlent * (until - self._now)
-        while self._now < until:
-            hour = self._now // HOUR * HOUR
-            end, sums = min(until, hour + HOUR), self._hours[hour]
+        for hour, seconds in cut(self._now, until, HOUR):
+            sums = self._hours[hour]
             for index, gpus in enumerate((self.total, self.tenant, self.lent, self.serving)):
-                sums[index] += gpus * (end - self._now)
-            self._now = end
+                sums[index] += gpus * seconds
+        self._now = until
 
     def gpu_hours(self) -> GPUHours:
         total, tenant, lent, serving = (

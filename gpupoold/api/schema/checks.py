@@ -32,9 +32,14 @@ def shown(value: Any) -> str:
     """A user's value, short and on one line."""
     if isinstance(value, dict | list | tuple):
         return "a map" if isinstance(value, dict) else "a list"
-    printable = isinstance(value, str) and value.isprintable()
-    text = json.dumps(value, ensure_ascii=not printable, default=str)
+    is_plain = isinstance(value, str) and value.isprintable()
+    text = json.dumps(value, ensure_ascii=not is_plain, default=str)
     return text if len(text) <= _MAX_SHOWN else text[:_MAX_SHOWN] + "..."
+
+
+def printable(text: str) -> str:
+    """Others' text must not get to drive the terminal, or turn the text around it."""
+    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def as_member(key: str) -> str:
