@@ -1,5 +1,6 @@
 import difflib
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -30,6 +31,7 @@ from gpupoold.telemetry.logs import configure_logs
 
 _KINDS = ("pool", "node", "workload", "tenant", "job")
 _ALIASES = {"gpupool": "pool", "inferenceworkload": "workload", "pod": "tenant"}
+_JOB_OR_NAMESPACE = re.compile(r"jobs?/([^/]+)")  # a pod in such a namespace comes first
 
 _Subjects = dict[tuple[str, str], Callable[[], Json]]  # by kind and name
 
@@ -98,6 +100,10 @@ async def facts_about(
         subjects |= {("tenant", n): partial(explain, n) for n in (*present, *records.by_tenant)}
     candidates = [each for each in subjects if kind in (None, each[0])]
     matches = [each for each in candidates if name in (each[1], each[1].rpartition("/")[2])]
+    # A pod that is only in the records makes no other name ambiguous.
+    matches = [each for each in matches if each[0] != "tenant" or each[1] in present] or matches
+    if not (matches or kind) and (as_job := _JOB_OR_NAMESPACE.fullmatch(name)):
+        kind, name = "job", as_job[1]
     if not matches and kind in (None, "workload"):
         matches = [("workload", each) for each in workloads_of_model(view, name)]
     if not matches and records and kind != "tenant":
@@ -119,6 +125,8 @@ async def facts_about(
 def _parse(words: tuple[str, ...]) -> tuple[str | None, str]:
     if not 1 <= len(words) <= 2:
         raise click.UsageError("name one pool, node, workload, tenant or job")
+    if len(words) == 1 and _JOB_OR_NAMESPACE.fullmatch(words[0]):
+        return None, words[0]
     first, _, name = "/".join(words).partition("/")
     singular = first.lower().partition(".")[0].removesuffix("s")  # as `kubectl -o name` prints it
     kind = _ALIASES.get(singular, singular)

@@ -98,6 +98,29 @@ async def test_records_outlive_their_pods_and_their_leader(cluster):
     assert (by_model["kind"], by_model["name"]) == ("workload", "chat")
 
 
+async def test_jobs_and_records_do_not_hide_what_is_there_under_the_same_name(cluster):
+    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "jobs"}}
+    await cluster.create(namespace, node("a", 1), pool(), workload("chat"))
+    await cluster.operator()
+    await cluster.lent(1)
+    pod = await cluster.create(of_job(tenant("chat", preempts=False), "bert"))
+    await cluster.running(pod)
+    await recorded(cluster, "pod default/chat")
+    await cluster.delete(pod, 0)
+    await cluster.create(tenant("train", 9, namespace="jobs"))
+
+    names = "jobs/train", "jobs/bert", "job/default/bert", "chat", "pod chat"
+    found = await explain(cluster, *(f"{name} -ojson" for name in names))
+
+    assert [(each["kind"], each["name"]) for each in found] == [
+        ("tenant", "jobs/train"),
+        ("job", "default/bert"),
+        ("job", "default/bert"),
+        ("workload", "chat"),
+        ("tenant", "default/chat"),
+    ]
+
+
 async def test_a_gang_and_a_job_that_waits_before_it_has_pods_have_one_record_each(cluster):
     await cluster.create(KUEUE, crd("scheduling.x-k8s.io", "PodGroup", "v1alpha1"))
     await cluster.create(node("a", 4), pool(), workload("chat", 4))
