@@ -11,7 +11,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []  # names of Secrets, for gpupoold's own pods
 
-# For borrowers, the operator and the gateway. Probes and calls to borrowers never use it.
+# For borrowers and every component but the hub. Probes and calls to borrowers never use it.
 proxy:
   httpProxy: ""
   httpsProxy: ""
@@ -95,6 +95,17 @@ gateway:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1Gi}
 
+# OpenAI's Batch API, behind the gateway and with its keys, sign-on and teams.
+batch:
+  enabled: false
+  persistence:
+    size: 20Gi  # of the volume, even an existingClaim's. The service stores at most 90% of it
+    storageClassName: ""  # default: the cluster's
+    existingClaim: ""  # instead of the chart's own claim, which outlives an uninstall
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 512Mi}
+
 hub:
   enabled: false
   # A Secret whose *.yaml keys are more overlays, for the hub alone: hub.clusters, with the tokens.
@@ -126,7 +137,7 @@ networkPolicy:
   # Lists of egress rules. Each one that you set replaces its default, which is any address on:
   #   dns: port 53
   #   apiServer: ports 443 and 6443
-  #   operator, gateway, borrowers: port 443, and the ports of the URLs in these values
+  #   operator, gateway, batch, borrowers: port 443, and the ports of the URLs in these values
   egress: {}
 
 monitoring:

@@ -45,6 +45,7 @@ EVERYTHING = {
         "extraVolumes": [{"name": "fallback", "secret": {"secretName": "fallback"}}],
         "extraVolumeMounts": [{"name": "fallback", "mountPath": "/etc/fallback"}],
     },
+    "batch": {"enabled": True, "persistence": {"size": "1.5Ti", "storageClassName": "fast"}},
     "hub": {"enabled": True, "service": {"type": "LoadBalancer", "annotations": {"a": "b"}}},
     "podSecurityContext": {"runAsUser": None, "runAsGroup": None},
     "monitoring": {"dashboard": {"enabled": True}},
@@ -56,10 +57,13 @@ OPPOSITES = {
         "scrapers": [],
         "clients": [{"podSelector": {}}],
         "hubClients": [{"ipBlock": {"cidr": "192.0.2.0/24"}}],
-        "egress": {name: [] for name in ("dns", "apiServer", "operator", "gateway", "borrowers")},
+        "egress": {
+            name: [] for name in ("dns", "apiServer", "operator", "gateway", "batch", "borrowers")
+        },
     },
     "operator": {"dryRun": True},
     "gateway": {"allowAnonymous": True},
+    "batch": {"enabled": True, "persistence": {"existingClaim": "mine"}},
     "hub": {"enabled": True, "tlsSecret": ""},
 }
 SELECTING = ("Deployment", "Service", "NetworkPolicy", "PodDisruptionBudget", "ServiceMonitor")
@@ -106,8 +110,9 @@ async def test_the_api_server_takes_it_all_under_restricted_pod_security(cluster
 def test_the_commands_know_every_flag_and_every_file_is_mounted(render, values):
     for deployment in of_kind(render(values), "Deployment").values():
         (container,) = pod_of(deployment)["containers"]
-        name, *arguments = container["args"]
-        command = main.get_command(click.Context(main), name)
+        command, arguments = main, container["args"]
+        while isinstance(command, click.Group):
+            command = command.get_command(click.Context(command), arguments.pop(0))
         known = {flag for parameter in command.params for flag in parameter.opts}
         mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"])
         for flag, _, value in (argument.partition("=") for argument in arguments):
@@ -196,7 +201,9 @@ def test_only_the_operator_the_gateway_and_the_scraper_reach_borrowers(render):
 def test_the_prometheus_operator_is_given_every_component_and_the_rules(render):
     wanted = {"enabled": True, "labels": {"release": "prometheus"}}
     monitoring = dict.fromkeys(("serviceMonitor", "prometheusRule", "dashboard"), wanted)
-    manifests = render({"hub": {"enabled": True}, "monitoring": monitoring})
+    manifests = render(
+        {"hub": {"enabled": True}, "batch": {"enabled": True}, "monitoring": monitoring}
+    )
     monitor, rules, dashboard = (
         of_kind(manifests, kind)["gpupoold-monitoring"]
         for kind in ("ServiceMonitor", "PrometheusRule", "ConfigMap")
@@ -208,7 +215,7 @@ def test_the_prometheus_operator_is_given_every_component_and_the_rules(render):
         <= service["metadata"]["labels"].items()
         and service["spec"]["ports"][0]["name"] == monitor["spec"]["endpoints"][0]["port"]
     }
-    assert scraped == {"operator", "gateway", "hub"}
+    assert scraped == {"operator", "gateway", "hub", "batch"}
     assert monitor["metadata"]["labels"]["release"] == "prometheus"
     assert rules["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
     assert dashboard["data"]["gpupoold.json"] == (CHART / "files/dashboard.json").read_text()
@@ -325,6 +332,9 @@ def test_it_renders_without_the_defaults_that_reuse_values_leaves_out(render):
         ({"operator": {"controlPlane": REMOTE, "dryRun": True}}, "dryRun"),
         ({"gateway": {"podLabels": {MANAGED_BY: MANAGER}}}, MANAGED_BY),
         ({"hub": {"replicas": 2}}, "replicas"),
+        ({"batch": {"replicas": 2}}, "replicas"),
+        ({"batch": {"persistence": {"size": "20GB"}}}, "size"),
+        ({"batch": {"enabled": True}, "gateway": {"enabled": False}}, "needs gateway.enabled"),
         ({"networkPolicy": {"scrapers": [{}]}}, "scrapers"),
         ({"networkPolicy": {"defaultDeny": True, "enabled": False}}, "networkPolicy.enabled"),
         ({"networkPolicy": {"egress": {"borrowers": [{"too": []}]}}}, "too"),

@@ -75,7 +75,7 @@ def passes(policies, direction, pod, other, wanted, named_ports):
 def allowed(render):
     def run(values, flows, others=(DENY_ALL,)):
         """Those of the flows, each "SOURCE DESTINATION PORT", that get through."""
-        manifests = render({"hub": {"enabled": True}, **values})
+        manifests = render({"hub": {"enabled": True}, "batch": {"enabled": True}, **values})
         policies = [*others, *(p["spec"] for p in of_kind(manifests, "NetworkPolicy").values())]
         peers = OTHERS | {"borrower": peer_of(manifest())}
         for name, each in of_kind(manifests, "Deployment").items():
@@ -96,26 +96,30 @@ def allowed(render):
 ALWAYS = {
     *(
         f"{who} dns 53/{how}"
-        for who in ("operator", "gateway", "borrower")
+        for who in ("operator", "gateway", "batch", "borrower")
         for how in ("UDP", "TCP")
     ),
     *(f"{who} api 6443" for who in ("operator", "gateway")),
     *(f"{who} borrower 8000" for who in ("operator", "gateway", "prometheus")),
-    *(f"prometheus {whom} 8080" for whom in ("operator", "gateway", "hub")),
+    *(f"prometheus {whom} 8080" for whom in ("operator", "gateway", "hub", "batch")),
     "operator hub 8443",
     "operator gateway 8080",
     "ingress gateway 8000",
+    "gateway batch 8000",
+    "batch gateway 8000",
 }
 BY_DEFAULT = {
-    *(f"{who} outside 443" for who in ("operator", "gateway", "borrower")),
+    *(f"{who} outside 443" for who in ("operator", "gateway", "batch", "borrower")),
     "tenant gateway 8000",
     "outside hub 8443",
 }
 NEVER = {
-    *(f"{who} borrower 8000" for who in ("tenant", "ingress", "borrower", "hub")),
-    *(f"tenant {whom} 8080" for whom in ("operator", "gateway", "hub")),
+    *(f"{who} borrower 8000" for who in ("tenant", "ingress", "borrower", "hub", "batch")),
+    *(f"{who} batch 8000" for who in ("tenant", "ingress", "borrower", "operator")),
+    *(f"tenant {whom} 8080" for whom in ("operator", "gateway", "hub", "batch")),
     "borrower gateway 8000",
     "borrower api 6443",
+    "batch api 6443",
     "borrower tenant 22",
     "hub outside 443",
 }
@@ -143,7 +147,8 @@ def test_without_it_only_calls_to_borrowers_are_limited(allowed):
 )
 def test_only_the_gateway_may_reach_the_port_of_its_redis(allowed, redis, port):
     values = {"networkPolicy": {"defaultDeny": True}, "gateway": {"redis": redis}}
-    flows = {f"{who} outside {n}" for who in ("gateway", "borrower") for n in (6379, 6380, 6381)}
+    callers = ("gateway", "batch", "borrower")
+    flows = {f"{who} outside {n}" for who in callers for n in (6379, 6380, 6381)}
     assert allowed(values, flows) == ({f"gateway outside {port}"} if port else set())
 
 
@@ -158,10 +163,11 @@ def test_the_ports_of_the_urls_in_the_values_are_opened_for_whoever_calls_them(a
         "settings": {"gateway": gateway | {"models": {"chat": {"fallbacks": fallbacks}}}},
         "operator": {"extraEnv": [traces], "controlPlane": hub | {"allowModels": ["*"]}},
     }
-    needed = {f"{who} proxy 3128" for who in ("operator", "gateway", "borrower")}
-    needed |= {"gateway outside 80", "gateway outside 9443"}
+    needed = {f"{who} proxy 3128" for who in ("operator", "gateway", "batch", "borrower")}
+    needed |= {"gateway outside 80", "gateway outside 9443", "batch outside 9443"}
     needed |= {"operator outside 7443", "operator collector 4318"}
-    assert allowed(values, needed | {"borrower outside 80", "gateway collector 4318"}) == needed
+    others = {"borrower outside 80", "batch outside 80", "gateway collector 4318"}
+    assert allowed(values, needed | others) == needed
 
 
 def test_each_default_can_be_narrowed(allowed):
@@ -180,6 +186,7 @@ def test_each_default_can_be_narrowed(allowed):
             "apiServer": [{"to": [address("api")]}],
             "operator": [],
             "gateway": [],
+            "batch": [],
             "borrowers": [{"to": [address("proxy")], "ports": [{"port": 3128}]}],
         },
     }

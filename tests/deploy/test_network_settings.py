@@ -63,9 +63,9 @@ def test_a_parent_charts_globals_apply_and_its_other_keys_are_let_be(render, tmp
 
 
 def test_the_components_that_call_out_get_the_proxy_and_the_authorities(render):
-    manifests = render(LOCKED_DOWN | {"hub": {"enabled": True}})
+    manifests = render(LOCKED_DOWN | {"hub": {"enabled": True}, "batch": {"enabled": True}})
     assert "env" not in container_of(manifests, "gpupoold-hub")
-    for name in (OPERATOR, GATEWAY):
+    for name in (OPERATOR, GATEWAY, "gpupoold-batch"):
         pod = pod_of(of_kind(manifests, "Deployment")[name])
         env = variables(container_of(manifests, name))
         assert [each["name"] for each in pod["imagePullSecrets"]] == ["one", "two", "own"]

@@ -124,3 +124,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A gateway cannot use Valkey or Redis, so it gives each team the whole of its limits.
+      - alert: GpupooldBatchLate
+        expr: max without (instance, pod) (gpupoold_batch_late_batches) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} of team {{ $labels.team }}'s batches will miss their completion window at their present rate."
+      - alert: GpupooldBatchNotStored
+        expr: sum without (instance, pod, reason) (increase(gpupoold_batch_retries_total{reason="storage"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The batch service cannot store results, so batches do not advance.

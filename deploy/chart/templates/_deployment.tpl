@@ -1,7 +1,7 @@
 {{/*
 One component's Deployment. Takes a dict of root, component and `own`, which is YAML with what
-only that component has: args, and optionally port, env, lifecycle, volumes, volumeMounts
-and secretSettings.
+only that component has: args, and optionally port, service, env, lifecycle, securityContext,
+volumes, volumeMounts, secretSettings, default resources, and keys if it takes the gateway's.
 */}}
 {{- define "gpupoold.deployment" -}}
 {{- $values := .root.Values -}}
@@ -13,7 +13,10 @@ and secretSettings.
 {{- $podLabels := include "gpupoold.textMap" (list $chosen.podLabels (print .component ".podLabels")) -}}
 {{- $env := include "gpupoold.textValues" (list $chosen.extraEnv (print .component ".extraEnv")) | fromYamlArray -}}
 {{- $env = concat ($own.env | default list) $env -}}
-{{- $restartsOn := get (include "gpupoold.settings" .root | fromYaml) .component -}}
+{{- $hasKeys := and $own.keys (not $values.gateway.allowAnonymous) -}}
+{{- $settings := include "gpupoold.settings" .root | fromYaml -}}
+{{- $restartsOn := eq .component "batch" | ternary ($settings.gateway).oidc (get $settings .component) -}}
+{{- $hubOrBatch := has .component (list "hub" "batch") -}}
 {{- /* The gateway follows its teams as it runs. */ -}}
 {{- if and $restartsOn (eq .component "gateway") }}{{ $restartsOn = omit $restartsOn "teams" }}{{ end -}}
 {{- /* The hub calls nobody. */ -}}
@@ -32,8 +35,8 @@ apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "gpupoold.metadata" $this | nindent 2 }}
 spec:
-  {{- if eq .component "hub" }}
-  # Two hubs would each share out the whole fleet's replicas.
+  {{- if $hubOrBatch }}
+  # Two hubs would each share out the whole fleet's replicas, and batches' files take one process.
   replicas: 1
   strategy: {type: Recreate}
   {{- else }}
@@ -53,7 +56,7 @@ spec:
         {{- include "gpupoold.textMap" (list $chosen.podAnnotations (print .component ".podAnnotations")) | nindent 8 }}
         {{- end }}
     spec:
-      {{- if eq .component "hub" }}
+      {{- if $hubOrBatch }}
       automountServiceAccountToken: false
       {{- else }}
       serviceAccountName: gpupoold-{{ .component }}
@@ -63,7 +66,9 @@ spec:
       securityContext:
         runAsNonRoot: true
         seccompProfile: {type: RuntimeDefault}
-        {{- with $values.podSecurityContext }}{{ toYaml . | nindent 8 }}{{ end }}
+        {{- $security := $own.securityContext | default dict }}
+        {{- range $key, $value := $values.podSecurityContext }}{{ $_ := set $security $key $value }}{{ end }}
+        {{- with $security }}{{ toYaml . | nindent 8 }}{{ end }}
       {{- with concat (include "gpupoold.globalPullSecrets" .root | fromYamlArray) ($image.pullSecrets | default list) | uniq }}
       imagePullSecrets:
         {{- range . }}
@@ -91,6 +96,9 @@ spec:
           imagePullPolicy: {{ $image.pullPolicy }}
           args:
             {{- toYaml $own.args | nindent 12 }}
+            {{- if $own.keys }}
+            - {{ if $hasKeys }}--api-keys-file=/etc/gpupoold/keys/keys{{ else }}--allow-anonymous{{ end }}
+            {{- end }}
             - --http-address=:8080
             - --config-dir=/etc/gpupoold/settings
             - --log-level={{ $values.logLevel }}
@@ -117,7 +125,7 @@ spec:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
             timeoutSeconds: 5
-          resources: {{- toYaml $chosen.resources | nindent 12 }}
+          resources: {{- dig "resources" $own.resources $chosen | toYaml | nindent 12 }}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -127,6 +135,9 @@ spec:
             - {name: settings, mountPath: /etc/gpupoold/settings, readOnly: true}
             {{- if $caBundle }}
             - {name: gpupoold-ca, mountPath: /etc/gpupoold/ca, readOnly: true}
+            {{- end }}
+            {{- if $hasKeys }}
+            - {name: keys, mountPath: /etc/gpupoold/keys, readOnly: true}
             {{- end }}
             {{- with $own.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
             {{- with $chosen.extraVolumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
@@ -147,6 +158,10 @@ spec:
             name: {{ quote . }}
             items: [{key: {{ $values.caBundle.key | default "ca.crt" | quote }}, path: ca.crt}]
         {{- end }}
+        {{- if $hasKeys }}
+        # The chart makes up no key, since Argo CD would make up another at each sync.
+        - {name: keys, secret: {secretName: {{ quote $values.gateway.keysSecret }}, optional: true}}
+        {{- end }}
         {{- with $own.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
         {{- with $chosen.extraVolumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---
@@ -163,7 +178,7 @@ spec:
   selector: {{- include "gpupoold.selector" $this | nindent 4 }}
   ports:
     - {name: metrics, port: 8080, targetPort: metrics}
-{{- with $chosen.service }}
+{{- with $own.service | default $chosen.service }}
 ---
 apiVersion: v1
 kind: Service

@@ -52,7 +52,7 @@ in borrower/network.py. Each template here takes $.
 {{ omit $proxy "noProxy" | empty | ternary dict $proxy | toYaml }}
 {{- end }}
 
-{{/* The variables of the operator and the gateway, by their names in upper case. */}}
+{{/* The variables of the components that call out, by their names in upper case. */}}
 {{- define "gpupoold.networkVariables" -}}
 {{- with include "gpupoold.proxy" . | fromYaml }}
 {{- with .secret }}

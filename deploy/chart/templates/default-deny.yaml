@@ -35,8 +35,8 @@ of the proxy and of the URLs in VALUES. Takes (list $ NAME VALUES).
 {{- $dns := dig "dns" (fromYamlArray "[{ports: [{protocol: UDP, port: 53}, {protocol: TCP, port: 53}]}]") $egress }}
 {{- $apiServer := dig "apiServer" (fromYamlArray "[{ports: [{protocol: TCP, port: 443}, {protocol: TCP, port: 6443}]}]") $egress }}
 
-{{- range $component := list "operator" "gateway" "hub" }}
-{{- $chosen := get $.Values $component }}
+{{- range $component := list "operator" "gateway" "hub" "batch" }}
+{{- $chosen := get $.Values $component | default dict }}
 {{- if $chosen.enabled }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -59,8 +59,16 @@ spec:
     {{- end }}
     - ports: [{protocol: TCP, port: http}]
       {{- with $policy.clients }}
-      from: {{- toYaml . | nindent 8 }}
+      from:
+        {{- if ($.Values.batch).enabled }}
+        - podSelector: {{- include "gpupoold.podsOf" (list $ "batch") | nindent 12 }}
+        {{- end }}
+        {{- toYaml . | nindent 8 }}
       {{- end }}
+    {{- else if eq $component "batch" }}
+    - ports: [{protocol: TCP, port: http}]
+      from:
+        - podSelector: {{- include "gpupoold.podsOf" (list $ "gateway") | nindent 12 }}
     {{- else if eq $component "hub" }}
     - ports: [{protocol: TCP, port: sync}]
       {{- with $policy.hubClients }}
@@ -70,7 +78,16 @@ spec:
       {{- end }}
     {{- end }}
   {{- end }}
-  {{- if ne $component "hub" }}
+  {{- if eq $component "batch" }}
+  egress:
+    - ports: [{protocol: TCP, port: http}]
+      to:
+        - podSelector: {{- include "gpupoold.podsOf" (list $ "gateway") | nindent 12 }}
+    {{- $named := list $chosen.extraEnv (($.Values.settings).gateway).oidc }}
+    {{- with include "gpupoold.outside" (list $ "batch" $named) | fromYamlArray | concat $dns }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- else if ne $component "hub" }}
   egress:
     - ports: [{protocol: TCP, port: http}]
       to:
@@ -85,6 +102,11 @@ spec:
     - ports: [{protocol: TCP, port: sync}]
       to:
         - podSelector: {{- include "gpupoold.podsOf" (list $ "hub") | nindent 12 }}
+    {{- end }}
+    {{- if and (eq $component "gateway") ($.Values.batch).enabled }}
+    - ports: [{protocol: TCP, port: http}]
+      to:
+        - podSelector: {{- include "gpupoold.podsOf" (list $ "batch") | nindent 12 }}
     {{- end }}
     {{- $named := list ($chosen.controlPlane).url $chosen.extraEnv (omit (get ($.Values.settings | default dict) $component | default dict) "corsOrigins" "teams") }}
     {{- with include "gpupoold.outside" (list $ $component $named) | fromYamlArray | concat $dns $apiServer }}
