@@ -5,15 +5,14 @@ from pathlib import Path
 import click
 
 from gpupoold.api.schema.convert import read_settings
-from gpupoold.cli import daemon, options
+from gpupoold.cli import api_options, daemon, options
 from gpupoold.gateway.routing.discovery import Discovery
 from gpupoold.gateway.service import Gateway
 from gpupoold.gateway.settings import Settings
 from gpupoold.kube.client import Client
 from gpupoold.kube.credentials import own_namespace
 from gpupoold.net.serving import serving
-from gpupoold.settings.address import Address, is_loopback
-from gpupoold.settings.errors import UserError
+from gpupoold.settings.address import Address
 from gpupoold.settings.overlay import load_overlay
 from gpupoold.telemetry.probes import probe_app
 
@@ -24,13 +23,15 @@ from gpupoold.telemetry.probes import probe_app
 @options.namespace
 @options.address_option("--listen", "127.0.0.1:8000", "Serves the OpenAI API.")
 @options.http_address
-@options.option(
-    "--api-keys-file",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="A line is KEY or NAME:KEY. Read again on change.",
-)
-@options.option("--allow-anonymous", is_flag=True, help="Serve anyone, even off loopback.")
+@api_options.api_keys_file
+@api_options.allow_anonymous
 @options.option("--redis-url", metavar="URL", help="Shares teams' limits through Valkey or Redis.")
+@options.option(
+    "--batch-url",
+    type=api_options.base_url,
+    metavar="URL",
+    help="The batch service, with its /v1. Files and batches are passed on to it.",
+)
 @options.config_dir
 @options.log_level
 def command(
@@ -42,20 +43,14 @@ def command(
     api_keys_file: Path | None,
     allow_anonymous: bool,
     redis_url: str | None,
+    batch_url: str | None,
     config_dir: Path | None,
 ) -> None:
     """Serve the OpenAI API from borrowers, moving requests off those that drain."""
     overlay = load_overlay(config_dir)
     settings = read_settings(overlay, "gateway", Settings)
-    authenticated = bool(api_keys_file or settings.oidc)
-    if authenticated and allow_anonymous:
-        raise UserError("--allow-anonymous contradicts --api-keys-file and gateway.oidc: drop one")
-    if not (authenticated or allow_anonymous or is_loopback(listen.host)):
-        raise UserError(
-            f"--listen {listen} is not loopback: "
-            "give --api-keys-file, set gateway.oidc, or pass --allow-anonymous"
-        )
-    gateway = Gateway(settings, api_keys_file, redis_url)
+    api_options.check_access(listen, api_keys_file, settings, allow_anonymous)
+    gateway = Gateway(settings, api_keys_file, redis_url, batch_url)
     following = [partial(gateway.follow, overlay)] if config_dir else []
 
     async def serve() -> None:

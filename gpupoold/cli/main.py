@@ -11,6 +11,7 @@ from gpupoold.settings.errors import UserError
 _NAMES = (
     "run",
     "gateway",
+    "batch",
     "hub",
     "manifests",
     "status",

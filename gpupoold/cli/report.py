@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from gpupoold.cli import prometheus_options, result_options
+from gpupoold.cli.progress import showing_progress
 from gpupoold.history.lending import read_report
 from gpupoold.history.prometheus import Prometheus
 from gpupoold.reports.records import Report
@@ -36,8 +37,8 @@ def command(
 
     async def read() -> Report:
         async with server:
-            with result_options.progress() as advance:
-                progress = partial(advance, "Reading Prometheus")
-                return await read_report(server, since, timezone or "UTC", gpu_hour_price, progress)
+            with showing_progress() as advance:
+                reading = partial(advance, "Reading Prometheus")
+                return await read_report(server, since, timezone or "UTC", gpu_hour_price, reading)
 
     result_options.show(asyncio.run(read()), output)

@@ -9,6 +9,7 @@ from gpupoold.api.records import Node
 from gpupoold.api.resources.schedule import zone
 from gpupoold.api.schema.convert import read_settings
 from gpupoold.cli import options, prometheus_options, result_options, table_options
+from gpupoold.cli.progress import showing_progress
 from gpupoold.history import example
 from gpupoold.history.kube_state import read_history
 from gpupoold.history.layout import Layout
@@ -116,7 +117,7 @@ def command(
     first = scenarios[0].pools[0].spec
     timezone = timezone or first.schedule.timezone
     like = Node("", {**_PLENTY, first.resource: 1})
-    with result_options.progress() as progress:
+    with showing_progress() as progress:
         if prometheus:
             source = Prometheus(
                 prometheus, prometheus_token_file, prometheus_ca_file, prometheus_selector

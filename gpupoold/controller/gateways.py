@@ -10,7 +10,13 @@ import aiohttp
 import structlog
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpupoold.api.gateway_report import HUNG_SECONDS, IDLE_SECONDS, GatewayReport
+from gpupoold.api.gateway_report import (
+    BATCH_BACKLOG,
+    HUNG_SECONDS,
+    IDLE_SECONDS,
+    IN_FLIGHT,
+    GatewayReport,
+)
 from gpupoold.api.records import Borrower
 from gpupoold.controller.informers import Act
 from gpupoold.controller.pages import AT_ONCE, TIMEOUT, page_session, read_page
@@ -20,7 +26,14 @@ from gpupoold.settings.address import Address
 log = structlog.get_logger(__name__)
 
 _INTERVAL, _WHILE_ASLEEP = 5.0, 1.0
-_PATH = f"/metrics?name[]={IDLE_SECONDS}&name[]={HUNG_SECONDS}"
+# In the order of a report's fields, each with the label that it is keyed by.
+_GAUGES = {
+    IDLE_SECONDS: "model",
+    HUNG_SECONDS: "borrower",
+    BATCH_BACKLOG: "model",
+    IN_FLIGHT: "model",
+}
+_PATH = "/metrics?" + "&".join(f"name[]={name}" for name in _GAUGES)
 _TOKENS = [f"{e}:{k}_tokens_total" for e in ("vllm", "sglang") for k in ("prompt", "generation")]
 _MAX_SAMPLES = 4096  # parsing that many holds up a reclaim for some tens of milliseconds
 
@@ -71,13 +84,13 @@ async def _resolve(name: Address) -> set[Address]:
 
 
 def read_report(page: bytes | None) -> GatewayReport | None:
-    if page is None or (samples := _samples(page, (IDLE_SECONDS, HUNG_SECONDS))) is None:
+    if page is None or (samples := _samples(page, _GAUGES)) is None:
         return None
-    idle, hung = (
-        {labels.get(label, ""): age for name, labels, age in samples if name == gauge}
-        for gauge, label in ((IDLE_SECONDS, "model"), (HUNG_SECONDS, "borrower"))
+    fields = (
+        {labels.get(label, ""): value for name, labels, value in samples if name == gauge}
+        for gauge, label in _GAUGES.items()
     )
-    return GatewayReport(idle, hung)
+    return GatewayReport(*fields)
 
 
 async def _count_tokens(session: aiohttp.ClientSession, engine: Borrower) -> float | None:

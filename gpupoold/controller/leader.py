@@ -73,7 +73,7 @@ class Leader:
                 await self._fresh_resources()
                 if self._syncer:
                     tasks.create_task(self._syncer.run(self._act))
-                tasks.create_task(measure_load(core, self._act))
+                tasks.create_task(measure_load(self._gateways, core, self._act))
                 if not self._dry_run:
                     tasks.create_task(self._waits.run())
                     tasks.create_task(watch_gateways(self._gateways, core, self._act))

@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from gpupoold.api.records import Borrower
 from gpupoold.controller.informers import Act
-from gpupoold.controller.load import read_load, read_series
 from gpupoold.controller.pages import AT_ONCE, page_session, read_page
 from gpupoold.engines.choice import engine_of
+from gpupoold.engines.gauges import read_load, read_series
 from gpupoold.policy.core import Core
 from gpupoold.policy.lending.usage import Sample
 

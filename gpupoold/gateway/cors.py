@@ -22,4 +22,7 @@ def cors_headers(
     # A wildcard would not cover Authorization, and each client library has headers of its own.
     if _HEADER_NAMES.fullmatch(asked := headers.get("Access-Control-Request-Headers", "")):
         allowed["Access-Control-Allow-Headers"] = asked
-    return allowed | {"Access-Control-Allow-Methods": "GET, POST", "Access-Control-Max-Age": "600"}
+    return allowed | {
+        "Access-Control-Allow-Methods": "GET, POST, DELETE",
+        "Access-Control-Max-Age": "600",
+    }

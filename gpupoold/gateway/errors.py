@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import msgspec
 
+NO_SPARE_CAPACITY = "no_spare_capacity"
 MAX_ERROR = 64 << 10  # bytes of an engine's error that are read
 _MAX_MESSAGE = 2000
 _NAME = re.compile(r"[\w.\[\]-]{1,128}", re.ASCII)
@@ -30,6 +31,11 @@ class RequestError(Exception):
 
 def invalid(param: str, cause: str) -> RequestError:
     return RequestError(400, "invalid_request", f"{param} {cause}.", param)
+
+
+def no_spare_capacity() -> RequestError:
+    message = "No replica has room for batch work just now."
+    return RequestError(503, NO_SPARE_CAPACITY, message, retry_after=1)
 
 
 def engine_error(status: int, body: bytes) -> RequestError:

@@ -20,6 +20,10 @@ class Limit:
     used: int = 0
     held: Counter[str] = attrs.field(factory=Counter)  # by team
 
+    @property
+    def is_half_used(self) -> bool:
+        return 2 * self.used >= self.limit
+
     @contextmanager
     def hold(self, amount: int = 0, team: str = "") -> Iterator["Share"]:
         """Takes `amount`, and at the end gives back whatever the share has become."""

@@ -27,11 +27,17 @@ class Outcome(StrEnum):
     CANCELLED = "cancelled"
 
 
+DEFERRED = "deferred"  # a batch request that is to be sent again
+
+
 class GatewayMetrics(Metrics):
     def __init__(self) -> None:
         super().__init__()
         self.requests = self.counter(
             "gpupoold_gateway_requests", "Requests that have ended, by how."
+        )
+        self.batch_requests = self.counter(
+            "gpupoold_gateway_batch_requests", "Batch requests that have ended, by how."
         )
         self.unavailable = self.counter(
             "gpupoold_gateway_unavailable", "Requests that were answered 503, by the error's code."

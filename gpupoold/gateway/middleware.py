@@ -3,7 +3,6 @@
 import time
 from collections.abc import Collection
 
-import msgspec
 import structlog
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -13,7 +12,8 @@ from gpupoold.gateway.cors import cors_headers, is_preflight
 from gpupoold.gateway.errors import RequestError
 from gpupoold.gateway.ids import new_call
 from gpupoold.gateway.metrics import GatewayMetrics
-from gpupoold.gateway.protocols.routes import PROTOCOLS, error_body
+from gpupoold.gateway.protocols.routes import PROTOCOLS
+from gpupoold.gateway.replies import error_reply
 
 log = structlog.get_logger(__name__)
 
@@ -40,8 +40,8 @@ def around_requests(cors_origins: Collection[str], metrics: GatewayMetrics) -> M
                 raise RequestError(cause.status, "unknown_url", message) from None
             status = response.status
         except RequestError as error:  # kept past this block, it would hold the body in a cycle
-            status, code, response = error.status, error.code, _error_reply(request, error)
-            if status < 500:
+            status, code, response = error.status, error.code, error_reply(request, error)
+            if status < 500 and not call.deferred:
                 metrics.count_refusal(call.team_label, call.refusal or code)
         except Exception:
             status = 500
@@ -54,18 +54,6 @@ def around_requests(cors_origins: Collection[str], metrics: GatewayMetrics) -> M
         return response
 
     return middleware
-
-
-def _error_reply(request: web.Request, error: RequestError) -> web.Response:
-    body = msgspec.json.encode(error_body(request.path, request.headers, error))
-    response = web.Response(status=error.status, body=body, content_type="application/json")
-    if error.retry_after:
-        response.headers["Retry-After"] = str(error.retry_after)
-    if error.status == 502:  # OpenAI's clients would retry it, and so crash six more engines
-        response.headers["X-Should-Retry"] = "false"
-    if error.status == 401:
-        response.headers["WWW-Authenticate"] = "Bearer"
-    return response
 
 
 def _log(request: web.Request, call: Call, status: int, code: str | None) -> None:
@@ -83,8 +71,10 @@ def _log(request: web.Request, call: Call, status: int, code: str | None) -> Non
         "outcome": call.outcome,
         "prompt_tokens": call.tokens[0],
         "completion_tokens": call.tokens[1],
+        "batch": bool(call.backlog) or None,
         "moves": call.moves,
         "first_byte_seconds": call.first_byte_after and round(call.first_byte_after, 4),
         "seconds": round(time.monotonic() - call.arrived, 4),
     }
-    log.info("request", **{name: value for name, value in fields.items() if value is not None})
+    write = log.debug if call.deferred else log.info
+    write("request", **{name: value for name, value in fields.items() if value is not None})

@@ -1,6 +1,7 @@
 """The HTTP routes of the API, and the handler that every inference request goes through."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -9,15 +10,17 @@ import aiohttp
 from aiohttp import web
 
 from gpupoold.gateway.auth.authenticator import Authenticator, Caller
-from gpupoold.gateway.call import Call
-from gpupoold.gateway.errors import RequestError
+from gpupoold.gateway.call import BATCH_HEADER, Call
+from gpupoold.gateway.errors import RequestError, invalid, no_spare_capacity
 from gpupoold.gateway.limits import Limit, Share
-from gpupoold.gateway.metrics import GatewayMetrics, Outcome
+from gpupoold.gateway.metrics import DEFERRED, GatewayMetrics, Outcome
 from gpupoold.gateway.middleware import CALL, CLIENT_GONE, HEALTH_ROUTES, around_requests
 from gpupoold.gateway.pacer import READ
 from gpupoold.gateway.protocols.base import ApiProtocol
 from gpupoold.gateway.protocols.request import InferenceRequest
 from gpupoold.gateway.protocols.routes import PROTOCOLS
+from gpupoold.gateway.proxy import batch_api
+from gpupoold.gateway.proxy.batch import BatchExchange
 from gpupoold.gateway.proxy.exchange import Exchange, ProxyContext
 from gpupoold.gateway.proxy.monitor import StallMonitor
 from gpupoold.gateway.teams.account import RateLimited
@@ -36,6 +39,7 @@ class Server:
         teams: Teams,
         metrics: GatewayMetrics,
         synced: Callable[[], bool],
+        batch_url: str | None,
     ) -> None:
         self.monitor = StallMonitor(context)
         self._context = context
@@ -56,6 +60,9 @@ class Server:
         self.app.router.add_get("/v1/models/{model:.+}", self._model)
         for protocol in PROTOCOLS:
             self.app.router.add_post(protocol.path, partial(self._serve, protocol))
+        if batch_url:
+            for method, path in batch_api.ROUTES:
+                self.app.router.add_route(method, path, partial(self._pass_through, batch_url))
         self.app.on_shutdown.append(self._finish_requests)
         self.app.on_cleanup.append(self._close_workers)
         metrics.gauge(
@@ -114,20 +121,34 @@ class Server:
         """Whether there may be models that we have not heard of yet."""
         return not (self._synced() and (self._catalog.informed or self._catalog.models()))
 
+    async def _pass_through(self, url: str, http: web.Request) -> web.StreamResponse:
+        await self._identify(http)
+        call, session, timeout = http[CALL], self._context.session, self._settings.client_timeout
+        with self._in_flight.hold(1, call.team):
+            return await batch_api.pass_through(http, url, session, call.response_headers, timeout)
+
     async def _serve(self, protocol: ApiProtocol, http: web.Request) -> web.StreamResponse:
         call, metrics = http[CALL], self._metrics
         call.outcome = Outcome.CANCELLED
         try:
             caller, member = await self._identify(http)
+            call.backlog = _backlog(http, caller)
+            if call.backlog and (
+                self._in_flight.is_half_used or self._context.buffered.is_half_used
+            ):
+                raise no_spare_capacity()
             with (
                 self._in_flight.hold(1, call.team),
                 self._context.buffered.hold(0, call.team) as memory,
             ):
                 request = await self._parse(protocol, http, await self._read(http, memory))
                 memory.resize(request.body.size)  # encoding it again can make it longer
-                self._check_model(request.model, member, call, waits=True)
+                self._check_model(request.model, member, call, waits=not call.backlog)
+                if call.backlog and request.stream:
+                    raise invalid("stream", "must be false in a batch")
                 async with self._teams.admitted(member, request, call) as place:
-                    exchange = Exchange(self._context, request, http, memory, call)
+                    kind = BatchExchange if call.backlog else Exchange
+                    exchange = kind(self._context, request, http, memory, call)
                     if place:
                         place.begun = partial(getattr, exchange.downstream, "first_byte_at")
                     await self._run(exchange, caller, call)
@@ -139,19 +160,30 @@ class Server:
             call.outcome = Outcome.FAILED if error.status == 502 else Outcome.REFUSED
             if isinstance(error, RateLimited):
                 call.refusal = error.reason
-            if error.status == 503:
+            call.deferred = bool(call.backlog) and error.status in (429, 503)
+            if error.status == 503 and not call.deferred:
                 metrics.unavailable.add(1, {"model": call.model, "code": error.code})
             raise
         finally:
-            metrics.requests.add(1, {"model": call.model, "outcome": call.outcome.value})
-            if call.team:
-                labels = {"team": call.team_label, "outcome": call.outcome.value}
-                metrics.team_requests.add(1, labels)
+            self._count(call, call.outcome.value)
+
+    def _count(self, call: Call, outcome: str) -> None:
+        """Batch work is counted apart, or alerts would take its waits for an outage."""
+        metrics = self._metrics
+        requests = metrics.batch_requests if call.backlog else metrics.requests
+        requests.add(1, {"model": call.model, "outcome": DEFERRED if call.deferred else outcome})
+        if call.team and not call.deferred:
+            metrics.team_requests.add(1, {"team": call.team_label, "outcome": outcome})
 
     async def _run(self, exchange: Exchange, caller: Caller, call: Call) -> None:
         request, client = exchange.request, exchange.downstream
+        demand = (
+            self._context.router.backlogs.reported(request.model, call.backlog)
+            if call.backlog
+            else self._catalog.requested(request.model)
+        )
         try:
-            with self.monitor.watching(exchange), self._catalog.requested(request.model):
+            with self.monitor.watching(exchange), demand:
                 call.outcome = await exchange.run()
         finally:
             call.tokens = exchange.tokens
@@ -192,6 +224,15 @@ class Server:
             raise RequestError(400, "invalid_request", "The body cannot be decoded.") from None
         finally:
             self._uploads -= 1
+
+
+def _backlog(http: web.Request, caller: Caller) -> int:
+    """What the batch service sends is batch work, even if a proxy has dropped the header."""
+    if (text := http.headers.get(BATCH_HEADER)) is None:
+        return int(caller.by_batch_service)
+    if not re.fullmatch("[1-9][0-9]{0,11}", text):
+        raise invalid(BATCH_HEADER, "must be the number of requests that are left")
+    return int(text)
 
 
 async def _until(condition: Callable[[], bool], timeout: float) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from gpupoold.gateway.auth.authenticator import Authenticator
 from gpupoold.gateway.auth.keys import ClientKeys, FallbackKey
 from gpupoold.gateway.auth.oidc import Provider
 from gpupoold.gateway.metrics import GatewayMetrics
+from gpupoold.gateway.proxy.batch import watch_occupancy
 from gpupoold.gateway.proxy.exchange import ProxyContext
 from gpupoold.gateway.routing.router import Router
 from gpupoold.gateway.routing.upstream import Upstream
@@ -40,10 +42,15 @@ _IDLE_CONNECTIONS = 4096  # beside those of maxRequests
 
 class Gateway:
     def __init__(
-        self, settings: Settings, keys_file: Path | None = None, redis_url: str | None = None
+        self,
+        settings: Settings,
+        keys_file: Path | None = None,
+        redis_url: str | None = None,
+        batch_url: str | None = None,
     ) -> None:
         self.metrics = GatewayMetrics()
         self._settings = settings
+        self._batch_url = batch_url
         self._keys = ClientKeys(keys_file) if keys_file else None
         self._jobs: list[Job] = [self._keys.watch] if self._keys else []
         fallbacks = {
@@ -70,10 +77,15 @@ class Gateway:
             provider = Provider(settings.oidc, session) if settings.oidc else None
             context = ProxyContext(settings, self.router, session)
             auth = Authenticator(self._keys, provider)
-            server = Server(context, auth, self.teams, self.metrics, synced)
+            server = Server(context, auth, self.teams, self.metrics, synced, self._batch_url)
             if self._shared:
                 stack.push_async_callback(self._shared.close)
-            jobs = [*self._jobs, *more_jobs, server.monitor.run]
+            jobs: list[Job] = [
+                *self._jobs,
+                *more_jobs,
+                server.monitor.run,
+                partial(watch_occupancy, context),
+            ]
             for job in [*jobs, provider.run] if provider else jobs:
                 stack.callback(tasks.create_task(job()).cancel)
             # A client that hangs up cancels its handler, and with it the work upstream.

@@ -10,7 +10,7 @@ from gpupoold.api.schema.fields import Bytes, Duration, Field, Rule
 from gpupoold.settings.address import is_loopback
 
 
-def _parsed(text: str) -> URL | None:
+def plain_url(text: str) -> URL | None:
     """Accepts only an HTTP URL without credentials, since those would reach the logs."""
     try:
         url = URL(text)
@@ -21,7 +21,7 @@ def _parsed(text: str) -> URL | None:
 
 
 def is_secure(text: str) -> bool:
-    url = _parsed(text)
+    url = plain_url(text)
     return bool(url and (url.scheme == "https" or is_loopback(url.host or "")))
 
 
@@ -29,7 +29,7 @@ _Text = Annotated[str, Field(min_size=1, max_size=2048)]
 _Count = Annotated[int, Field(minimum=0, maximum=1_000_000)]
 _Url = Annotated[
     _Text,
-    Field(rules=(Rule("must be an http(s) URL with no password", lambda v: bool(_parsed(v))),)),
+    Field(rules=(Rule("must be an http(s) URL with no password", lambda v: bool(plain_url(v))),)),
 ]
 _SecureUrl = Annotated[_Text, Field(rules=(Rule("must be an https URL", is_secure),))]
 _Limit = Annotated[int, Field(minimum=1, maximum=10**12)]
@@ -90,6 +90,7 @@ class Settings:
     max_requests: Annotated[_Count, Field(minimum=1)] = 4096
     max_waiting: _Count = 1024
     max_moves: Annotated[int, Field(minimum=0, maximum=100)] = 8
+    batch_limit: Annotated[_Count, "Requests on a replica that has interactive ones too."] = 16
     replica_wait: Annotated[Duration, Field(maximum="10m")] = 3.0
     stall_timeout: Annotated[Duration, Field(minimum="100ms", maximum="1h")] = 10.0
     client_timeout: Annotated[Duration, Field(minimum="100ms", maximum="1h")] = 60.0

@@ -142,13 +142,26 @@ class Core:
             b for b in self.ledger.live.values() if b.workload in scaled and b.ready and b.address
         ]
 
+    @property
+    def autoscales(self) -> bool:
+        return any(e.workload.spec.autoscaling for e in self.leadership.desired.wanted.values())
+
+    def observe_backlogs(self, reports: Sequence[GatewayReport], now: float) -> bool:
+        """Comes before `observe_load`. Returns whether a plan is due."""
+        desired = self.leadership.desired
+        workloads = (each.workload for each in desired.wanted.values())
+        if changed := desired.backlogs.observe(workloads, reports, now):
+            self._replan()
+        return changed
+
     def observe_load(self, loads: Mapping[str, Load], now: float) -> list[Action]:
         """Takes in the load on those engines, by workload."""
         desired = self.leadership.desired
+        loads = desired.backlogs.without_batch_work(loads)
         desired.sleep.observe_load(loads, now)
         # So that one which has slept begins again with one replica.
         awake = (e.workload for n, e in desired.wanted.items() if not desired.sleep.is_asleep(n))
-        if changes := list[Action](desired.autoscaler.observe(awake, loads, now)):
+        if changes := list[Action](desired.autoscaler.observe(awake, loads, desired.backlogs, now)):
             self._replan()
         return changes
 

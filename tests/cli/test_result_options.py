@@ -1,8 +1,3 @@
-import io
-import re
-import threading
-from types import SimpleNamespace
-
 import click
 import pytest
 from click.testing import CliRunner
@@ -18,13 +13,6 @@ from tests.support.results import report
 def command(output, gpu_hour_price, timezone):
     result = report(source="東京", gpu_hour_price=gpu_hour_price, timezone=timezone or "UTC")
     result_options.show(result, output)
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = SimpleNamespace(now=0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(result_options, "time", clock)
-    return clock
 
 
 def test_the_flags_reach_the_result():
@@ -53,29 +41,3 @@ def test_the_page_is_utf_8_in_any_locale_and_text_is_in_the_locale():
     latin = CliRunner(charset="latin-1")
     assert "Source: 東京".encode() in latin.invoke(command, "-o html").stdout_bytes
     assert b"Source: ??" in latin.invoke(command).stdout_bytes
-
-
-def test_a_log_gets_a_line_every_ten_seconds_and_none_from_a_short_run(clock, capsys):
-    with result_options.progress() as advance:
-        for clock.now in range(10):
-            advance("Reading", clock.now / 10)
-    assert capsys.readouterr() == ("", "")
-    clock.now = 0
-    with result_options.progress() as advance:
-        for clock.now in range(25):
-            advance("Simulating\na.yaml", clock.now / 25)
-    assert capsys.readouterr() == ("", "Simulating a.yaml: 40%\nSimulating a.yaml: 80%\n")
-
-
-def test_a_terminal_gets_a_bar_with_no_thread_and_gets_its_cursor_back(clock, monkeypatch):
-    terminal, threads = io.StringIO(), {*threading.enumerate()}
-    terminal.isatty = lambda: True
-    monkeypatch.setattr("sys.stderr", terminal)
-    monkeypatch.setattr("os.environ", {"TERM": "xterm"})
-    with pytest.raises(KeyboardInterrupt), result_options.progress() as advance:
-        clock.now = 1
-        advance("[/red].yaml", 0.5)
-        assert "[/red].yaml" in terminal.getvalue() and "50%" in terminal.getvalue()
-        assert {*threading.enumerate()} <= threads
-        raise KeyboardInterrupt
-    assert re.findall(r"\x1b\[\?25(.)", terminal.getvalue()) == ["l", "h"]

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from gpupoold.borrower.scripts.await_idle import connections
-from gpupoold.controller.load import read_load
+from gpupoold.engines.gauges import read_load
 from gpupoold.engines.vllm import VLLM
 from tests.gateway.rig import CHAT, MODEL, PLAIN
 from tests.support import eventually

@@ -23,8 +23,9 @@ from structlog.testing import capture_logs
 from yarl import URL
 
 from gpupoold.api.sync import Report
-from gpupoold.controller.load import read_load, scrape
+from gpupoold.controller.load import scrape
 from gpupoold.controller.remote.client import SyncClient, SyncFailed
+from gpupoold.engines.gauges import read_load
 from gpupoold.engines.vllm import VLLM
 from gpupoold.gateway.auth.authenticator import Authenticator
 from gpupoold.gateway.auth.keys import ClientKeys

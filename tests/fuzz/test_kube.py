@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from gpupoold.borrower.scripts.await_idle import shows_load
 from gpupoold.controller.informers import Informers
-from gpupoold.controller.load import read_load
 from gpupoold.controller.remote.syncer import _unix_time
+from gpupoold.engines.gauges import read_load
 from gpupoold.engines.vllm import VLLM
 from gpupoold.kube.client import ApiError, read_refusal
 from gpupoold.kube.credentials import Credentials

@@ -141,6 +141,15 @@ def client_of(url, key="unused"):
     )
 
 
+def samples_of(metrics, name):
+    families = text_string_to_metric_families(metrics.render().decode())
+    return [s for family in families for s in family.samples if s.name == name]
+
+
+def metric_of(metrics, name, **labels):
+    return sum(s.value for s in samples_of(metrics, name) if labels.items() <= s.labels.items())
+
+
 class Rig:
     def __init__(self, stack: AsyncExitStack, gateway: Gateway):
         self.gateway = gateway
@@ -148,9 +157,10 @@ class Rig:
         self._borrowers = {}
 
     @classmethod
-    async def start(cls, stack, keys_file=None, others=None, **settings):
+    async def start(cls, stack, keys_file=None, others=None, batch_url=None, **settings):
         """The gateway ends with `stack`, and so do its clients and engines unless with `others`."""
-        rig = cls(others or stack, Gateway(structure({**PATIENT, **settings}, Settings), keys_file))
+        settings = structure({**PATIENT, **settings}, Settings)
+        rig = cls(others or stack, Gateway(settings, keys_file, batch_url=batch_url))
         rig.address = await stack.enter_async_context(rig.gateway.serving(ANY_PORT))
         rig.url = f"http://{rig.address}/v1"
         rig.client = await rig.client_with("unused")
@@ -161,7 +171,9 @@ class Rig:
 
     async def engine(self, steps=math.inf, **options):
         """A ready borrower."""
-        engine = Leashed(steps=steps, **options)
+        return await self.add(Leashed(steps=steps, **options))
+
+    async def add(self, engine):
         # The port stays ours after a kill, or another test's server could answer on it.
         holder = self._stack.enter_context(socket.socket())
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -212,11 +224,10 @@ class Rig:
         return reading
 
     def samples(self, name):
-        families = text_string_to_metric_families(self.gateway.metrics.render().decode())
-        return [s for family in families for s in family.samples if s.name == name]
+        return samples_of(self.gateway.metrics, name)
 
     def metric(self, name, **labels):
-        return sum(s.value for s in self.samples(name) if labels.items() <= s.labels.items())
+        return metric_of(self.gateway.metrics, name, **labels)
 
     async def counted(self, **expected):
         """Waits until exactly these outcomes have been counted."""

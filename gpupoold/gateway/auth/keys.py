@@ -53,14 +53,20 @@ class ClientKeys(KeyFile):
                 found = name
         return found
 
+    def key_of(self, name: str) -> str | None:
+        """One of the keys with that name."""
+        return self._keys.get(name)
+
     def _load(self, text: str) -> None:
         """A bad line is skipped, so that it cannot hold up the removal of another."""
         self._names: dict[bytes, str] = {}
+        self._keys: dict[str, str] = {}
         for number, line in enumerate(map(str.strip, text.split("\n")), 1):
             if not line or line.startswith("#"):
                 continue
             if match := _LINE.fullmatch(line):
-                self._names.setdefault(_digest(match["key"]), match["name"] or "unnamed")
+                name = self._names.setdefault(_digest(match["key"]), match["name"] or "unnamed")
+                self._keys.setdefault(name, match["key"])
             else:
                 cause = "write KEY or NAME:KEY, with an ASCII key and no spaces in it"
                 log.error("skipping a key", file=str(self._path), line=number, cause=cause)

@@ -58,8 +58,8 @@ class Provider:
                 fetched = await self._fetch()
             await asyncio.sleep(_REFRESH if fetched else _COOLDOWN)
 
-    async def teams_of(self, token: str) -> tuple[str, ...]:
-        """The values of its team claim. Raises InvalidToken."""
+    async def read(self, token: str) -> tuple[tuple[str, ...], str]:
+        """The values of its team claim, and its subject. Raises InvalidToken."""
         try:
             key_id = jwt.get_unverified_header(token).get("kid")
         except (jwt.PyJWTError, ValueError, RecursionError):
@@ -79,7 +79,8 @@ class Provider:
             except Exception as error:  # PyJWT lets others through, as for an exp of Infinity
                 problem = _PROBLEMS.get(type(error), "its header or its claims are malformed")
             else:
-                return _values(claims, name) if (name := self._settings.team_claim) else ()
+                teams = _values(claims, name) if (name := self._settings.team_claim) else ()
+                return teams, claims.get("sub", "")
         raise InvalidToken(problem)
 
     def _matching(self, key_id: str | None) -> list[jwt.PyJWK]:

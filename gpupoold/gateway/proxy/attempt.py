@@ -46,7 +46,9 @@ class Move(Exception):
 
 
 class Attempt:
-    def __init__(self, upstream: Upstream, size: int, shielded: bool, pacer: Pacer) -> None:
+    def __init__(
+        self, upstream: Upstream, size: int, shielded: bool, pacer: Pacer, is_batch: bool = False
+    ) -> None:
         """A `shielded` attempt survives an interruption even before its reply has begun."""
         self.upstream = upstream
         self.shielded = shielded
@@ -59,13 +61,17 @@ class Attempt:
         self._parser = EventParser()
         self._unparsed = b""
         self.bytes_read = 0
-        self._load = load_of(size)
+        self._load = 0 if is_batch else load_of(size)  # batch work steers no other request
         self._response: aiohttp.ClientResponse | None = None
         self._sending: asyncio.Task[None] | None = None
         self._timeout: asyncio.Timeout | None = None
         self._cause: Exception | None = None
-        upstream.load += self._load
-        upstream.last_used = time.monotonic()
+        if is_batch:
+            upstream.occupancy.batch[self.give_way] = None
+        else:
+            upstream.load += self._load
+            upstream.last_used = time.monotonic()
+            upstream.occupancy.interactive += 1
 
     @property
     def size(self) -> int:
@@ -97,6 +103,11 @@ class Attempt:
         if self._timeout and not self._cause:
             self._cause = cause
             self._timeout.reschedule(0)
+
+    def give_way(self) -> None:
+        """Unless its reply has begun: that of a batch request is then complete."""
+        if not self.accepted:
+            self.interrupt(Move())
 
     async def send(
         self, session: aiohttp.ClientSession, route: str, body: Pieces, headers: dict[str, str]
@@ -208,6 +219,12 @@ class Attempt:
 
     def close(self) -> None:
         """Hangs up on an unfinished reply, which makes the engine drop the request."""
+        occupancy = self.upstream.occupancy
+        if self._load:
+            occupancy.interactive -= 1
+            occupancy.interactive_at = time.monotonic()
+        else:
+            occupancy.batch.pop(self.give_way, None)
         self.upstream.load -= self._load
         self._load = 0
         if self._sending and not self._sending.cancel() and not self._sending.cancelled():

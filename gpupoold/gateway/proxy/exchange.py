@@ -69,7 +69,7 @@ class Exchange:
         memory: Share,
         call: Call,
     ) -> None:
-        settings, local = context.settings, FALLBACK_HEADER in http.headers
+        settings, local = context.settings, FALLBACK_HEADER in http.headers or bool(call.backlog)
         self.request = request
         self.downstream = Downstream(http, request, call.response_headers, settings.client_timeout)
         self.attempt: Attempt | None = None
@@ -255,6 +255,8 @@ class Exchange:
             self.attempt = Attempt(upstream, self._body_size, shielded, context.pacer)
         else:
             self.attempt = self._overlap.end()
+        if upstream and upstream.occupancy.batch:
+            upstream.occupancy.make_room(context.settings.batch_limit)
         return self.attempt
 
     def _begin_move(self, attempt: Attempt) -> None:

@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Collection
 
+import aiohttp
 import structlog
 
 from gpupoold.borrower.scripts.first_token import TRANSCRIBE, TRIALS
@@ -37,6 +38,18 @@ _LARGEST_CHUNK = 64_000  # bytes, for vLLM's largest default of 16,384 tokens
 _BLIND_BEATS = 35
 _BLIND_PATIENCE = 10
 CLOSE = {"Connection": "close"}  # an open one would keep a hung engine's preStop hook waiting
+
+
+async def read_metrics(session: aiohttp.ClientSession, replica: Upstream) -> bytes | None:
+    """Empty if the page is too large, and None if the engine does not answer."""
+    url, headers = replica.url_of("/metrics"), {**CLOSE, "Accept-Encoding": "identity"}
+    try:
+        async with session.get(url, headers=headers, allow_redirects=False) as response:
+            return await read_capped(response.content, _MAX_PAGE)
+    except BodyTooLarge:
+        return b""
+    except (*FAILURES, ValueError):
+        return None
 
 
 class HangCheck:
@@ -108,19 +121,11 @@ class HangCheck:
     async def _counters(self) -> list[bytes] | None:
         """Empty if it has none, and None if it does not answer."""
         try:
-            async with (
-                asyncio.timeout(self._stall),
-                self._context.session.get(
-                    self._replica.url_of("/metrics"),
-                    headers={**CLOSE, "Accept-Encoding": "identity"},
-                    allow_redirects=False,
-                ) as response,
-            ):
-                return _COUNTERS.findall(b"\n" + await read_capped(response.content, _MAX_PAGE))
-        except BodyTooLarge:
-            return []
-        except (*FAILURES, ValueError):
+            async with asyncio.timeout(self._stall):
+                page = await read_metrics(self._context.session, self._replica)
+        except TimeoutError:
             return None
+        return None if page is None else _COUNTERS.findall(b"\n" + page)
 
     async def _gives_token(self, timeout: float) -> bool:
         """Tries each kind of model as the start-up probe does. To refuse them all is no hang."""

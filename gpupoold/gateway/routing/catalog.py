@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpupoold.api import Json
-from gpupoold.api.gateway_report import HUNG_SECONDS, IDLE_SECONDS, LONGEST_IDLE
+from gpupoold.api.gateway_report import HUNG_SECONDS, IDLE_SECONDS, IN_FLIGHT, LONGEST_IDLE
 from gpupoold.api.resources.serving import Serving
 from gpupoold.gateway.errors import RequestError
 from gpupoold.gateway.metrics import GatewayMetrics
@@ -49,6 +49,7 @@ class Catalog:
             metrics.add_model(model)
         metrics.gauge(IDLE_SECONDS, "Since a model's last admitted request ended.", self._idle)
         metrics.gauge(HUNG_SECONDS, "Since a replica was found to generate nothing.", self._hung)
+        metrics.gauge(IN_FLIGHT, "A model's open requests, but for batch work.", self._in_flight)
 
     def knows(self, model: str) -> bool:
         if model in self._declared or model in self._listed:
@@ -138,6 +139,9 @@ class Catalog:
         for model in self.models():
             last = now if model in self._running else self._last_request.get(model, -math.inf)
             yield min(now - last, LONGEST_IDLE), {"model": model}
+
+    def _in_flight(self) -> Iterator[tuple[float, dict[str, str]]]:
+        return ((n, {"model": model}) for model, n in self._running.items() if self.knows(model))
 
     def _hung(self) -> Iterator[tuple[float, dict[str, str]]]:
         now = time.monotonic()

@@ -10,9 +10,13 @@ from gpupoold.api.records import Borrower
 from gpupoold.gateway.metrics import GatewayMetrics
 from gpupoold.gateway.protocols.request import InferenceRequest
 from gpupoold.gateway.routing import balance
+from gpupoold.gateway.routing.backlog import Backlogs
 from gpupoold.gateway.routing.catalog import Catalog
 from gpupoold.gateway.routing.conversations import Conversations
 from gpupoold.gateway.routing.upstream import Upstream, load_of
+
+# Batch requests that a quiet replica takes beyond its room, to keep a common prefix in one cache.
+_FOR_A_PREFIX = 16
 
 
 class Router:
@@ -23,6 +27,7 @@ class Router:
         self._waiters: dict[str, asyncio.Event] = {}
         self._conversations = Conversations()
         self.catalog = Catalog(fallbacks.keys(), self.replicas_of, metrics)
+        self.backlogs = Backlogs(metrics)
 
     def pick(
         self, request: InferenceRequest, avoid: Container[Upstream], *, resumes: bool, local: bool
@@ -40,6 +45,20 @@ class Router:
             if not local and fallback not in avoid and (fallback.continues or not resumes)
         ]
         return min(fallbacks, key=lambda each: each.suspect_until > now, default=None)
+
+    def pick_spare(self, request: InferenceRequest, limit: int) -> Upstream | None:
+        """A replica for a batch request, if any has room for one."""
+        now = time.monotonic()
+        ready = [each for each in self.replicas_of(request.model) if each.in_service]
+        rooms = {
+            each: each.occupancy.room(limit, now) for each in ready if not each.is_suspect(now)
+        }
+        if not rooms or rooms[roomiest := max(rooms, key=rooms.__getitem__)] < 1:
+            return None
+        if not request.prefix or len(rooms) == 1:
+            return roomiest
+        able = [r for r, n in rooms.items() if n + _FOR_A_PREFIX * r.occupancy.is_quiet(now) >= 1]
+        return balance.by_key(able, balance.shares_of(able), request.prefix[0], request.body.size)
 
     def _choose(self, request: InferenceRequest, replicas: list[Upstream], first: bool) -> Upstream:
         """Only a request's `first` choice is sure to be taken, so only that is recorded."""
@@ -87,6 +106,7 @@ class Router:
             replica.url = f"http://{new.address}/v1"
             replica.continues, replica.health_path = new.traits.continues, new.traits.health_path
             replica.takes_priority = new.traits.takes_priority
+            replica.load_gauges = new.traits.load_gauges
             replica.weights, replica.tokenizer = new.model, new.traits.tokenizer
             replica.cards, replica.card_tflops = max(1, new.gpus), new.traits.card_tflops
             replica.ready = new.ready and bool(new.address)

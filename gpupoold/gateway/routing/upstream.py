@@ -3,6 +3,8 @@ from hashlib import blake2b
 
 import attrs
 
+from gpupoold.gateway.routing.occupancy import Occupancy
+
 _BYTES_PER_LOAD = 16 << 10  # a prompt of this size weighs as much as one more request
 
 
@@ -25,6 +27,7 @@ class Upstream:
     weights: str = ""  # where they come from; a begun stream moves only to the same
     tokenizer: str = ""  # equal where token ids mean the same; empty if that is not known
     health_path: str = "/health"
+    load_gauges: tuple[str, ...] = ()
     key: Callable[[], str] = str
     ready: bool = True
     draining: bool = False
@@ -34,7 +37,8 @@ class Upstream:
     silent: bool = False  # it has yet to answer a probe for one token, so others are preferred
     hung_since: float | None = None  # it passes its health check, and generates nothing
     suspect_until: float = 0  # after a failure, any other upstream is preferred until then
-    load: int = 0  # this gateway's open requests to it, weighted by size
+    load: int = 0  # this gateway's open interactive requests to it, weighted by size
+    occupancy: Occupancy = attrs.field(factory=Occupancy)
     last_used: float = 0
     cards: int = 1
     card_tflops: float = 0  # of each, if that is known

@@ -54,14 +54,20 @@ class Account:
         self.requests = _leaked(self.requests, self.team.requests_per_minute, minutes)
         self.tokens = _leaked(self.tokens, self.team.tokens_per_minute, minutes)
 
-    def take(self, estimate: int) -> None:
-        """Admits a request, or raises with the longest wait of the limits that it is past."""
+    def take(self, estimate: int, kept: float = 0) -> None:
+        """Admits a request, or raises with the longest wait of the limits that it is past.
+
+        It leaves the part `kept` of each limit to other requests.
+        """
         team, waits = self.team, []
         requests, tokens, slots = self._left()
+        requests -= int(kept * (team.requests_per_minute or 0))
+        slots -= int(kept * (team.max_requests or 0))
         if (limit := team.requests_per_minute) and requests < 1:
             waits.append((60 * (1 - requests) / limit, limit, "requests_per_minute"))
         # A prompt above the whole limit would never fit, so it needs only all of the limit.
-        if (limit := team.tokens_per_minute) and tokens < (needed := min(estimate or 1, limit)):
+        wanted = (estimate or 1) + kept * (team.tokens_per_minute or 0)
+        if (limit := team.tokens_per_minute) and tokens < (needed := min(wanted, limit)):
             waits.append((60 * (needed - tokens) / limit, limit, "tokens_per_minute"))
         if (limit := team.max_requests) and slots < 1:
             waits.append((1, limit, "max_requests"))
@@ -75,6 +81,11 @@ class Account:
         self.unsent_requests += 1
         self.open += 1
         self.reserved += estimate
+
+    def give_back(self) -> None:
+        """A request that was taken is not to count."""
+        self.requests = max(0, self.requests - 1)
+        self.unsent_requests -= 1
 
     def settle(self, estimate: int, tokens: int) -> None:
         self.open -= 1

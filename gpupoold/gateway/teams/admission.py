@@ -2,14 +2,15 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from typing import TYPE_CHECKING
 
+import attrs
 import structlog
 
 from gpupoold.gateway.auth.authenticator import Caller
-from gpupoold.gateway.call import Call
+from gpupoold.gateway.call import BATCH_PRIORITY, Call
 from gpupoold.gateway.errors import RequestError
 from gpupoold.gateway.metrics import GatewayMetrics
 from gpupoold.gateway.protocols.request import InferenceRequest
@@ -28,6 +29,7 @@ log = structlog.get_logger(__name__)
 _BYTES_IN_A_TOKEN = 4
 _MAX_ESTIMATE = 32_768  # an image takes far fewer tokens than its bytes suggest
 _FREE_ROUTES = (Tokenize.route, Detokenize.route)  # the model does no work for these
+_KEPT_FROM_BATCH = 0.5  # of each limit, for the team's interactive requests
 _MAX_WEIGHT = 1024  # `n` is the client's number
 _MAX_TOKENS = 1 << 31  # and the counts are an engine's
 
@@ -65,13 +67,19 @@ class Teams:
             self._metrics.add_team(label)
 
     def member(self, caller: Caller) -> Member:
-        return member_of(self._teams, caller)
+        """The batch service's requests have an account of their own, with no limits."""
+        member = member_of(self._teams, caller)
+        if caller.by_batch_service and member.account:
+            unlimited = Team(member.team.models)
+            return attrs.evolve(member, account=f"batch:{member.account}", team=unlimited)
+        return member
 
     @asynccontextmanager
     async def admitted(
         self, member: Member, request: InferenceRequest, call: Call
     ) -> AsyncIterator[Place | None]:
         """Raises RateLimited. At its end it charges for `call.tokens`, or for its own estimate."""
+        call.priority = BATCH_PRIORITY if call.backlog else 0
         if not member.account:
             yield None
             return
@@ -80,24 +88,21 @@ class Teams:
         if shared:
             await shared.consult(account, estimate)
         try:
-            account.take(estimate)
+            account.take(estimate, _KEPT_FROM_BATCH if call.backlog else 0)
         finally:
             call.response_headers |= account.headers()
-        queue = self._queues[name := self._first_name(request.model)]
-        place = queue.join(member.account, min(max(1, request.choices), _MAX_WEIGHT), time.time())
-        call.priority = place.priority
         self._open[member.label] += 1
         unreported = estimate  # a client may hang up early, and a server may give no usage
         try:
-            yield place
-        except RequestError:
+            with self._queued(member, request, call) as place:
+                yield place
+        except RequestError as error:
             unreported = 0
+            if call.backlog and error.status == 503:  # it will come again
+                account.give_back()
             raise
         finally:
             self._open[member.label] -= 1
-            queue.leave(place)
-            if not queue:
-                del self._queues[name]
             prompt, completion = (min(max(0, count), _MAX_TOKENS) for count in call.tokens)
             prompt = prompt or unreported
             account.advance(time.monotonic())
@@ -105,6 +110,23 @@ class Teams:
             self._metrics.count_team_tokens(member.label, call.model, prompt, completion)
             if shared:
                 shared.settled(account)
+
+    @contextmanager
+    def _queued(
+        self, member: Member, request: InferenceRequest, call: Call
+    ) -> Iterator[Place | None]:
+        if call.backlog:  # it comes after all of those
+            yield None
+            return
+        queue = self._queues[name := self._first_name(request.model)]
+        place = queue.join(member.account, min(max(1, request.choices), _MAX_WEIGHT), time.time())
+        call.priority = place.priority
+        try:
+            yield place
+        finally:
+            queue.leave(place)
+            if not queue:
+                del self._queues[name]
 
     def _first_name(self, model: str) -> str:
         """A model's other names and its adapters wait in the same engines."""

@@ -1,7 +1,7 @@
 """Decides how many replicas a workload's load calls for."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 from gpupoold.api.start import Workload
 from gpupoold.policy.actions import Rescaled
@@ -34,12 +34,18 @@ class Autoscaler:
         return _bounded(workload, self._peaks[workload.name][0][1])
 
     def observe(
-        self, workloads: Iterable[Workload], loads: Mapping[str, Load], now: float
+        self,
+        workloads: Iterable[Workload],
+        loads: Mapping[str, Load],
+        backlogged: Container[str],
+        now: float,
     ) -> Iterator[Rescaled]:
         scaled = {each.name: each for each in workloads if each.spec.autoscaling}
         self._peaks = {name: each for name, each in self._peaks.items() if name in scaled}
         self._measured &= scaled.keys()
         for name, workload in scaled.items():
+            if name in backlogged and name not in self._measured:  # what runs may be for that
+                self._peaks[name] = [(now, 0)]
             before, load = self.recommended(workload), loads.get(name, ())
             needed = _needed(workload, self._current(workload, now), load)
             recent = ((at, n) for at, n in self._peaks[name] if now - at < STABILITY)

@@ -11,6 +11,7 @@ from gpupoold.api.resources.workload import InferenceProfile, InferenceWorkload,
 from gpupoold.api.schema.convert import Invalid, Problem, structure
 from gpupoold.api.start import Size, Workload
 from gpupoold.policy.lending.autoscale import Autoscaler
+from gpupoold.policy.lending.backlog import Backlogs
 from gpupoold.policy.lending.sizing import Sizer
 from gpupoold.policy.lending.sleep import Sleep
 from gpupoold.policy.lending.usage import Sample, Usages
@@ -39,6 +40,12 @@ class Wanted:
     stable: Workload | None = None  # an earlier revision, while a rollout is under way
     recommended: int | None = None  # by its load
     total: int = 0  # its replicas over all clusters, if a control plane has said
+    for_batch: int = 0  # of `replicas`, those that only batch work calls for
+
+    @property
+    def needed(self) -> int:
+        """The replicas for which it may displace others, and without which it is short."""
+        return self.replicas - self.for_batch
 
 
 class Desired:
@@ -49,6 +56,7 @@ class Desired:
         self.stable: dict[str, Workload] = {}  # each one's last revision that was rolled out whole
         self.autoscaler = Autoscaler(observed.ledger)
         self.sleep = Sleep(observed)
+        self.backlogs = Backlogs()
         self.usages = Usages()
         self.max_model_len: Mapping[str, int] = {}  # of those with an engine that has said
         self._observed = observed
@@ -67,12 +75,15 @@ class Desired:
             stable = self.stable.get(name, workload)
             rolling = stable.revision != workload.revision
             asleep = self.sleep.is_asleep(name)
+            needed = 0 if asleep else self.autoscaler.replicas(workload, now)
+            replicas = max(needed, self.backlogs.replicas(workload))
             self.wanted[name] = Wanted(
                 workload,
-                0 if asleep else self.autoscaler.replicas(workload, now),
+                replicas,
                 attrs.evolve(stable, pool=workload.pool) if rolling else None,
                 0 if asleep else self.autoscaler.recommended(workload),
                 totals.get(name, 0),
+                replicas - needed,
             )
 
     def observe_usage(self, engine: Borrower, sample: Sample, sizer: Sizer, now: float) -> bool:
@@ -80,6 +91,8 @@ class Desired:
         workload = self._resolved.get(engine.workload)
         resource = self._observed.resources.served(InferenceWorkload).get(engine.workload)
         if not (workload and resource and workload.revision == engine.revision):
+            return False
+        if workload.name in self.backlogs:  # batch work fills an engine of any size
             return False
         pool = self._observed.inventory.pools.get(engine.pool)
         node = pool.nodes.get(engine.node) if pool else None

@@ -8,7 +8,7 @@ from itertools import product
 from gpupoold.api.names import QoS, is_device_resource
 from gpupoold.api.records import RESIZABLE, Borrower, gpus_of
 from gpupoold.policy.lending.availability import lead_time
-from gpupoold.policy.lending.outdated import find_surge, scale_down_order
+from gpupoold.policy.lending.outdated import batch_replicas, find_surge, scale_down_order
 from gpupoold.policy.lending.overdue import overdue
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.lending.spread import sparing_two_nodes
@@ -204,7 +204,9 @@ def _over_pool(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
             counts, wanted = Counter(b.workload for b in staying.values()), snapshot.desired.wanted
             surging = {name for name, each in wanted.items() if counts[name] > each.replicas}
             order = sparing_two_nodes(in_victim_order(here))
-            # 1. a start that the watch has not shown: its create may have failed  2. a surge
+            spare = batch_replicas(snapshot)
+            order.sort(key=lambda each: each.name not in spare)
+            # Before those: 1. a start that is unseen, and so may have failed  2. a surge
             order.sort(key=lambda b: (bool(b.uid), b.ready or b.workload not in surging))
             most = limit
             if limit < pool.cap:

@@ -97,6 +97,17 @@ def scale_down_order(wanted: Wanted, borrowers: Collection[Borrower]) -> list[Bo
     return sparing_two_nodes(sorted(in_victim_order(borrowers), key=worth), worth)
 
 
+def batch_replicas(snapshot: Snapshot) -> dict[str, Borrower]:
+    """By name, the borrowers that run only for batch work. They are the first to leave."""
+    found: dict[str, Borrower] = {}
+    for name, wanted in snapshot.desired.wanted.items():
+        if wanted.for_batch:
+            borrowers = snapshot.ledger.replicas.of(name).all.values()
+            excess = max(0, len(borrowers) - wanted.needed)
+            found |= {each.name: each for each in scale_down_order(wanted, borrowers)[:excess]}
+    return found
+
+
 def find_surge(snapshot: Snapshot, wanted: Wanted, borrowers: Collection[Borrower]) -> Surge | None:
     """The newest replica, if a rollout would start one like it beside the others that may stay."""
     if not 0 < wanted.replicas < len(borrowers):

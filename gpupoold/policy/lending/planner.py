@@ -3,14 +3,14 @@
 import heapq
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 
 from gpupoold.api.records import Borrower
 from gpupoold.api.start import Start, Workload
 from gpupoold.policy.fit.protected import Protected
-from gpupoold.policy.lending.outdated import find_surge
+from gpupoold.policy.lending.outdated import batch_replicas, find_surge
 from gpupoold.policy.lending.placement import Candidate, Placer
 from gpupoold.policy.lending.replacer import Replacer
 from gpupoold.policy.lending.rollout import Replicas, has_recovered, is_rolled_out, next_revision
@@ -28,6 +28,7 @@ class Plan:
 
     A workload whose room is still draining takes its turn all the same, so that nobody later in
     the order gets that room first. That is what keeps a displacement from being undone.
+    Replicas for batch work get what is free after that, and yield it to anybody.
     """
 
     def __init__(self, snapshot: Snapshot, protected: Protected, suffixes: Iterator[str]) -> None:
@@ -64,44 +65,63 @@ class Plan:
             if (surge := find_surge(snapshot, wanted, self._replicas[name].borrowers))
             and not surge.new.ready
         }
-        for each in self._surges.values():  # it is only on loan, so it is no part of a fair share
+        self._for_batch = batch_replicas(snapshot)
+        self._loans = self._for_batch | self._surges
+        for each in self._loans.values():  # it is only on loan, so it is no part of a fair share
             self._replicas[each.workload].gpus -= each.fraction
         snapshot.health.quotas.review(snapshot.ledger.drains, snapshot.now)
-        if self._add_replicas(_IN_FLIGHT - unseen):
-            self._replace_outdated(_IN_FLIGHT - unseen)
+        self._most = _IN_FLIGHT - unseen
+        snapshot.set_aside.keep_only("replicas", set(filter(self._could_use_more, self._wanted)))
+        if self._add_replicas(self._is_short, self._add_replica):
+            self._use_what_is_left()
         self.wake = min(self.wake, self._placer.wake)
 
-    def _add_replicas(self, most: int) -> bool:
+    def _add_replicas(self, wants: Callable[[str], bool], add: Callable[[str], bool]) -> bool:
         """Returns whether every workload has had all of its turns."""
-        set_aside, short = self._snapshot.set_aside, set(filter(self._is_short, self._wanted))
-        set_aside.keep_only("replicas", short)
-        turns = sorted(map(self._turn, short))
-        while turns and len(self.starts) + len(self.drains) < most:
+        turns = sorted(map(self._turn, filter(wants, self._wanted)))
+        while turns and len(self.starts) + len(self.drains) < self._most:
             *_, name = heapq.heappop(turns)
-            with set_aside.guard("replicas", name, f"workload {name}"):
-                if self._add_replica(name) and self._is_short(name):
+            with self._snapshot.set_aside.guard("replicas", name, f"workload {name}"):
+                if add(name) and wants(name):
                     heapq.heappush(turns, self._turn(name))
         return not turns
 
-    def _replace_outdated(self, most: int) -> None:
+    def _use_what_is_left(self) -> None:
+        """For rollouts, and then for batch work."""
         snapshot, surges = self._snapshot, self._surges.values()
-        replacer = Replacer(snapshot, self._placer, self._replicas, surges, self.starts)
+        replacer = Replacer(
+            snapshot, self._placer, self._replicas, surges, self.starts, self._displace_batch_work
+        )
         snapshot.set_aside.keep_only("rollout", self._wanted)
+        # A rollout takes one that has fewer than it wants to mean that no GPU is free.
+        growing = set(filter(self._wants_more_for_batch, self._wanted))
+        self._replace_outdated(replacer, self._wanted.keys() - growing)
+        self._add_replicas(self._wants_more_for_batch, self._add_for_batch)
+        self._replace_outdated(replacer, growing)
+        self.wake = min(self.wake, replacer.wake)
+
+    def _replace_outdated(self, replacer: Replacer, names: Container[str]) -> None:
         for name, wanted in self._wanted.items():
-            if name not in self._changing and len(self.starts) + len(self.drains) < most:
-                with snapshot.set_aside.guard("rollout", name, f"workload {name}"):
+            is_due = name in names and name not in self._changing
+            if is_due and len(self.starts) + len(self.drains) < self._most:
+                with self._snapshot.set_aside.guard("rollout", name, f"workload {name}"):
                     match replacer.next_step(wanted):
                         case Drain() as drain:
                             self.drains[drain.borrower.name] = drain
                         case (successor, place):
                             self._start(successor, place)
-        self.wake = min(self.wake, replacer.wake)
 
     def _start(self, workload: Workload, place: Candidate) -> None:
         self.starts.append(place.start(self._snapshot, workload, next(self._suffixes)))
 
     def _is_short(self, name: str) -> bool:
+        return self._replicas[name].count < self._wanted[name].needed
+
+    def _could_use_more(self, name: str) -> bool:
         return self._replicas[name].count < self._wanted[name].replicas
+
+    def _wants_more_for_batch(self, name: str) -> bool:
+        return self._could_use_more(name) and not self._is_short(name)
 
     def _turn(self, name: str) -> tuple[int, float, tuple[bool, int], str]:
         wanted, packing = self._wanted[name], (False, 0)
@@ -110,18 +130,30 @@ class Plan:
             packing = wanted.replicas < 2, -(wanted.workload.spec.vram_limit or 0)
         return -self._priority(name), self._replicas[name].gpus, packing, name
 
-    def _add_replica(self, name: str) -> bool:
-        snapshot, placer = self._snapshot, self._placer
-        wanted, replicas = self._wanted[name], self._replicas[name]
+    def _next_revision(self, name: str) -> Workload | Cause:
+        snapshot, wanted = self._snapshot, self._wanted[name]
         for revision in filter(None, (wanted.workload, wanted.stable)):
             if failures := snapshot.health.failures(revision):
                 ahead = (t for t in (failures.retry_at, failures.displace_at) if t > snapshot.now)
                 self.wake = min(self.wake, next(ahead, math.inf))
-        workload = next_revision(snapshot, wanted, replicas)
+        return next_revision(snapshot, wanted, self._replicas[name])
+
+    def _add_for_batch(self, name: str) -> bool:
+        if isinstance(workload := self._next_revision(name), Cause):
+            return False
+        place = self._placer.find_beside(workload, only_node(self._replicas[name].nodes))
+        if not place or place.awaits_turn:
+            return False
+        self._start(workload, place)
+        self._take(workload, place)
+        return True
+
+    def _add_replica(self, name: str) -> bool:
+        placer, workload = self._placer, self._next_revision(name)
         if isinstance(workload, Cause):
             self.unplaced[name] = workload
             return False
-        crowded = only_node(replicas.nodes)
+        crowded = only_node(self._replicas[name].nodes)
         if (place := placer.find_beside(workload, crowded)) and place.awaits_turn:
             self.unplaced[name] = Why.AWAITING_TURN()
         elif place:
@@ -134,20 +166,26 @@ class Plan:
         else:
             self.unplaced[name] = placer.why_not(workload)
             return False
-        placer.take(workload, place)
-        self._changing.add(name)
+        self._take(workload, place)
+        return True
+
+    def _take(self, workload: Workload, place: Candidate) -> None:
+        wanted, replicas = self._wanted[workload.name], self._replicas[workload.name]
+        self._placer.take(workload, place)
+        self._changing.add(workload.name)
         replicas.count += 1
         replicas.nodes[place.node.name] += 1
         replicas.gpus += place.size.fraction
         replicas.updated += workload is wanted.workload
-        return True
+
+    def _displace_batch_work(self, workload: Workload) -> Candidate | None:
+        """For a surge, which would have had that GPU if there were no batch work."""
+        others = (each for each in self._for_batch.values() if each.workload != workload.name)
+        return self._take_room(workload, others)
 
     def _displace(self, workload: Workload, crowded: str) -> Candidate | None:
-        """Takes room from a surge, a lower QoS, or an equal that would still have as many GPUs."""
+        """Takes room from a loan, a lower QoS, or an equal that would still have as many GPUs."""
         mine, priority = self._replicas[workload.name], self._priority(workload.name)
-        failures = self._snapshot.health.failures(workload)
-        if failures and self._snapshot.now < failures.displace_at:
-            return None
         # One replica must show that it works before more borrowers pay for it.
         proven = mine.ready or not mine.count
         least = 1.0  # that it gains
@@ -161,21 +199,28 @@ class Plan:
             and theirs is not mine
             and theirs.gpus > (mine.gpus + least if level == priority else 0)
         }
-        by_node = defaultdict[str, list[Borrower]](list)
         order = self._victim_order if yielding else []
         if crowded:
             order = sorted(order, key=lambda each: (each.priority, each.node == crowded))
         yielders = (each for each in order if each.workload in yielding)
-        for borrower in self._card_by_card(workload, chain(self._surges.values(), yielders)):
+        return self._take_room(workload, chain(self._loans.values(), yielders))
+
+    def _take_room(self, workload: Workload, order: Iterable[Borrower]) -> Candidate | None:
+        mine, priority = self._replicas[workload.name], self._priority(workload.name)
+        failures = self._snapshot.health.failures(workload)
+        if failures and self._snapshot.now < failures.displace_at:
+            return None
+        by_node = defaultdict[str, list[Borrower]](list)
+        for borrower in self._card_by_card(workload, order):
             if borrower.name in self.drains:
                 continue
             if not (place := self._placer.in_place_of(workload, borrower)):
                 continue
             here = by_node[borrower.node]
-            if borrower.name not in self._surges and self._priority(borrower.workload) == priority:
+            if borrower.name not in self._loans and self._priority(borrower.workload) == priority:
                 theirs = (each for each in (borrower, *here) if each.workload == borrower.workload)
                 loss = sum(map(self._share, theirs))
-                if yielding[borrower.workload].gpus - loss < mine.gpus + place.size.fraction:
+                if self._replicas[borrower.workload].gpus - loss < mine.gpus + place.size.fraction:
                     continue
             here.append(borrower)
             shortage = self._placer.shortage(place, after_drains=True)
@@ -201,7 +246,7 @@ class Plan:
                     yield from cards[each.claim]
 
     def _share(self, borrower: Borrower) -> float:
-        return 0 if borrower.name in self._surges else borrower.fraction
+        return 0 if borrower.name in self._loans else borrower.fraction
 
     def _priority(self, name: str) -> int:
         return self._wanted[name].workload.qos.priority
@@ -209,5 +254,5 @@ class Plan:
     @cached_property
     def _victim_order(self) -> list[Borrower]:
         live = self._snapshot.ledger.live
-        others = [each for name, each in live.items() if name not in self._surges]
+        others = [each for name, each in live.items() if name not in self._loans]
         return sparing_two_nodes(in_victim_order(others))

@@ -4,7 +4,7 @@ The replica that is started above `replicas` is a surge. `limits` drains the old
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from gpupoold.api.names import DrainReason
 from gpupoold.api.records import Borrower
@@ -35,7 +35,9 @@ class Replacer:
         replicas: Mapping[str, Replicas],
         surges: Iterable[Borrower],
         starts: Iterable[Start],
+        displace_batch_work: Callable[[Workload], object],
     ) -> None:
+        self._displace_batch_work = displace_batch_work
         self.wake = math.inf
         self._snapshot, self._placer, self._replicas = snapshot, placer, replicas
         self._health = snapshot.health
@@ -119,7 +121,10 @@ class Replacer:
         """Whether a GPU will be free in moments, once a drain ends or a tenant is placed."""
         if replacement.cause.why is Why.SPREAD:
             return False
-        return bool(self._placer.find(replacement.successor, after_drains=True))
+        successor = replacement.successor
+        return bool(
+            self._placer.find(successor, after_drains=True) or self._displace_batch_work(successor)
+        )
 
     def _may_drain(self, replacement: Replacement, replicas: Replicas, full: bool) -> bool:
         old, cause, successor, *_ = replacement

@@ -92,4 +92,5 @@ def is_rolled_out(wanted: Wanted, replicas: Replicas) -> bool:
 def has_recovered(wanted: Wanted, replicas: Replicas, revision: str) -> bool:
     """Whether an error of that revision is past: all is ready, or no more replicas will run it."""
     in_use = any(each and each.revision == revision for each in (wanted.workload, wanted.stable))
-    return not in_use or replicas.updated_ready >= wanted.replicas
+    enough = wanted.needed or min(1, wanted.replicas)
+    return not in_use or replicas.updated_ready >= enough

@@ -93,14 +93,15 @@ def _update(
         state.served = now
         if state.starting:  # whoever was told to come back gets the whole time to do so
             state.used = now
-    # A start that is due may wait for a GPU, a window or a back-off, and clients are told of it.
-    state.starting = not ready and (bool(replicas) or state.used > state.served)
     scaling = workload.spec.autoscaling
     needed = now - state.used < ((scaling and scaling.sleep_after) or SLEEP_AFTER)
+    # A start that is due may wait for a GPU, a window or a back-off, and clients are told of it.
+    starting = not ready and (bool(replicas) or state.used > state.served)
     if state.asleep:
         state.asleep = not needed and now - state.seen < UNSEEN
     else:
-        state.asleep = not (needed or state.starting or state.silent)
+        state.asleep = not (needed or starting or state.silent)
+    state.starting = starting and not state.asleep  # a start for batch work does not wake it
 
 
 def _may_sleep(workload: Workload) -> bool:

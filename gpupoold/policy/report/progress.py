@@ -67,11 +67,13 @@ def _progress(snapshot: Snapshot, name: str) -> Progress:
     # While there is nowhere to try again, an error is history.
     waits = replicas.ready == len(live.all) and _lacks_gpus(snapshot, name)
     worked = replicas.updated_ready or (stable and stable.revision == workload.revision)
-    complete = replicas.updated == replicas.count and bool(worked or not wanted.replicas)
+    # It is not short of the replicas that only batch work calls for.
+    desired = max(wanted.needed, min(replicas.count, wanted.replicas))
+    complete = replicas.updated == replicas.count and bool(worked or not desired)
     # A quota that lets the rollout go on, a drain at a time, is no failure of it.
     awaited = health.quotas.is_kept_for(name)
     error, failures = health.errors.get(name), health.failures(workload)
-    if error and read_overrun(error.cause) and replicas.count + awaited >= wanted.replicas:
+    if error and read_overrun(error.cause) and replicas.count + awaited >= desired:
         error = None
     if failures and failures.overrun:
         trying = awaited or replicas.updated > replicas.updated_ready
@@ -80,11 +82,11 @@ def _progress(snapshot: Snapshot, name: str) -> Progress:
     return Progress(
         model=_first(workload.served_names),
         other_names=tuple(workload.served_names)[1:],
-        desired=wanted.replicas,
+        desired=desired,
         pods=replicas.count,
         bound=len(live.all) - len(unbound),
         ready=replicas.ready,
-        down=bool(wanted.replicas and not replicas.ready and not waits),
+        down=bool(wanted.needed and not replicas.ready and not waits),
         updated=replicas.updated,
         complete=complete,
         halted=not complete and bool(failures),

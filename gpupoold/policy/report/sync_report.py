@@ -175,7 +175,7 @@ def _workload(
         room=_count(room),
         gpus=min(cards, default=1),
         reason=str(cause or "")[:MAX_REASON],
-        unneeded=workload.replicas - wanted.replicas,
+        unneeded=workload.replicas - progress.desired,
     )
 
 
