@@ -51,6 +51,8 @@ def _window(text: str) -> str:
     "-o",
     type=click.Path(dir_okay=False, path_type=Path),
     required=True,
+    envvar="GPUPOOLD_RESULTS",  # the usual name is that of other commands' format
+    show_envvar=True,
     help="Gets one line for each request, in their order.",
 )
 @click.option(
@@ -125,7 +127,7 @@ def _check(requests: Path) -> tuple[str, dict[str, int]]:
 def _refusal(requests: Path, problems: list[Problem]) -> UserError:
     lines = [f"line {p.line}: {p.message}" if p.line else p.message for p in problems]
     lines[_SHOWN_PROBLEMS:] = ["and more"] if len(lines) > _SHOWN_PROBLEMS else []
-    return UserError("\n  ".join([f"{name_of(requests)} was refused:", *map(printable, lines)]))
+    return UserError("\nerror: ".join(f"{name_of(requests)}: {printable(line)}" for line in lines))
 
 
 async def _submit(

@@ -90,7 +90,7 @@ class Settings:
     max_requests: Annotated[_Count, Field(minimum=1)] = 4096
     max_waiting: _Count = 1024
     max_moves: Annotated[int, Field(minimum=0, maximum=100)] = 8
-    batch_limit: Annotated[_Count, "Requests on a replica that has interactive ones too."] = 16
+    batch_limit: Annotated[_Count, "Requests on a replica that has interactive ones too."] = 8
     replica_wait: Annotated[Duration, Field(maximum="10m")] = 3.0
     stall_timeout: Annotated[Duration, Field(minimum="100ms", maximum="1h")] = 10.0
     client_timeout: Annotated[Duration, Field(minimum="100ms", maximum="1h")] = 60.0

@@ -137,8 +137,9 @@ class Cluster:
 
     def daemon(self, command: str, *flags: object, env: Mapping[str, str] = {}) -> Daemon:
         """`gpupoold COMMAND`, not yet started, with its probes on a free port."""
-        arguments = [command, "--http-address", ANY_PORT, *map(str, flags)]
-        daemon = Daemon(self.plane.processes, f"{command}-{len(self.daemons)}", arguments, env)
+        arguments = [*command.split(), "--http-address", ANY_PORT, *map(str, flags)]
+        name = f"{arguments[0]}-{len(self.daemons)}"
+        daemon = Daemon(self.plane.processes, name, arguments, env)
         daemon.log.write_bytes(b"")
         self.daemons.append(daemon)
         return daemon

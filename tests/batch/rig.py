@@ -9,6 +9,7 @@ from contextlib import AsyncExitStack, closing
 from gpupoold.api.records import EngineTraits
 from gpupoold.batch.directory import Directory
 from gpupoold.batch.service import BatchService
+from gpupoold.sandbox.daemon import ANY_PORT, Daemon
 from gpupoold.sandbox.processes import ProcessGroup
 from gpupoold.settings.address import Address
 from gpupoold.settings.overlay import load_overlay
@@ -166,3 +167,10 @@ class BatchRig:
 
     def stored(self):
         return sorted(path.name for path in (self.data / "files").iterdir())
+
+
+def serve(rig, gateway_url=None, name="batch"):
+    """The service as a process, in place of `start_service`."""
+    flags = f"--data-dir={rig.data}", f"--gateway-url={gateway_url or rig.gateway.url}"
+    addresses = f"--listen={rig.address}", f"--http-address={ANY_PORT}"
+    return Daemon(rig.group, name, ["batch", "serve", *flags, *addresses])

@@ -11,16 +11,10 @@ from click.testing import CliRunner
 
 from gpupoold.cli.batch_run import estimate
 from gpupoold.cli.main import main
-from gpupoold.sandbox.daemon import ANY_PORT, Daemon
-from tests.batch.rig import Queueing, User, jsonl, request, requests
+from gpupoold.sandbox.daemon import Daemon
+from tests.batch.rig import Queueing, User, jsonl, request, requests, serve
 from tests.gateway.rig import MODEL, client_of
 from tests.support import eventually, node, pool, tenant, workload
-
-
-def serve(rig, gateway_url=None, name="batch"):
-    flags = f"--data-dir={rig.data}", f"--gateway-url={gateway_url or rig.gateway.url}"
-    addresses = f"--listen={rig.address}", f"--http-address={ANY_PORT}"
-    return Daemon(rig.group, name, ["batch", "serve", *flags, *addresses])
 
 
 async def test_kills_lose_no_upload_and_double_no_line(unstarted):
@@ -91,7 +85,7 @@ async def test_run_picks_up_after_ctrl_c_and_writes_every_line_in_order(start, t
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("run in.jsonl -o out", "in.jsonl was refused:\n  line 2: The custom_id 'a' is already"),
+        ("run in.jsonl -o out", "error: in.jsonl: line 2: The custom_id 'a' is already"),
         ("run in.jsonl -o ./in.jsonl", "--output is the file of requests"),
         ("run in.jsonl -o out --completion-window soon", "such as 24h"),
         ("serve --data-dir d --gateway-url http://127.0.0.1:1", "ends in /v1"),

@@ -32,9 +32,9 @@ async def deferred(rig):
 async def test_it_fills_an_engine_of_any_size_and_queues_only_a_little(rig):
     engine = await rig.engine(places=60, free=0)
     await filled(rig, engine)
-    await eventually(lambda: len(engine.waiting), 23)
+    await eventually(lambda: len(engine.waiting), 38)
     await deferred(rig)
-    assert (len(engine.waiting), {b["priority"] for b in engine.bodies}) == (23, {BATCH_PRIORITY})
+    assert (len(engine.waiting), {b["priority"] for b in engine.bodies}) == (38, {BATCH_PRIORITY})
 
 
 @pytest.mark.parametrize("takes_priority", [True, False])

@@ -14,6 +14,7 @@ from gpupoold.api.schema.convert import structure
 from gpupoold.api.schema.openapi import schema_of
 from gpupoold.cli.main import main
 from gpupoold.gateway.protocols.routes import PROTOCOLS
+from gpupoold.gateway.proxy.batch_api import ROUTES
 from gpupoold.objects.files import declarations
 from gpupoold.policy.settings import OperatorSettings
 from gpupoold.settings.documents import parse_documents
@@ -33,10 +34,17 @@ def example(page):
     return parse_documents(re.search("```yaml\n(.*?)```", page, re.S)[1], pytest.fail)
 
 
-@pytest.mark.parametrize("name", main.list_commands(None))
+def commands(group):
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
+        inner = commands(command) if isinstance(command, click.Group) else [("", command)]
+        yield from ((f"{name} {rest}".strip(), each) for rest, each in inner)
+
+
+@pytest.mark.parametrize("name", dict(commands(main)))
 def test_each_command_is_documented_with_exactly_its_flags_their_defaults_and_variables(name):
     text = section(COMMANDS, name)
-    options = [p for p in main.get_command(None, name).params if isinstance(p, click.Option)]
+    options = [p for p in dict(commands(main))[name].params if isinstance(p, click.Option)]
 
     assert set(re.findall("`(--[a-z-]+)`", text)) == {option.opts[0] for option in options}
     for option in options:
@@ -44,7 +52,8 @@ def test_each_command_is_documented_with_exactly_its_flags_their_defaults_and_va
         row = re.search(rf"^\| `{flag}`.*", text + COMMANDS, re.M)[0]
         usual = "GPUPOOLD_" + flag[2:].upper().replace("-", "_")
         assert all(f"`{spelling}`" in row for spelling in option.opts)
-        assert option.envvar == usual or f"`{option.envvar}`" in row
+        variables = option.envvar if isinstance(option.envvar, list) else [option.envvar]
+        assert all(each == usual or f"`{each}`" in row for each in variables)
         if isinstance(option.default, str):
             assert f"| `{option.default}` |" in row
 
@@ -83,4 +92,5 @@ def test_every_drain_reason_is_documented():
 
 def test_every_route_of_the_gateway_is_documented():
     page = (DOCS / "reference" / "http.md").read_text()
-    assert [each.path for each in PROTOCOLS if f"{each.path}`" not in page] == []
+    paths = [each.path for each in PROTOCOLS] + [re.sub("{id.*}}", "ID", p) for _, p in ROUTES]
+    assert [path for path in paths if f"{path}`" not in page] == []

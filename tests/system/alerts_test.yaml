@@ -255,3 +255,32 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A gateway cannot use Valkey or Redis, so it gives each team the whole of its limits.
+
+  - name: a batch that catches up is quiet, and one that stays late is told
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_batch_late_batches{pod="a", team="research"}', values: 0 2x20}
+      - {series: 'gpupoold_batch_late_batches{pod="a", team="default"}', values: 1x10 0x10}
+    alert_rule_test:
+      - {alertname: GpupooldBatchLate, eval_time: 15m}
+      - alertname: GpupooldBatchLate
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, team: research}
+            exp_annotations:
+              summary: 2 of team research's batches will miss their completion window at their present rate.
+
+  - name: lines may wait for a GPU and a write may fail once, but writes that go on failing are told
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_batch_retries_total{pod="a", reason="no_capacity"}', values: 0+100x50}
+      - {series: 'gpupoold_batch_retries_total{pod="a", reason="storage"}', values: 0 1x19 2+1x14 16x14}
+    alert_rule_test:
+      - {alertname: GpupooldBatchNotStored, eval_time: 3m}
+      - {alertname: GpupooldBatchNotStored, eval_time: 12m}
+      - alertname: GpupooldBatchNotStored
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The batch service cannot store results, so batches do not advance."}
+      - {alertname: GpupooldBatchNotStored, eval_time: 45m}

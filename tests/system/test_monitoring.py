@@ -12,6 +12,8 @@ import yaml
 from gpupoold.sandbox.control_plane import Server
 from gpupoold.sandbox.daemon import ANY_PORT
 from gpupoold.sandbox.kubelets import default_engine
+from tests.batch.rig import User, requests
+from tests.gateway.rig import client_of
 from tests.support import eventually, node, pool, tenant
 from tests.support.chart import CHART
 from tests.system.images import ROOT, fetched
@@ -56,6 +58,7 @@ async def test_every_metric_and_label_that_we_use_exists(cluster, tmp_path):
     await cluster.lent(2)
     await ask_for_a_stream(daemons[-1])
     await cluster.running(await cluster.create(tenant("train", preempts=False)))
+    await leave_a_batch_running(daemons[-2], daemons[-1])
     async with prometheus(cluster, daemons, tmp_path) as query:
         await check_that_all_we_ask_has_data(query)
         exported = await query('{__name__=~"gpupoold_.+"}')
@@ -67,6 +70,7 @@ async def check_that_all_we_ask_has_data(query):
     used = " ".join([*shown_queries(), *(rule["expr"] for rule in rules()), METRICS.read_text()])
     selectors = set(re.findall(r"gpupoold_\w+(?:\{[^}]*\})?", used))
     selectors.discard("gpupoold_gateway_replica_hung_seconds")  # only while an engine hangs
+    selectors.discard("gpupoold_gateway_model_requests_in_flight")  # and while one is open
     selectors.add('gpupoold_drains_total{reason="TenantReclaim"} > 0')
 
     # A histogram has no series under its own name.
@@ -83,7 +87,7 @@ async def check_that_all_we_ask_has_data(query):
 
 
 async def start_everything(cluster, folder):
-    """A hub, an operator under it, and a gateway."""
+    """A hub, an operator under it, a batch service and a gateway."""
     cluster.kubelets.engines = default_engine
     await cluster.create(node("a", 2), pool())
     names = ["sandbox/chat", "sandbox/alias"]
@@ -102,11 +106,20 @@ async def start_everything(cluster, folder):
         overlay={"operator": {"remote": {"allowFields": ["servedNames"]}}},
     )
     nowhere = f"--redis-url=redis://127.0.0.1:{cluster.plane.processes.reserve_port('127.0.0.1')}"
+    gateway = await cluster.gateway(nowhere, overlay={"gateway": {"teams": {"a": {}}}})
+    flags = f"--data-dir={folder / 'batch'}", f"--gateway-url={gateway.urls['gateway']}/v1"
     return [
         hub,
         operator,
-        await cluster.gateway(nowhere, overlay={"gateway": {"teams": {"a": {}}}}),
+        await cluster.start("batch serve", "--listen", ANY_PORT, *flags),
+        gateway,
     ]
+
+
+async def leave_a_batch_running(service, gateway):
+    async with client_of(f"{service.urls['batch']}/v1") as client:
+        await User(client).submit(requests(5000))
+    await eventually(lambda: gateway.metric("gpupoold_gateway_batch_backlog"))
 
 
 async def ask_for_a_stream(gateway):

@@ -13,7 +13,7 @@ import attrs
 QUIET = 10.0  # seconds without an interactive request, after which batch work may fill a replica
 # A quiet engine is given this much more than it has just served. That keeps a short queue in it,
 # so that no place stays empty, and finds the size of an engine that has no queue yet.
-_MARGIN, _QUEUE = 1.25, 8
+_MARGIN, _QUEUE = 1.5, 8
 _QUEUE_BESIDE_INTERACTIVE = 2
 _PART_THAT_LEAVES = 1 / 4  # of the excess, for each interactive request: a lone one wastes little
 

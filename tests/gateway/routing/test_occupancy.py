@@ -22,10 +22,10 @@ def holding(batch, running, waiting, interactive=0, ended=0):
     [
         ((0, 0, 0), 8),
         ((8, 0, 0), 0),  # its gauges stand still in a first prefill
-        ((100, 100, 0), 33),
-        ((133, 100, 33), 0),
-        ((60, 100, 33), 0),  # the rest are another gateway's
-        ((8, 0, 0, 0, 400), 500),  # embeddings
+        ((100, 100, 0), 58),
+        ((158, 100, 58), 0),
+        ((60, 100, 58), 0),  # the rest are another gateway's
+        ((8, 0, 0, 0, 400), 600),  # embeddings
         ((4, 4, 0, 1), 1),
         ((0, 30, 0, 1), -15),
     ],
@@ -37,7 +37,7 @@ def test_the_room_for_batch_work(state, room):
 def test_a_replica_is_filled_only_some_time_after_its_last_interactive_request():
     occupancy, _ = holding(16, 16, 0)
     occupancy.interactive_at = 0
-    assert [occupancy.room(LIMIT, now) for now in (QUIET - 1, QUIET)] == [0, 12]
+    assert [occupancy.room(LIMIT, now) for now in (QUIET - 1, QUIET)] == [0, 16]
 
 
 @pytest.mark.parametrize(
