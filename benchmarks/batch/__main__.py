@@ -43,7 +43,7 @@ def sizes_of(trace, count):
 
 
 async def busy(cluster, session, trace, seconds):
-    """The same lines, once from a client that keeps every engine's queue full and once as a batch."""
+    """The same lines from a client that keeps every engine's queue full, and as a batch."""
     figures = []
     for name, engines, sizes in (
         ("chats", 4, sizes_of(trace, 10_000)),
