@@ -3,11 +3,11 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import aiohttp
+import msgspec
 
-from gpupoold.api import Json
 from gpupoold.api.schema.checks import printable
 from gpupoold.gateway.errors import MAX_ERROR, RequestError, engine_error
 from gpupoold.net.client import FAILURES, cause_of, status_name
@@ -15,6 +15,46 @@ from gpupoold.settings.errors import UserError
 from gpupoold.settings.proxy import proxy_for
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=120)
+
+
+T = TypeVar("T")
+
+
+class _Object(msgspec.Struct):
+    id: str
+
+
+class Counts(msgspec.Struct):
+    total: int
+    completed: int
+    failed: int
+
+
+class Error(msgspec.Struct):
+    message: str
+    line: int | None = None
+
+
+class _Errors(msgspec.Struct):
+    data: list[Error] = []
+
+
+class RemoteBatch(_Object):
+    status: str
+    input_file_id: str
+    request_counts: Counts
+    output_file_id: str | None = None
+    error_file_id: str | None = None
+    errors: _Errors | None = None
+    metadata: dict[str, str] | None = None
+
+    @property
+    def result_files(self) -> list[str]:
+        return list(filter(None, (self.output_file_id, self.error_file_id)))
+
+
+class _Page(msgspec.Struct):
+    data: list[RemoteBatch]
 
 
 class Unreachable(UserError):
@@ -27,23 +67,29 @@ class BatchClient:
         self._url = url
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-    async def upload(self, path: Path) -> str:
+    async def submit(self, path: Path, **fields: object) -> RemoteBatch:
         with path.open("rb") as file:
             form = aiohttp.FormData({"purpose": "batch"})
             form.add_field("file", file, filename=printable(path.name))
-            return str((await self.call("POST", "/files", data=form))["id"])
+            uploaded = await self._call(_Object, "POST", "/files", data=form)
+        body = {"input_file_id": uploaded.id, **fields}
+        return await self._call(RemoteBatch, "POST", "/batches", json=body)
 
-    async def find(self, name: str, value: str) -> Json | None:
+    async def batch(self, id: str) -> RemoteBatch:
+        return await self._call(RemoteBatch, "GET", f"/batches/{id}")
+
+    async def find(self, name: str, value: str) -> RemoteBatch | None:
         """The batch with that entry in its metadata."""
         query = {"limit": "100"}
-        while True:
-            page = await self.call("GET", "/batches", params=query)
-            for batch in page["data"]:
-                if (batch.get("metadata") or {}).get(name) == value:
-                    return dict(batch)
-            if not page["has_more"]:
-                return None
-            query["after"] = page["last_id"]
+        while (page := await self._call(_Page, "GET", "/batches", params=query)).data:
+            for batch in page.data:
+                if (batch.metadata or {}).get(name) == value:
+                    return batch
+            query["after"] = page.data[-1].id
+        return None
+
+    async def delete(self, file_id: str) -> None:
+        await self._call(_Object, "DELETE", f"/files/{file_id}")
 
     async def download(self, file_id: str, into: BinaryIO) -> None:
         async with self._request("GET", f"/files/{file_id}/content") as response:
@@ -53,9 +99,13 @@ class BatchClient:
                 except OSError as error:  # or it would pass for a fault of the network
                     raise UserError(f"cannot write the results: {error.strerror}") from None
 
-    async def call(self, method: str, path: str, **options: Any) -> Json:
+    async def _call(self, kind: type[T], method: str, path: str, **options: Any) -> T:
         async with self._request(method, path, **options) as response:
-            return dict(await response.json())
+            body = await response.read()
+        try:
+            return msgspec.json.decode(body, type=kind)
+        except ValueError:
+            raise UserError(f"{self._url} does not answer as the Batch API does") from None
 
     @asynccontextmanager
     async def _request(

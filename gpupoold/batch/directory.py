@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import sqlite3
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,9 @@ FORMAT = 1
 # An owner may hold this many times what is still free. Alone, it so gets half of the cap for its
 # uploads and 80% with their results, and there is always room for an owner who holds nothing yet.
 FOR_UPLOADS, FOR_RESULTS = 1, 4
+# Uploads and results leave this much of the disk, or an eighth of a small one. A batch can then
+# still be cancelled or expire, which takes room too.
+_LEFT_ON_DISK = 64 << 20
 
 _SCHEMA = f"""
 BEGIN;
@@ -131,6 +135,9 @@ class Directory:
         return int(own), int(everyone + sum(size for _, size in self.uploads.values()))
 
     def check_room(self, owner: str, more: int, share: int) -> None:
+        disk = shutil.disk_usage(self.files)
+        if disk.free - max(0, more) < min(_LEFT_ON_DISK, disk.total // 8):
+            raise StorageError("the disk is full")
         own, everyone = self.held(owner)
         if more > 0 and own + more > share * (self.cap - everyone - more):
             raise OverCap(

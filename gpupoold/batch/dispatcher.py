@@ -32,7 +32,7 @@ _OF_TEAM = {
     Retry.MODEL_NOT_FOUND: 5.0,
     Retry.STORAGE: 5.0,
 }
-_LONGEST_PAUSE = 60
+_LONGEST_PAUSE = 20
 _BETWEEN_WARNINGS = 60.0
 
 
@@ -171,6 +171,8 @@ class Dispatcher:
         self._metrics.retries.add(1, {"reason": retry.value})
         if retry in _OF_MODEL:
             share.of_model.refused(now, _OF_MODEL[retry])
+        elif retry is Retry.STORAGE:
+            share.stores_at = now + _OF_TEAM[retry]
         else:
             share.own.refused(now, max(_OF_TEAM[retry], min(reply.retry_after, _LONGEST_PAUSE)))
         is_expected = retry in (Retry.NO_CAPACITY, Retry.RATE_LIMITED)

@@ -10,6 +10,8 @@ from gpupoold.batch.directory import FOR_UPLOADS, Directory, in_another_thread, 
 from gpupoold.batch.objects import PER_OBJECT, Objects, Page, R
 from gpupoold.batch.records import File, new_id
 
+_ROOM_TO_COMMIT = 128 << 10
+
 
 class Files:
     def __init__(self, directory: Directory) -> None:
@@ -86,13 +88,18 @@ class Files:
         return self.directory.held()[1]
 
     def _remove(self, ids: list[str]) -> None:
-        for id in ids:  # first, or on a full disk there would be no room to commit
-            self.path_of(id).unlink(missing_ok=True)
+        paths = [path for path in map(self.path_of, ids) if path.exists()]
+        for path in paths:
+            if path.stat().st_size >= _ROOM_TO_COMMIT:  # which a full disk has only after this
+                path.unlink()
         self._db.executemany("DELETE FROM objects WHERE id = ?", zip(ids))
+        self._db.commit()
+        for path in paths:
+            path.unlink(missing_ok=True)
 
     @transaction
     def remove_leftovers(self) -> None:
-        """The uploads that were under way when the last process ended."""
+        """The files that were being uploaded or deleted when the last process ended."""
         results = {
             each.file_id for b in self._objects.unfinished() for each in (b.output, b.errors)
         }

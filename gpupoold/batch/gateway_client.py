@@ -15,7 +15,7 @@ from gpupoold.batch.results import is_json
 from gpupoold.gateway.auth.authenticator import BATCH_KEY, CALLER_HEADER
 from gpupoold.gateway.auth.keys import ClientKeys
 from gpupoold.gateway.call import BATCH_HEADER
-from gpupoold.gateway.errors import NO_SPARE_CAPACITY, engine_error
+from gpupoold.gateway.errors import ENGINE_BUSY, NO_SPARE_CAPACITY, engine_error
 from gpupoold.net.body import BodyTooLarge, read_capped
 from gpupoold.net.client import FAILURES, cause_of, status_name
 from gpupoold.settings.proxy import proxy_for
@@ -70,7 +70,7 @@ class GatewayClient:
     async def models(self, submitter: Submitter) -> set[str] | Reply:
         """Those that the submitter may use."""
         timeout = aiohttp.ClientTimeout(total=10)
-        async with self._call(submitter, "/v1/models", None, {}, timeout) as reply:
+        async with self._call(submitter, "/v1/models", None, {BATCH_HEADER: "1"}, timeout) as reply:
             with suppress(ValueError):
                 return {each.id for each in msgspec.json.decode(reply.body, type=_Models).data}
             return reply._replace(cause=reply.cause or "its /v1/models is not a list of models")
@@ -153,7 +153,7 @@ def retry_for(status: int, body: bytes) -> Retry | None:
         return Retry.UNAUTHORIZED
     if status == 404:
         return Retry.MODEL_NOT_FOUND
-    if status == 429:
+    if status == 429 or code == ENGINE_BUSY:  # either may concern only this team
         return Retry.RATE_LIMITED
     if status == 503 and code in (NO_SPARE_CAPACITY, "no_replica", "overloaded"):
         return Retry.NO_CAPACITY

@@ -54,9 +54,16 @@ class Share:
     own: Concurrency = attrs.field(factory=lambda: Concurrency(math.inf))
     queues: list["Queue"] = attrs.field(factory=list)  # the nearest deadline first
     load: int = 0
+    # Since a result could not be stored: when one line may find out whether there is room again.
+    stores_at: float | None = None
     turn: int = 0  # when it last sent a line
     _recent: float = 0  # lines that ended, each fading over _PACE_OVER
     _recent_at: float = 0
+
+    def has_room(self, now: float) -> bool:
+        if self.stores_at is not None and (self.own.open or now < self.stores_at):
+            return False
+        return self.own.has_room(now) and self.of_model.has_room(now)
 
     def pace(self, now: float) -> float:
         """In lines a second."""
@@ -131,6 +138,7 @@ class Queue:
         self._failures.pop(line.number, None)
         if line == self._on_last_try:
             self._on_last_try = None
+        self.share.stores_at = None
         self.share.count(now)
 
 
@@ -160,7 +168,7 @@ class Scheduler:
             return None
         for share in sorted(self.shares.values(), key=lambda each: (each.load, each.turn)):
             queue = next((each for each in share.queues if each.has_line(now)), None)
-            if queue and share.own.has_room(now) and share.of_model.has_room(now):
+            if queue and share.has_room(now):
                 return queue
         return None
 

@@ -23,7 +23,7 @@ from gpupoold.batch.upload import CLIENT_TIMEOUT, receive_file
 from gpupoold.gateway.auth.authenticator import Authenticator
 from gpupoold.gateway.errors import RequestError, invalid
 from gpupoold.gateway.limits import Limit
-from gpupoold.gateway.replies import error_reply
+from gpupoold.gateway.replies import end_after_upload, error_reply
 from gpupoold.gateway.settings import Team
 from gpupoold.net.body import BodyTooLarge, read_capped
 
@@ -64,18 +64,17 @@ class Server:
         try:
             request[_ACCESS] = access_of(self.teams, await self._auth.identify(request.headers))
             return await handler(request)
-        except RequestError as error:
-            return error_reply(request, error)
-        except web.HTTPClientError as cause:
-            message = "The routes are those of OpenAI's /v1/files and /v1/batches."
-            return error_reply(request, RequestError(cause.status, "unknown_url", message))
-        except StorageError as cause:
-            log.warning("cannot store what a client sent", cause=str(cause))
-            code = "storage_full" if isinstance(cause, OverCap) else "storage_failed"
-            return error_reply(request, RequestError(507, code, f"Nothing was stored: {cause}."))
-        except (TimeoutError, ConnectionError):
-            message = "The body did not arrive in time."
-            return error_reply(request, RequestError(408, "request_timeout", message))
+        except (
+            RequestError,
+            web.HTTPClientError,
+            StorageError,
+            TimeoutError,
+            ConnectionError,
+        ) as error:
+            reply = error_reply(request, _for_the_client(error))
+        if _ACCESS in request:
+            await end_after_upload(request, reply)
+        return reply
 
     async def _find(self, kind: type[R], http: web.Request) -> R:
         """Another team's gets the very answer of one that does not exist."""
@@ -150,6 +149,19 @@ async def _read(http: web.Request) -> bytes:
         raise RequestError(413, "request_too_large", message) from None
     except (web.RequestPayloadError, HttpProcessingError):
         raise RequestError(400, "invalid_request", "The body cannot be decoded.") from None
+
+
+def _for_the_client(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, web.HTTPClientError):
+        message = "The routes are those of OpenAI's /v1/files and /v1/batches."
+        return RequestError(error.status, "unknown_url", message)
+    if isinstance(error, StorageError):
+        log.warning("cannot store what a client sent", cause=str(error))
+        code = "storage_full" if isinstance(error, OverCap) else "storage_failed"
+        return RequestError(507, code, f"Nothing was changed: {error}.")
+    return RequestError(408, "request_timeout", "The body did not arrive in time.")
 
 
 def _not_found(kind: type[R]) -> RequestError:

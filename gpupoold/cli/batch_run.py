@@ -1,14 +1,12 @@
 """`gpupoold batch run`: submits a file, waits for its batch, and writes its results."""
 
 import asyncio
-import hashlib
 import math
 import os
-import secrets
 import tempfile
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,10 +15,10 @@ from typing import BinaryIO, TypeVar
 import click
 import msgspec
 
-from gpupoold.api import Json
 from gpupoold.api.schema.checks import printable
-from gpupoold.batch.client import BatchClient, Unreachable
+from gpupoold.batch.client import BatchClient, Error, RemoteBatch, Unreachable
 from gpupoold.batch.input_file import MAX_FILE, InputFile, Line, repeated
+from gpupoold.batch.marker import Marker
 from gpupoold.batch.parameters import window_seconds
 from gpupoold.batch.records import Problem, Status
 from gpupoold.cli import api_options, options
@@ -31,7 +29,6 @@ from gpupoold.settings.files import name_of
 from gpupoold.settings.units import format_duration
 
 _ENDED = (Status.COMPLETED, Status.FAILED, Status.EXPIRED, Status.CANCELLED)
-_METADATA = "gpupoold_run"
 _POLL = 1.0
 _PACE_OVER = 60  # polls
 _SHOWN_PROBLEMS = 20
@@ -73,36 +70,48 @@ def command(requests: Path, output: Path, gateway_url: str, completion_window: s
     key = os.environ.get("OPENAI_API_KEY", "").strip()
     if not (key.isascii() and key.isprintable()):
         raise UserError("OPENAI_API_KEY must be one line of ASCII")
-    marker = output.with_name(f"{output.name}.batch")
 
-    async def run() -> Json:
+    async def run(marker: Marker, endpoint: str, order: dict[str, int]) -> RemoteBatch:
         async with new_session() as session:
             client = BatchClient(session, gateway_url, key)
-            batch = await _submit(client, requests, endpoint, completion_window, marker)
-            batch = await _follow(client, batch)
-            if batch["status"] != Status.FAILED:
+            if batch := await marker.find(client):
+                click.echo(f"Picking up {batch.id}.", err=True)
+            else:
+                fields = {"endpoint": endpoint, "completion_window": completion_window}
+                batch = await marker.submit(client, **fields)
+                click.echo(f"Submitted {batch.id}.", err=True)
+            if (batch := await _follow(client, batch)).result_files:
                 await _write_results(client, batch, order, output)
-            marker.unlink()
-            with suppress(UserError):  # it would expire anyway
-                await client.call("DELETE", f"/files/{batch['input_file_id']}")
+            marker.path.unlink()
+            for file_id in (batch.input_file_id, *batch.result_files):
+                with suppress(UserError):  # it would expire anyway
+                    await client.delete(file_id)
             return batch
 
     try:
-        if output.exists() and output.samefile(requests):
-            raise UserError("--output is the file of requests: name another")
+        _check_output(requests, output)
         endpoint, order = _check(requests)
-        batch = asyncio.run(run())
+        batch = asyncio.run(run(Marker(requests, output), endpoint, order))
     except KeyboardInterrupt:
         click.echo("\nA batch that was submitted goes on. The same command picks it up.", err=True)
         raise SystemExit(130) from None
     except OSError as error:
         raise UserError(f"{name_of(Path(error.filename or output))}: {error.strerror}") from None
-    if problems := (batch.get("errors") or {}).get("data"):
-        raise _refusal(requests, [Problem(**each) for each in problems])
-    counts = batch["request_counts"]
-    summary = f"{counts['completed']:,} of {counts['total']:,} requests succeeded"
-    click.echo(f"The batch is {batch['status']}: {summary}. See {name_of(output)}.", err=True)
-    raise SystemExit(int(counts["completed"] < counts["total"]))
+    if batch.errors and batch.errors.data:
+        raise _refusal(requests, batch.errors.data)
+    counts = batch.request_counts
+    summary = f"{counts.completed:,} of {counts.total:,} requests succeeded"
+    click.echo(f"The batch is {batch.status}: {summary}. See {name_of(output)}.", err=True)
+    raise SystemExit(int(counts.completed < counts.total))
+
+
+def _check_output(requests: Path, output: Path) -> None:
+    """Now, and not after hours of work."""
+    if output.exists() and output.samefile(requests):
+        raise UserError("--output is the file of requests: name another")
+    is_special = str(output) == "-" or (output.exists() and not output.is_file())
+    if is_special or not os.access(output.parent, os.W_OK) or output.is_relative_to("/dev/fd"):
+        raise UserError("--output must be a file in a folder that exists and can be written")
 
 
 def _check(requests: Path) -> tuple[str, dict[str, int]]:
@@ -124,56 +133,23 @@ def _check(requests: Path) -> tuple[str, dict[str, int]]:
     return file.endpoint, order
 
 
-def _refusal(requests: Path, problems: list[Problem]) -> UserError:
+def _refusal(requests: Path, problems: Sequence[Problem | Error]) -> UserError:
     lines = [f"line {p.line}: {p.message}" if p.line else p.message for p in problems]
     lines[_SHOWN_PROBLEMS:] = ["and more"] if len(lines) > _SHOWN_PROBLEMS else []
     return UserError("\nerror: ".join(f"{name_of(requests)}: {printable(line)}" for line in lines))
 
 
-async def _submit(
-    client: BatchClient, requests: Path, endpoint: str, window: str, marker: Path
-) -> Json:
-    """The marker is written first, so that a batch is found again even if we never saw its id."""
-    digest, tag = _read_marker(requests, marker)
-    if tag and (batch := await client.find(_METADATA, tag)):
-        if not tag.startswith(digest):
-            raise UserError(
-                f"{name_of(requests)} has changed since it was submitted as {batch['id']}. "
-                f"Restore it, or delete {name_of(marker)} to start another batch"
-            )
-        click.echo(f"Picking up {batch['id']}.", err=True)
-        return batch
-    tag = _write_marker(marker, digest)
-    fields = {"endpoint": endpoint, "completion_window": window, "metadata": {_METADATA: tag}}
-    file_id = await client.upload(requests)
-    batch = await client.call("POST", "/batches", json={"input_file_id": file_id, **fields})
-    click.echo(f"Submitted {batch['id']}.", err=True)
-    return batch
-
-
-def _read_marker(requests: Path, marker: Path) -> tuple[str, str]:
-    with requests.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return digest, marker.read_text("ascii", "replace").strip() if marker.exists() else ""
-
-
-def _write_marker(marker: Path, digest: str) -> str:
-    tag = f"{digest}-{secrets.token_hex(8)}"
-    marker.write_text(f"{tag}\n")
-    return tag
-
-
-async def _follow(client: BatchClient, batch: Json) -> Json:
+async def _follow(client: BatchClient, batch: RemoteBatch) -> RemoteBatch:
     seen = deque[tuple[float, int]](maxlen=_PACE_OVER)
     with showing_progress() as advance:
-        while batch["status"] not in _ENDED:
-            counts = batch["request_counts"]
-            done, total = counts["completed"] + counts["failed"], counts["total"]
+        while batch.status not in _ENDED:
+            counts = batch.request_counts
+            done, total = counts.completed + counts.failed, counts.total
             seen.append((time.monotonic(), done))
-            label = f"{done:,} of {total:,}, {estimate(seen, total)}" if total else batch["status"]
+            label = f"{done:,} of {total:,}, {estimate(seen, total)}" if total else batch.status
             advance(label, done / (total or 1))
             await asyncio.sleep(_POLL)
-            batch = await _patiently(partial(client.call, "GET", f"/batches/{batch['id']}"))
+            batch = await _patiently(partial(client.batch, batch.id))
     return batch
 
 
@@ -204,13 +180,13 @@ class _Result(msgspec.Struct):
 
 
 async def _write_results(
-    client: BatchClient, batch: Json, order: dict[str, int], output: Path
+    client: BatchClient, batch: RemoteBatch, order: dict[str, int], output: Path
 ) -> None:
     with tempfile.TemporaryFile(dir=output.parent) as unordered:
 
         async def download() -> None:
             unordered.seek(0)
-            for file_id in filter(None, (batch.get("output_file_id"), batch.get("error_file_id"))):
+            for file_id in batch.result_files:
                 await client.download(file_id, unordered)
 
         await _patiently(download)
@@ -226,3 +202,5 @@ def _write_in_order(unordered: BinaryIO, order: dict[str, int], output: Path) ->
         for _, offset in sorted(places):
             unordered.seek(offset)
             file.write(unordered.readline())
+        file.flush()
+        os.fsync(file.fileno())  # the service's copy is deleted next

@@ -26,7 +26,7 @@ async def measure_load(gateways: Sequence[Address], core: Core, act: Act) -> Non
         async with page_session() as session:
             answers = await read_gateways(session, gateways if core.autoscales else ())
         now = time.monotonic()
-        due = core.observe_backlogs(list(filter(None, answers.values())), now)
+        due = core.observe_backlogs(list(answers.values()), now)
         if (changes := core.observe_load(loads, now)) or due:
             act(changes)
         await asyncio.sleep(_INTERVAL)

@@ -7,6 +7,7 @@ import attrs
 import msgspec
 
 NO_SPARE_CAPACITY = "no_spare_capacity"
+ENGINE_BUSY = "engine_busy"
 MAX_ERROR = 64 << 10  # bytes of an engine's error that are read
 _MAX_MESSAGE = 2000
 _NAME = re.compile(r"[\w.\[\]-]{1,128}", re.ASCII)
@@ -65,6 +66,10 @@ class UpstreamError(Exception):
 
 class Unavailable(UpstreamError):
     """The upstream did not begin, so the request cannot be what went wrong."""
+
+
+class Busy(Unavailable):
+    """It answered 429 or 503."""
 
 
 class NoRoute(Unavailable):

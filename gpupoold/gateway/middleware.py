@@ -22,7 +22,9 @@ HEALTH_ROUTES = ("/health", "/healthz")
 CLIENT_GONE = 499  # as nginx logs it
 
 
-def around_requests(cors_origins: Collection[str], metrics: GatewayMetrics) -> Middleware:
+def around_requests(
+    cors_origins: Collection[str], metrics: GatewayMetrics, has_batches: bool
+) -> Middleware:
     @web.middleware
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         call = request[CALL] = new_call(request.headers)
@@ -36,6 +38,7 @@ def around_requests(cors_origins: Collection[str], metrics: GatewayMetrics) -> M
                 response = await handler(request)
             except web.HTTPClientError as cause:
                 routes = "".join(f"POST {protocol.path}, " for protocol in PROTOCOLS)
+                routes += "those under /v1/files and /v1/batches, " * has_batches
                 message = f"The routes are {routes}GET /v1/models."
                 raise RequestError(cause.status, "unknown_url", message) from None
             status = response.status

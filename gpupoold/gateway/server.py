@@ -23,6 +23,7 @@ from gpupoold.gateway.proxy import batch_api
 from gpupoold.gateway.proxy.batch import BatchExchange
 from gpupoold.gateway.proxy.exchange import Exchange, ProxyContext
 from gpupoold.gateway.proxy.monitor import StallMonitor
+from gpupoold.gateway.replies import end_after_upload
 from gpupoold.gateway.teams.account import RateLimited
 from gpupoold.gateway.teams.admission import Teams
 from gpupoold.gateway.teams.membership import Member
@@ -52,7 +53,7 @@ class Server:
         self._in_flight = Limit(self._settings.max_requests, "requests in flight")
         self._uploads = 0
         self._stopping = False
-        middleware = around_requests(self._settings.cors_origins, metrics)
+        middleware = around_requests(self._settings.cors_origins, metrics, bool(batch_url))
         self.app = web.Application(middlewares=[middleware])
         for path in HEALTH_ROUTES:
             self.app.router.add_get(path, self._health)
@@ -99,6 +100,8 @@ class Server:
 
     async def _models(self, http: web.Request) -> web.Response:
         _, member = await self._identify(http)
+        if BATCH_HEADER in http.headers and self._may_turn_up():  # or a good file would be refused
+            raise RequestError(503, "no_replica", "No model is known yet.", retry_after=5)
         listed = self._catalog.describe(list(filter(member.may_use, self._catalog.models())))
         return web.json_response({"object": "list", "data": listed})
 
@@ -125,7 +128,9 @@ class Server:
         await self._identify(http)
         call, session, timeout = http[CALL], self._context.session, self._settings.client_timeout
         with self._in_flight.hold(1, call.team):
-            return await batch_api.pass_through(http, url, session, call.response_headers, timeout)
+            reply = await batch_api.pass_through(http, url, session, call.response_headers, timeout)
+            await end_after_upload(http, reply)
+            return reply
 
     async def _serve(self, protocol: ApiProtocol, http: web.Request) -> web.StreamResponse:
         call, metrics = http[CALL], self._metrics

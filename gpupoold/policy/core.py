@@ -146,7 +146,7 @@ class Core:
     def autoscales(self) -> bool:
         return any(e.workload.spec.autoscaling for e in self.leadership.desired.wanted.values())
 
-    def observe_backlogs(self, reports: Sequence[GatewayReport], now: float) -> bool:
+    def observe_backlogs(self, reports: Sequence[GatewayReport | None], now: float) -> bool:
         """Comes before `observe_load`. Returns whether a plan is due."""
         desired = self.leadership.desired
         workloads = (each.workload for each in desired.wanted.values())
@@ -305,6 +305,7 @@ class Core:
         yield self._drain(over_limits, now)
         self.catch_up(now)
         plan = Plan(snapshot, protected := lead.reclaimer.protected(), suffixes)
+        self.ledger.for_batch = set(plan.for_batch)
         for start in plan.starts:
             self.ledger.put_borrower(as_borrower(start, wall))
             yield [Create(start)]

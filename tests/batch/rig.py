@@ -6,6 +6,8 @@ import json
 import math
 from contextlib import AsyncExitStack, closing
 
+from aiohttp import web
+
 from gpupoold.api.records import EngineTraits
 from gpupoold.batch.directory import Directory
 from gpupoold.batch.service import BatchService
@@ -35,7 +37,7 @@ def jsonl(lines):
 class Queueing(Leashed):
     """Runs `places` chats at once, and the others by priority, as vLLM does.
 
-    A chat that runs ends only once it is let go. One that says "crash" gets a 500.
+    A chat that runs ends only once it is let go. One that says "status 500" gets that.
     """
 
     def __init__(self, places=4, free=math.inf, **options):
@@ -70,8 +72,8 @@ class Queueing(Leashed):
                 await self._changed.wait()
             self.free -= 1
             self.ended.append(text)
-            if text == "crash":
-                raise OSError
+            if text.startswith("status "):
+                return web.Response(status=int(text.split()[1]))
             return await super()._complete(request)
         finally:
             (self.running if entry in self.running else self.waiting).remove(entry)

@@ -1,5 +1,6 @@
 """Files and batches through a gateway, as the official client uses them."""
 
+import asyncio
 import io
 import time
 
@@ -206,7 +207,18 @@ async def test_a_file_past_the_limit_gets_its_error_while_it_is_still_sent(rig, 
     monkeypatch.setattr(upload, limit, 1 << 20)
     with pytest.raises(openai.APIStatusError, match="413 - The file is larger"):
         await rig.user.upload(b"x" * (40 << 20))
+    for url in (rig.gateway.url, rig.url):  # this client reads nothing until it has sent all
+        with (
+            openai.OpenAI(base_url=url, api_key="none", max_retries=0) as client,
+            pytest.raises(openai.APIStatusError, match="413 - The file is larger"),
+        ):
+            await asyncio.to_thread(client.files.create, file=b"x" * (40 << 20), purpose="batch")
     assert rig.stored() == []
+
+
+async def test_a_connection_that_ends_after_an_error_says_so(rig):
+    async with aiohttp.request("GET", f"{rig.gateway.url}/batches/none") as reply:
+        assert (reply.status, reply.headers["Connection"]) == (404, "close")
 
 
 async def test_a_file_larger_than_the_gateways_own_limits_passes_through_it(start):

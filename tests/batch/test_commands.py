@@ -45,7 +45,7 @@ async def test_a_full_disk_refuses_uploads_and_only_delays_a_batch(unstarted):
     resource.prlimit(service.pid, resource.RLIMIT_FSIZE, (150_000, resource.RLIM_INFINITY))
     engine.let_go()
     await eventually(lambda: service.metric("gpupoold_batch_retries_total", reason="storage"))
-    with pytest.raises(openai.APIStatusError, match=r"507.*Nothing was stored"):
+    with pytest.raises(openai.APIStatusError, match=r"507.*Nothing was changed"):
         await rig.user.upload(b"x" * 200_000)
     assert (await rig.user.client.batches.retrieve(batch.id)).status == "in_progress"
     resource.prlimit(service.pid, resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
@@ -54,14 +54,14 @@ async def test_a_full_disk_refuses_uploads_and_only_delays_a_batch(unstarted):
 
 
 async def test_run_picks_up_after_ctrl_c_and_writes_every_line_in_order(start, tmp_path):
-    rig = await start("a:sk-a\n")
+    rig = await start("a:sk-a\nb:sk-b\n")
     engine, user = await rig.engine(free=5), await rig.user_with("sk-a")
     lines = [*requests(15), request("bad", messages=[]), *requests(15, "more")]
     (source := tmp_path / "requests.jsonl").write_bytes(jsonl(lines))
     arguments = ["batch", "run", str(source), "-o", str(results := tmp_path / "results.jsonl")]
     env = {"OPENAI_BASE_URL": rig.gateway.url, "OPENAI_API_KEY": "sk-a"}
     (run := Daemon(rig.group, "run", arguments, env)).spawn()
-    await eventually(lambda: len(engine.ended), 5)
+    await eventually(lambda: len(engine.ended) == 5 and "Submitted" in run.output)
     run.signal(signal.SIGINT)
     assert (await run.exited(), results.exists()) == (130, False)
 
@@ -69,6 +69,8 @@ async def test_run_picks_up_after_ctrl_c_and_writes_every_line_in_order(start, t
     run.spawn()
     assert (await run.exited(), "has changed since it was submitted" in run.output) == (1, True)
     source.write_bytes(jsonl(lines))
+    (stranger := Daemon(rig.group, "b", arguments, env | {"OPENAI_API_KEY": "sk-b"})).spawn()
+    assert (await stranger.exited(), "use the key and the URL that" in stranger.output) == (1, True)
     run.spawn()
     await eventually(lambda: "Picking up" in run.output)
     await rig.stop_service()
@@ -79,7 +81,7 @@ async def test_run_picks_up_after_ctrl_c_and_writes_every_line_in_order(start, t
     written = [json.loads(line)["custom_id"] for line in results.read_text().splitlines()]
     assert written == [each["custom_id"] for each in lines]
     assert len((await user.client.batches.list()).data) == 1
-    assert not (tmp_path / "results.jsonl.batch").exists()
+    assert ((tmp_path / "results.jsonl.batch").exists(), rig.stored()) == (False, [])
 
 
 @pytest.mark.parametrize(
@@ -87,6 +89,9 @@ async def test_run_picks_up_after_ctrl_c_and_writes_every_line_in_order(start, t
     [
         ("run in.jsonl -o out", "error: in.jsonl: line 2: The custom_id 'a' is already"),
         ("run in.jsonl -o ./in.jsonl", "--output is the file of requests"),
+        ("run good.batch -o good", "good.batch is in the way"),
+        ("run good.batch -o -", "--output must be a file"),
+        ("run good.batch -o no/out", "--output must be a file"),
         ("run in.jsonl -o out --completion-window soon", "such as 24h"),
         ("serve --data-dir d --gateway-url http://127.0.0.1:1", "ends in /v1"),
         ("serve --data-dir d --gateway-url http://127.0.0.1:1/v1 --listen :0", "is not loopback"),
@@ -97,6 +102,7 @@ def test_a_mistake_is_named(arguments, message, tmp_path, monkeypatch):
     monkeypatch.setattr("gpupoold.cli.options.configure_logs", lambda level: None)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "in.jsonl").write_bytes(jsonl([request("a")] * 2))
+    (tmp_path / "good.batch").write_bytes(jsonl(requests(1)))
     result = CliRunner().invoke(main, ["batch", *arguments.split()])
     assert result.exit_code and message in result.stderr
 

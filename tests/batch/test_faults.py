@@ -1,8 +1,10 @@
 """Each line is recorded exactly once, whatever fails."""
 
 import json
+import shutil
 import sqlite3
 from contextlib import closing
+from types import SimpleNamespace
 
 import openai
 import pytest
@@ -12,6 +14,7 @@ from gpupoold.batch.directory import Directory
 from gpupoold.batch.gateway_client import Retry, retry_for
 from gpupoold.batch.input_file import Line
 from gpupoold.batch.scheduler import MAX_TRIES
+from gpupoold.gateway.call import BATCH_HEADER
 from gpupoold.settings.errors import UserError
 from tests.batch.rig import request, requests
 from tests.support import eventually
@@ -61,13 +64,50 @@ async def test_lines_outlive_their_engines_crash(rig):
     assert len((await rig.user.results(batch))[1]) == 40
 
 
-async def test_a_line_that_fails_every_engine_is_given_up_alone(start):
+@pytest.mark.parametrize("status", [404, 500])
+async def test_a_line_that_fails_every_engine_is_given_up_alone(start, status):
     rig = await start(stallTimeout="3s")  # for which an engine that has failed gets no batch work
     engine = await rig.engine()
-    batch = await rig.user.submit([request("crash"), *requests(20)])
+    batch = await rig.user.submit([request("bad", f"status {status}"), *requests(20)])
     _, output, errors = await rig.user.results(batch)
-    assert (len(output), errors["crash"]["response"]["status_code"]) == (20, 502)
-    assert engine.ended.count("crash") == MAX_TRIES
+    assert (len(output), errors["bad"]["response"]["status_code"]) == (20, 502)
+    assert engine.ended.count(f"status {status}") == MAX_TRIES
+
+
+async def test_lines_that_an_engine_always_turns_away_hold_up_no_others(start):
+    rig = await start("a:sk-a\nb:sk-b\n")
+    await rig.engine()
+    a, b = await rig.user_with("sk-a"), await rig.user_with("sk-b")
+    stuck = await a.submit([request("bad", "status 503"), *requests(20)])
+    await eventually(lambda: rig.metric("gpupoold_batch_retries_total", reason="rate_limited"))
+    assert len((await b.results(await b.submit(requests(50))))[1]) == 50
+    await a.until(stuck, lambda each: each.request_counts.completed == 20)
+
+
+async def test_a_gateway_that_knows_no_model_yet_fails_no_batch(start):
+    rig = await start(models={})
+    batch = await rig.user.submit(requests(1))
+    await eventually(lambda: rig.metric("gpupoold_batch_batches", status="validating"))
+    with pytest.raises(openai.InternalServerError, match="No model is known yet"):
+        await rig.user.client.models.list(extra_headers={BATCH_HEADER: "1"})
+    await rig.engine()
+    assert (await rig.user.ended(batch)).status == "completed"
+
+
+async def test_a_disk_that_is_nearly_full_keeps_room_to_cancel_and_delete(rig, monkeypatch):
+    engine = await rig.engine(free=3)
+    batch = await rig.user.submit(requests(10))
+    await rig.user.until(batch, lambda each: each.request_counts.completed == 3)
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 40, free=1 << 20)
+    )
+    engine.let_go()
+    await eventually(lambda: rig.metric("gpupoold_batch_retries_total", reason="storage"))
+    with pytest.raises(openai.APIStatusError, match="the disk is full"):
+        await rig.user.upload(b"x")
+    await rig.user.client.files.delete(batch.input_file_id)
+    _, output, errors = await rig.user.results(await rig.user.client.batches.cancel(batch.id))
+    assert (len(output), len(errors)) == (3, 7)
 
 
 async def test_a_model_that_is_gone_is_awaited_for_a_while(rig, monkeypatch):

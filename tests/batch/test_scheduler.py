@@ -70,6 +70,15 @@ def test_a_model_with_no_room_or_a_team_at_its_limit_holds_up_no_other():
     assert names(send_all(scheduler)) == ["free", "free"]
 
 
+def test_with_no_room_for_results_one_line_at_a_time_finds_out_when_there_is():
+    queue = add(scheduler := Scheduler(50), "batch", "a")
+    queue.share.stores_at = 5
+    assert send_all(scheduler, 4) == []
+    [(_, line)] = send_all(scheduler, 5) + send_all(scheduler, 60)
+    queue.recorded(line, 60)
+    assert len(send_all(scheduler, 60)) == 49
+
+
 @given(st.integers(0, 3000))
 def test_it_finds_what_the_gateway_takes_within_seconds_and_is_then_seldom_refused(takes):
     concurrency, refusals = Concurrency(0), 0

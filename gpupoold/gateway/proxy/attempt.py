@@ -12,6 +12,7 @@ from yarl import URL
 
 from gpupoold.gateway.errors import (
     MAX_ERROR,
+    Busy,
     NoRoute,
     Unavailable,
     Unreachable,
@@ -158,7 +159,7 @@ class Attempt:
             raise invalid("model", f"does not serve {URL(url).path}")
         if status in (404, 405) and not route.endswith("completions"):
             raise NoRoute(f"status {status}")
-        failure = UpstreamError if status >= 500 and status != 503 else Unavailable
+        failure = Busy if status in (429, 503) else UpstreamError if status >= 500 else Unavailable
         raise failure(f"status {status}")
 
     async def _error_body(self, response: aiohttp.ClientResponse) -> bytes:

@@ -8,7 +8,17 @@ import time
 from contextlib import suppress
 
 from gpupoold.engines.gauges import read_queue
-from gpupoold.gateway.errors import NoRoute, UpstreamError, invalid, no_spare_capacity
+from gpupoold.gateway.errors import (
+    ENGINE_BUSY,
+    Busy,
+    NoRoute,
+    RequestError,
+    Unavailable,
+    Unreachable,
+    UpstreamError,
+    invalid,
+    no_spare_capacity,
+)
 from gpupoold.gateway.proxy.attempt import Attempt, Move
 from gpupoold.gateway.proxy.exchange import Exchange, ProxyContext
 from gpupoold.gateway.proxy.hangs import read_metrics
@@ -35,7 +45,13 @@ class BatchExchange(Exchange):
             raise no_spare_capacity() from None
         except NoRoute:
             raise invalid("model", f"does not serve /v1/{self.request.protocol.route}") from None
+        except Busy:
+            raise RequestError(503, ENGINE_BUSY, "The engine is busy.", retry_after=1) from None
         except UpstreamError as error:
+            # It may be this request's own fault, which must not keep others from the replica.
+            if isinstance(error, Unavailable) and not isinstance(error, Unreachable):
+                message = f"The engine refused the request with {error}."
+                raise RequestError(502, "engine_failed", message) from None
             self._retries.failed(attempt, error)
             return False
         replica.occupancy.ended += 1

@@ -58,6 +58,8 @@ async def pass_through(
     async with reply:
         returned = {name: reply.headers[name] for name in _RETURNED if name in reply.headers}
         response = web.StreamResponse(status=reply.status, headers={**own_headers, **returned})
+        if reply.status >= 400:  # the connection ends after it, and the headers must say so
+            response.force_close()
         try:
             await response.prepare(http)
             async for part in reply.content.iter_any():

@@ -8,7 +8,7 @@ from itertools import product
 from gpupoold.api.names import QoS, is_device_resource
 from gpupoold.api.records import RESIZABLE, Borrower, gpus_of
 from gpupoold.policy.lending.availability import lead_time
-from gpupoold.policy.lending.outdated import batch_replicas, find_surge, scale_down_order
+from gpupoold.policy.lending.outdated import find_surge, scale_down_order
 from gpupoold.policy.lending.overdue import overdue
 from gpupoold.policy.lending.snapshot import Snapshot
 from gpupoold.policy.lending.spread import sparing_two_nodes
@@ -155,7 +155,7 @@ def _over_node(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
             here = [b for b in node.info.live.values() if b.name in staying and b.pool == pool.name]
             most = node.allocatable - node.gpus.tenant
             over = Why.OVER_NODE_CAPACITY(node.allocatable)
-            for victim in beyond(most, node.resource, _unbound_first(here)):
+            for victim in beyond(most, node.resource, _unbound_first(snapshot, here)):
                 yield Drain(victim, over if victim.bound else Why.TENANT_TOOK_ROOM())
 
 
@@ -165,7 +165,7 @@ def _crowded_out(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
     nodes = [node.info for pool in snapshot.pools.values() for node in pool.overfull.values()]
     for info, resource in product(nodes, RESIZABLE):
         here, shortage = [], Shortage({resource: info.shortfall(resource)})
-        for borrower in _unbound_first(info.live.values()):
+        for borrower in _unbound_first(snapshot, info.live.values()):
             if borrower.name in staying and borrower.name not in taken:
                 here.append(borrower)
             else:
@@ -175,8 +175,10 @@ def _crowded_out(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
             yield Drain(victim, Why.TENANT_RESIZED(resource))
 
 
-def _unbound_first(borrowers: Collection[Borrower]) -> list[Borrower]:
-    return sorted(in_victim_order(borrowers), key=lambda each: each.bound)
+def _unbound_first(snapshot: Snapshot, borrowers: Collection[Borrower]) -> list[Borrower]:
+    return sorted(
+        in_victim_order(borrowers, snapshot.ledger.for_batch), key=lambda each: each.bound
+    )
 
 
 def _over_replicas(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
@@ -204,8 +206,7 @@ def _over_pool(snapshot: Snapshot, staying: _Borrowers) -> Iterator[Drain]:
             counts, wanted = Counter(b.workload for b in staying.values()), snapshot.desired.wanted
             surging = {name for name, each in wanted.items() if counts[name] > each.replicas}
             order = sparing_two_nodes(in_victim_order(here))
-            spare = batch_replicas(snapshot)
-            order.sort(key=lambda each: each.name not in spare)
+            order.sort(key=lambda each: each.name not in snapshot.ledger.for_batch)
             # Before those: 1. a start that is unseen, and so may have failed  2. a surge
             order.sort(key=lambda b: (bool(b.uid), b.ready or b.workload not in surging))
             most = limit

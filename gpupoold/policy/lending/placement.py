@@ -174,6 +174,15 @@ class Placer:
         candidate = Candidate(pool, node, size, card if joins else None)
         return candidate if self._is_usable(workload, candidate, False) else None
 
+    def rank_without(self, borrower: Borrower, gpus: int) -> tuple[object, ...]:
+        """How its node would rank with so many GPUs fewer lent, and once its drains have ended."""
+        node = self._snapshot.pools[borrower.pool].nodes[borrower.node]
+        change = (
+            self._taken[node.name][node.resource] - self._freed[node.name][node.resource] - gpus
+        )
+        room = node.gpus.free + node.gpus.draining - change
+        return node.gpus.tenant > 0, node.gpus.lent + change <= 0, room, node.name
+
     def shortage(self, candidate: Candidate, *, after_drains: bool) -> Shortage:
         """What a replica lacks there, on the node, on its card or under the pool's limits."""
         pool, node, size, card = candidate

@@ -2,8 +2,8 @@
 
 import heapq
 import math
-from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 
@@ -42,6 +42,7 @@ class Plan:
         self._placer = Placer(snapshot, protected)
         self._suffixes = suffixes
         self._changing: set[str] = set()  # workloads that gain or lose a replica
+        self._surging: set[str] = set()  # those that get a surge, which `_replicas` does not count
         live = snapshot.ledger.replicas
         unseen = sum(not each.uid for each in live.unsettled.values())
         self._replicas = {
@@ -65,15 +66,16 @@ class Plan:
             if (surge := find_surge(snapshot, wanted, self._replicas[name].borrowers))
             and not surge.new.ready
         }
-        self._for_batch = batch_replicas(snapshot)
-        self._loans = self._for_batch | self._surges
+        self.for_batch = batch_replicas(snapshot)
+        self._loans = self.for_batch | self._surges
         for each in self._loans.values():  # it is only on loan, so it is no part of a fair share
             self._replicas[each.workload].gpus -= each.fraction
         snapshot.health.quotas.review(snapshot.ledger.drains, snapshot.now)
         self._most = _IN_FLIGHT - unseen
         snapshot.set_aside.keep_only("replicas", set(filter(self._could_use_more, self._wanted)))
         if self._add_replicas(self._is_short, self._add_replica):
-            self._use_what_is_left()
+            self._replace_outdated()
+            self._add_replicas(self._wants_more_for_batch, self._add_for_batch)
         self.wake = min(self.wake, self._placer.wake)
 
     def _add_replicas(self, wants: Callable[[str], bool], add: Callable[[str], bool]) -> bool:
@@ -86,30 +88,22 @@ class Plan:
                     heapq.heappush(turns, self._turn(name))
         return not turns
 
-    def _use_what_is_left(self) -> None:
-        """For rollouts, and then for batch work."""
+    def _replace_outdated(self) -> None:
         snapshot, surges = self._snapshot, self._surges.values()
         replacer = Replacer(
             snapshot, self._placer, self._replicas, surges, self.starts, self._displace_batch_work
         )
         snapshot.set_aside.keep_only("rollout", self._wanted)
-        # A rollout takes one that has fewer than it wants to mean that no GPU is free.
-        growing = set(filter(self._wants_more_for_batch, self._wanted))
-        self._replace_outdated(replacer, self._wanted.keys() - growing)
-        self._add_replicas(self._wants_more_for_batch, self._add_for_batch)
-        self._replace_outdated(replacer, growing)
-        self.wake = min(self.wake, replacer.wake)
-
-    def _replace_outdated(self, replacer: Replacer, names: Container[str]) -> None:
         for name, wanted in self._wanted.items():
-            is_due = name in names and name not in self._changing
-            if is_due and len(self.starts) + len(self.drains) < self._most:
-                with self._snapshot.set_aside.guard("rollout", name, f"workload {name}"):
+            if name not in self._changing and len(self.starts) + len(self.drains) < self._most:
+                with snapshot.set_aside.guard("rollout", name, f"workload {name}"):
                     match replacer.next_step(wanted):
                         case Drain() as drain:
                             self.drains[drain.borrower.name] = drain
                         case (successor, place):
                             self._start(successor, place)
+                            self._surging.add(name)
+        self.wake = min(self.wake, replacer.wake)
 
     def _start(self, workload: Workload, place: Candidate) -> None:
         self.starts.append(place.start(self._snapshot, workload, next(self._suffixes)))
@@ -121,7 +115,7 @@ class Plan:
         return self._replicas[name].count < self._wanted[name].replicas
 
     def _wants_more_for_batch(self, name: str) -> bool:
-        return self._could_use_more(name) and not self._is_short(name)
+        return self._could_use_more(name) and not (self._is_short(name) or name in self._surging)
 
     def _turn(self, name: str) -> tuple[int, float, tuple[bool, int], str]:
         wanted, packing = self._wanted[name], (False, 0)
@@ -180,7 +174,7 @@ class Plan:
 
     def _displace_batch_work(self, workload: Workload) -> Candidate | None:
         """For a surge, which would have had that GPU if there were no batch work."""
-        others = (each for each in self._for_batch.values() if each.workload != workload.name)
+        others = (each for each in self._batch_order() if each.workload != workload.name)
         return self._take_room(workload, others)
 
     def _displace(self, workload: Workload, crowded: str) -> Candidate | None:
@@ -203,7 +197,16 @@ class Plan:
         if crowded:
             order = sorted(order, key=lambda each: (each.priority, each.node == crowded))
         yielders = (each for each in order if each.workload in yielding)
-        return self._take_room(workload, chain(self._loans.values(), yielders))
+        surges = (each for name, each in self._surges.items() if name not in self.for_batch)
+        return self._take_room(workload, chain(self._batch_order(), surges, yielders))
+
+    def _batch_order(self) -> list[Borrower]:
+        """First those on the node that a replica would get if there were no batch work."""
+        staying = [each for name, each in self.for_batch.items() if name not in self.drains]
+        lent = Counter[str]()
+        for each in staying:
+            lent[each.node] += math.ceil(each.fraction)
+        return sorted(staying, key=lambda each: self._placer.rank_without(each, lent[each.node]))
 
     def _take_room(self, workload: Workload, order: Iterable[Borrower]) -> Candidate | None:
         mine, priority = self._replicas[workload.name], self._priority(workload.name)

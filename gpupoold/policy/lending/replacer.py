@@ -69,7 +69,9 @@ class Replacer:
                 promoting = not self._health.failures(each.successor)
             elif each.old.ready and replicas.ready < replicas.count:
                 return None
-            full = replicas.count == wanted.replicas
+            # Replicas that it lacks only for batch work are no reason to go without a surge.
+            has_no_spare = replicas.ready <= wanted.needed <= replicas.count
+            full = replicas.count == wanted.replicas or has_no_spare
             if full and each.old.ready and self._may_surge(each, replicas):
                 if place := self._place(each, replicas):
                     return self._surge(each, place)

@@ -81,13 +81,14 @@ def _find_room(
     if (room := search.run(())) or not drains:
         return room
     local = (each for info in nodes.values() for each in info.live.values())
-    room = search.run(in_victim_order(ledger.drainable() if nodes is ledger.nodes else list(local)))
+    in_order = partial(in_victim_order, for_batch=ledger.for_batch)
+    room = search.run(in_order(ledger.drainable() if nodes is ledger.nodes else list(local)))
     if not room or len(room.victims) > _MAX_RETRIES or len(demand.pod_sets) == 1:
         return room
     # One pod set may have taken free room that would have saved another its victim.
-    for victim in reversed(in_victim_order(room.victims)):
+    for victim in reversed(in_order(room.victims)):
         if victim in room.victims:
-            rest = in_victim_order([each for each in room.victims if each is not victim])
+            rest = in_order([each for each in room.victims if each is not victim])
             room = min(room, search.run(rest) or room, key=lambda each: len(each.victims))
     return room
 
@@ -225,5 +226,6 @@ def _needed(info: NodeInfo, plan: _Plan, cycle: CycleState) -> list[Borrower]:
     victims = {each.name: each for each in certain}
     for each in victims.values():
         shortage.take(each)
-    others = [each for each in in_victim_order(plan.gone[info.name]) if each.name not in victims]
+    gone = in_victim_order(plan.gone[info.name], cycle.ledger.for_batch)
+    others = [each for each in gone if each.name not in victims]
     return [*victims.values(), *reversed(select_victims(shortage, others))]

@@ -8,11 +8,16 @@ from typing import Protocol
 from gpupoold.api.records import Borrower, Resources, gpus_of
 
 
-def in_victim_order(oldest_first: Collection[Borrower]) -> list[Borrower]:
-    # 1. those that the scheduler is about to delete anyway  2. the lowest QoS  3. the newest
+def in_victim_order(
+    oldest_first: Collection[Borrower], for_batch: Collection[str] = ()
+) -> list[Borrower]:
+    # 1. those that the scheduler is about to delete anyway  2. those that run only for batch work
+    # 3. the lowest QoS  4. the newest
     order = list(oldest_first)[::-1]  # which breaks ties within a second
     order.sort(key=attrgetter("created"), reverse=True)  # three plain sorts beat one by tuples
     order.sort(key=attrgetter("priority"))
+    if for_batch:
+        order.sort(key=lambda each: each.name not in for_batch)
     order.sort(key=attrgetter("preempted"), reverse=True)
     return order
 

@@ -60,6 +60,7 @@ class Ledger:
         self.live: dict[str, Borrower] = {}  # oldest first; those not yet created included
         self.replicas = ReplicaIndex()  # of those
         self.prefetching: dict[str, Borrower] = {}  # live too, as their nodes show, but no replicas
+        self.for_batch: set[str] = set()  # the replicas that the last plan kept only for batch work
         self.drains: dict[str, Drain] = {}
         self.anti_affinity: dict[PodTerm, Counter[str]] = {}  # of tenants, with their nodes
         self.reserved_apart: dict[str, Placement] = {}  # hard reservations with an anti-affinity

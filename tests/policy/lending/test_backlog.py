@@ -53,10 +53,59 @@ def test_anybody_displaces_it_but_not_what_its_interactive_requests_need():
     assert (read(world, MUCH, interactive=20), world.lent(workload="other")) == (2, 6)
 
 
-def test_a_full_engine_is_no_reason_to_displace_while_no_gateway_answers():
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_full_engine_is_no_reason_to_displace_while_its_gateway_is_silent(others):
     world = World(a=4).pool().workload("night", 4, autoscaling={}, qos="critical")
     world.workload("other", 2, qos="low").settle()
-    assert [read(world, MUCH), read(world, MUCH, gateways=0), read(world, MUCH)] == [2, 2, 2]
+    assert read(world, MUCH) == 2
+    world.core.observe_backlogs([GatewayReport()] * others + [None], world.now)
+    world.act(world.core.observe_load({"night": [FULL] * 2}, world.now))
+    assert world.settle().lent(workload="night") == 2
+
+
+def test_a_tenant_takes_its_gpu_and_not_anothers():
+    world = asleep(gpus=4, qos="high").workload("other", 1, qos="low").settle()
+    read(world, MUCH)
+    drains = len(world.drains)
+    world.tenant("train", 1).think()
+    world.think(5)
+    assert [each.borrower.workload for each in world.drains[drains:]] == ["night"]
+
+
+def test_what_takes_its_place_leaves_whole_nodes_whole():
+    world = World(a=4, b=2).pool().workload("night", 6, autoscaling={"minReplicas": 0}).settle()
+    assert [read(world, 0, after=1000), read(world, MUCH)] == [0, 6]
+    world.workload("small", 1).settle().workload("large", 1, gpus=4).settle()
+    assert [world.lent(workload=name) for name in ("small", "large", "night")] == [1, 4, 1]
+
+
+@pytest.mark.parametrize("gpus", [2, 3, 8])
+def test_its_own_rollout_keeps_the_replica_that_it_needs(gpus):
+    world = asleep(gpus=gpus)
+    read(world, MUCH, interactive=1)
+    world.workload("night", 6, autoscaling={"minReplicas": 0}, args=["--max-num-seqs=8"])
+    for _ in range(20):
+        world.think()
+        assert any(each.ready for each in world.ledger.live.values())
+        world.end_drains()
+        world.start_all()
+    assert world.settle().progress["night"].complete and world.lent() == min(6, gpus)
+
+
+def test_a_backlog_that_gets_no_gpu_does_not_cost_its_rollout_the_surge():
+    world = World(a=2).pool().workload("night", 2, autoscaling={})
+    world.workload("bulk", 2, autoscaling={"minReplicas": 0}).settle()
+    report = GatewayReport({"bulk": LONGEST_IDLE}, {}, {"night": MUCH, "bulk": MUCH})
+    world.now = 1000
+    world.core.observe_backlogs([report], world.now)
+    world.core.observe_gateways([report], world.now)
+    world.settle().workload("night", 2, autoscaling={}, args=["--max-num-seqs=8"])
+    for _ in range(6):
+        world.think()
+        assert any(b.ready for b in world.ledger.live.values() if b.workload == "night")
+        world.end_drains()
+        world.start_all()
+    assert world.settle().progress["night"].complete
 
 
 def test_a_workload_with_a_fixed_count_or_only_advice_is_left_alone():
