@@ -80,7 +80,7 @@ class Batches:
 
     @transaction
     def accept(self, id: str) -> None:
-        """Once all its lines have been added. Raises OverCap."""
+        """Once all its lines have been added. Raises NoRoom."""
         batch, counts = self._objects.batch(id), self._counts(id)
         total, model = sum(counts.values()), min(counts) if len(counts) == 1 else None
         self.directory.check_room(batch.owner, PER_LINE * total, FOR_RESULTS)

@@ -16,9 +16,9 @@ FORMAT = 1
 # An owner may hold this many times what is still free. Alone, it so gets half of the cap for its
 # uploads and 80% with their results, and there is always room for an owner who holds nothing yet.
 FOR_UPLOADS, FOR_RESULTS = 1, 4
-# Uploads and results leave this much of the disk, or an eighth of a small one. A batch can then
-# still be cancelled or expire, which takes room too.
-_LEFT_ON_DISK = 64 << 20
+# Uploads and results leave this much of the disk to SQLite, or an eighth of a small one. They also
+# leave some for each line with no result, whose batch can so still be cancelled or expire.
+_LEFT_ON_DISK, _LEFT_FOR_A_LINE = 64 << 20, 512
 
 _SCHEMA = f"""
 BEGIN;
@@ -30,11 +30,12 @@ CREATE TABLE objects (
     state TEXT NOT NULL,  -- a file's purpose, or a batch's status
     size INTEGER NOT NULL,  -- what it counts toward the cap
     input TEXT,  -- the file that an unfinished batch reads
+    pending INTEGER NOT NULL,  -- and its lines with no result
     expires_at INTEGER,  -- 0 for a deleted file, and NULL for an unfinished batch
     record BLOB NOT NULL
 );
 CREATE INDEX by_owner ON objects (kind, owner, id);
-CREATE INDEX by_input ON objects (input, owner) WHERE input IS NOT NULL;
+CREATE INDEX by_input ON objects (input, owner, pending) WHERE input IS NOT NULL;
 CREATE INDEX by_expiry ON objects (expires_at);
 -- The lines that have no result yet, in the order in which they are sent.
 CREATE TABLE lines (
@@ -67,7 +68,7 @@ class StorageError(Exception):
     """Nothing was changed. The message may go to a client, so it names no path."""
 
 
-class OverCap(StorageError):
+class NoRoom(StorageError):
     pass
 
 
@@ -136,11 +137,15 @@ class Directory:
 
     def check_room(self, owner: str, more: int, share: int) -> None:
         disk = shutil.disk_usage(self.files)
-        if disk.free - max(0, more) < min(_LEFT_ON_DISK, disk.total // 8):
-            raise StorageError("the disk is full")
+        [(lines,)] = self.db.execute("SELECT total(pending) FROM objects WHERE input IS NOT NULL")
+        if (
+            disk.free - max(0, more)
+            < min(_LEFT_ON_DISK, disk.total // 8) + _LEFT_FOR_A_LINE * lines
+        ):
+            raise NoRoom("the disk is full")
         own, everyone = self.held(owner)
         if more > 0 and own + more > share * (self.cap - everyone - more):
-            raise OverCap(
+            raise NoRoom(
                 f"your team holds {own:,} bytes, and {more:,} more would pass its share of the "
                 f"cap of {self.cap:,}. Delete files that you no longer need"
             )

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import structlog
 
 from gpupoold.batch.batches import Batches
-from gpupoold.batch.directory import OverCap, StorageError
+from gpupoold.batch.directory import NoRoom, StorageError
 from gpupoold.batch.dispatcher import Dispatcher
 from gpupoold.batch.gateway_client import GatewayClient, Reply, Retry
 from gpupoold.batch.input_file import MAX_PROBLEMS, InputFile, Line
@@ -113,7 +113,7 @@ class Lifecycle:
         if not problems:
             try:
                 await self._batches.accept(batch.id)
-            except OverCap as error:
+            except NoRoom as error:
                 problems = [Problem("storage_full", f"There is no room for the results: {error}.")]
         if problems:
             await self._batches.refuse(batch.id, problems)

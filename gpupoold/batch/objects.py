@@ -34,20 +34,22 @@ class Objects:
         self._db = db
 
     def save(self, record: File | Batch) -> None:
-        data, reads = msgspec.json.encode(record), None
+        data, reads, pending = msgspec.json.encode(record), None, 0
         if isinstance(record, File):
             state, size, expires = record.purpose, record.bytes, record.expires_at
         elif record.status in UNFINISHED:
             state, expires, reads = record.status.value, None, record.input_file_id
-            size = record.output.size + record.errors.size + PER_LINE * record.left
+            pending = record.left
+            size = record.output.size + record.errors.size + PER_LINE * pending
         else:
             state, size, expires = record.status.value, 0, record.entered[record.status] + KEPT_FOR
         size += PER_OBJECT + len(data)
+        identity = record.id, type(record).__name__, record.owner
         self._db.execute(
-            "INSERT INTO objects VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE SET"
+            "INSERT INTO objects VALUES (?,?,?,?,?,?,?,?,?) ON CONFLICT (id) DO UPDATE SET"
             " state = excluded.state, size = excluded.size, input = excluded.input,"
-            " expires_at = excluded.expires_at, record = excluded.record",
-            (record.id, type(record).__name__, record.owner, state, size, reads, expires, data),
+            " pending = excluded.pending, expires_at = excluded.expires_at, record = excluded.record",
+            (*identity, state, size, reads, pending, expires, data),
         )
 
     def batch(self, id: str) -> Batch:

@@ -13,7 +13,7 @@ from aiohttp.typedefs import Handler
 from gpupoold.api import Json
 from gpupoold.batch import parameters
 from gpupoold.batch.batches import MAX_UNFINISHED, Batches, TooManyBatches
-from gpupoold.batch.directory import OverCap, StorageError
+from gpupoold.batch.directory import NoRoom, StorageError
 from gpupoold.batch.files import Files
 from gpupoold.batch.lifecycle import Lifecycle
 from gpupoold.batch.objects import Page, R
@@ -159,7 +159,7 @@ def _for_the_client(error: Exception) -> RequestError:
         return RequestError(error.status, "unknown_url", message)
     if isinstance(error, StorageError):
         log.warning("cannot store what a client sent", cause=str(error))
-        code = "storage_full" if isinstance(error, OverCap) else "storage_failed"
+        code = "storage_full" if isinstance(error, NoRoom) else "storage_failed"
         return RequestError(507, code, f"Nothing was changed: {error}.")
     return RequestError(408, "request_timeout", "The body did not arrive in time.")
 
