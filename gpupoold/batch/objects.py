@@ -48,7 +48,8 @@ class Objects:
         self._db.execute(
             "INSERT INTO objects VALUES (?,?,?,?,?,?,?,?,?) ON CONFLICT (id) DO UPDATE SET"
             " state = excluded.state, size = excluded.size, input = excluded.input,"
-            " pending = excluded.pending, expires_at = excluded.expires_at, record = excluded.record",
+            " pending = excluded.pending, expires_at = excluded.expires_at,"
+            " record = excluded.record",
             (*identity, state, size, reads, pending, expires, data),
         )
 

@@ -13,10 +13,14 @@ import pytest_asyncio
 import trustme
 from prometheus_client.parser import text_string_to_metric_families
 
+from tests.batch.rig import User, requests
+from tests.gateway.rig import client_of
 from tests.support import NAMESPACE, eventually, namespace, pool, priority_class, tenant, workload
 from tests.support.cluster import is_ready
 from tests.system import images, node
 from tests.system.installation import (
+    KEY,
+    MODEL,
     POD_SECURITY,
     SMALL,
     ask,
@@ -35,7 +39,7 @@ pytestmark = pytest.mark.asyncio(loop_scope="session")
 
 LEASE = {"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": {"name": "gpupoold"}}
 TRAINER = tenant("train")
-MODELS = Path("/var/lib/models")
+MODELS, BATCHES = Path("/var/lib/models"), Path("/var/lib/batches")
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="session")
@@ -164,6 +168,28 @@ async def test_killing_the_leader_loses_no_borrower_and_doubles_none(cluster, re
     assert uids(await cluster.lent(2)) == uids(borrowers)
     assert cluster.operator_writes(resource="pods") == writes
     await reclaim(cluster, preempts=False)
+
+
+async def test_a_batch_outlives_its_pod_on_a_volume_that_root_owns(cluster):
+    BATCHES.mkdir()
+    anywhere = [{"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]}]
+    spec = {
+        "capacity": {"storage": "20Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "local": {"path": str(BATCHES)},
+        "nodeAffinity": {"required": {"nodeSelectorTerms": anywhere}},
+    }
+    volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "batches"}}
+    await cluster.create(volume | {"spec": spec})
+    await upgrade(cluster, batch={"enabled": True})
+    async with client_of(f"http://{await behind(cluster, 'gpupoold-batch')}/v1", KEY) as client:
+        batch = await User(client).submit(requests(20, model=MODEL, max_tokens=5))
+
+    # With no DNS it cannot reach the gateway yet. Telling it the address replaces its pod.
+    url = f"http://{await behind(cluster, 'gpupoold-gateway')}/v1"
+    await upgrade(cluster, batch={"extraArgs": [f"--gateway-url={url}"]})
+    async with client_of(f"http://{await behind(cluster, 'gpupoold-batch')}/v1", KEY) as client:
+        assert len((await User(client).results(batch))[1]) == 20
 
 
 async def test_an_upgrade_keeps_the_borrowers_and_an_uninstall_leaves_none(cluster):
