@@ -1,7 +1,7 @@
 """A simulated vLLM that batches continuously, so that each request slows the others.
 
 As vLLM does, a step gives a token to each running request and spends what is left of its budget on
-prompts, by priority. No running request is stopped for a waiting one. calibrate.py gives the times.
+prompts, by priority. No running request is stopped for a waiting one.
 """
 
 import asyncio
@@ -18,7 +18,9 @@ from gpupoold.sandbox.engine import SimulatedEngine
 
 MAX_RUNNING, STEP_BUDGET = 256, 8192
 BYTES_IN_A_TOKEN = 4
-# Milliseconds for a step of so many tokens, and for each cached token that it attends to.
+# Milliseconds for a step of so many tokens, and for each cached token that it attends to. They are
+# not measured. They are what a model of 8 billion 16-bit weights and 128 KiB of cache for a token
+# would take on a card that reads about 2.5 TB and computes about 650 TFLOP in a second.
 STEPS = ((1, 7.0), (128, 7.5), (256, 9), (512, 14), (1024, 26), (2048, 50), (8192, 200))
 ATTENTION = 45e-6
 

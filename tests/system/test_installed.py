@@ -171,7 +171,7 @@ async def test_killing_the_leader_loses_no_borrower_and_doubles_none(cluster, re
 
 
 async def test_a_batch_outlives_its_pod_on_a_volume_that_root_owns(cluster):
-    BATCHES.mkdir()
+    await asyncio.to_thread(BATCHES.mkdir)
     anywhere = [{"matchExpressions": [{"key": "kubernetes.io/os", "operator": "Exists"}]}]
     spec = {
         "capacity": {"storage": "20Gi"},
