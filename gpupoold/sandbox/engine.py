@@ -159,6 +159,9 @@ class SimulatedEngine:
 
     @web.middleware
     async def _check_request(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._exited.is_set():  # its connection was accepted just before the exit
+            request.protocol.force_close()
+            return web.Response(status=500)
         if isinstance(request.match_info.http_exception, web.HTTPNotFound):
             return _json({"detail": "Not Found"}, 404)
         if request.method != "POST":
