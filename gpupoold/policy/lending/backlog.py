@@ -27,7 +27,7 @@ class Backlogs:
         self._all_answered = -math.inf
 
     def __contains__(self, name: object) -> bool:
-        return name in self._replicas()
+        return name in self._backlogs and self._backlogs[str(name)].replicas > 0
 
     def replicas(self, workload: Workload) -> int:
         backlog, scaling = self._backlogs.get(workload.name), workload.spec.autoscaling

@@ -172,13 +172,21 @@ class Plan:
         replicas.gpus += place.size.fraction
         replicas.updated += workload is wanted.workload
 
+    def _may_displace(self, workload: Workload) -> bool:
+        failures = self._snapshot.health.failures(workload)
+        return not (failures and self._snapshot.now < failures.displace_at)
+
     def _displace_batch_work(self, workload: Workload) -> Candidate | None:
         """For a surge, which would have had that GPU if there were no batch work."""
+        if not self._may_displace(workload):
+            return None
         others = (each for each in self._batch_order() if each.workload != workload.name)
         return self._take_room(workload, others)
 
     def _displace(self, workload: Workload, crowded: str) -> Candidate | None:
         """Takes room from a loan, a lower QoS, or an equal that would still have as many GPUs."""
+        if not self._may_displace(workload):
+            return None
         mine, priority = self._replicas[workload.name], self._priority(workload.name)
         # One replica must show that it works before more borrowers pay for it.
         proven = mine.ready or not mine.count
@@ -210,9 +218,6 @@ class Plan:
 
     def _take_room(self, workload: Workload, order: Iterable[Borrower]) -> Candidate | None:
         mine, priority = self._replicas[workload.name], self._priority(workload.name)
-        failures = self._snapshot.health.failures(workload)
-        if failures and self._snapshot.now < failures.displace_at:
-            return None
         by_node = defaultdict[str, list[Borrower]](list)
         for borrower in self._card_by_card(workload, order):
             if borrower.name in self.drains:
