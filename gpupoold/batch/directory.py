@@ -93,8 +93,7 @@ class Directory:
         self._thread = ThreadPoolExecutor(1, "store")
 
     def _prepare(self, path: Path) -> None:
-        # The lock lasts until the process ends, however it ends. With it SQLite needs no shared
-        # memory either, so the directory may be on a network volume.
+        # The lock lasts until the process ends, however it ends.
         self.db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
         [(version,)] = self.db.execute("PRAGMA user_version")
         if version not in (0, FORMAT):

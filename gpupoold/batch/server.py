@@ -1,13 +1,11 @@
 """The HTTP routes of files and batches."""
 
-import asyncio
 import time
 from collections.abc import Mapping, Sequence
 
 import msgspec
 import structlog
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from gpupoold.api import Json
@@ -24,8 +22,8 @@ from gpupoold.gateway.auth.authenticator import Authenticator
 from gpupoold.gateway.errors import RequestError, invalid
 from gpupoold.gateway.limits import Limit
 from gpupoold.gateway.replies import end_after_upload, error_reply
+from gpupoold.gateway.request_body import read_request, timed_out
 from gpupoold.gateway.settings import Team
-from gpupoold.net.body import BodyTooLarge, read_capped
 
 log = structlog.get_logger(__name__)
 
@@ -113,7 +111,8 @@ class Server:
 
     async def _create(self, http: web.Request) -> web.Response:
         access = http[_ACCESS]
-        batch = parameters.new_batch(await _read(http), access.submitter, int(time.time()))
+        body = await read_request(http, _MAX_BODY, CLIENT_TIMEOUT)
+        batch = parameters.new_batch(body, access.submitter, int(time.time()))
         try:
             if not await self._batches.create(batch, access.sees):
                 raise invalid("input_file_id", "is not a file of yours with the purpose batch")
@@ -140,17 +139,6 @@ class Server:
         return _json(batch.shown())
 
 
-async def _read(http: web.Request) -> bytes:
-    try:
-        async with asyncio.timeout(CLIENT_TIMEOUT):
-            return await read_capped(http.content, _MAX_BODY, http.content_length)
-    except BodyTooLarge:
-        message = f"The body is larger than {_MAX_BODY} bytes."
-        raise RequestError(413, "request_too_large", message) from None
-    except (web.RequestPayloadError, HttpProcessingError):
-        raise RequestError(400, "invalid_request", "The body cannot be decoded.") from None
-
-
 def _for_the_client(error: Exception) -> RequestError:
     if isinstance(error, RequestError):
         return error
@@ -161,7 +149,7 @@ def _for_the_client(error: Exception) -> RequestError:
         log.warning("cannot store what a client sent", cause=str(error))
         code = "storage_full" if isinstance(error, NoRoom) else "storage_failed"
         return RequestError(507, code, f"Nothing was changed: {error}.")
-    return RequestError(408, "request_timeout", "The body did not arrive in time.")
+    return timed_out()
 
 
 def _not_found(kind: type[R]) -> RequestError:

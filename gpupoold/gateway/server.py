@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-import aiohttp
 from aiohttp import web
 
 from gpupoold.gateway.auth.authenticator import Authenticator, Caller
@@ -24,10 +23,10 @@ from gpupoold.gateway.proxy.batch import BatchExchange
 from gpupoold.gateway.proxy.exchange import Exchange, ProxyContext
 from gpupoold.gateway.proxy.monitor import StallMonitor
 from gpupoold.gateway.replies import end_after_upload
+from gpupoold.gateway.request_body import read_request
 from gpupoold.gateway.teams.account import RateLimited
 from gpupoold.gateway.teams.admission import Teams
 from gpupoold.gateway.teams.membership import Member
-from gpupoold.net.body import BodyTooLarge, read_capped
 
 _POLL = 0.02
 
@@ -215,18 +214,12 @@ class Server:
             # The last read pays for counting the values.
             await self._context.pacer.admit(size // 128 if http.content.at_eof() else READ)
 
-        limit = self._settings.max_body_size
+        settings = self._settings
         self._uploads += 1
         try:
-            async with asyncio.timeout(self._settings.client_timeout):
-                return await read_capped(http.content, limit, http.content_length, received)
-        except BodyTooLarge:
-            message = f"The body is larger than {limit} bytes."
-            raise RequestError(413, "request_too_large", message) from None
-        except TimeoutError:
-            raise RequestError(408, "request_timeout", "The body did not arrive in time.") from None
-        except (web.RequestPayloadError, aiohttp.http.HttpProcessingError):
-            raise RequestError(400, "invalid_request", "The body cannot be decoded.") from None
+            return await read_request(
+                http, settings.max_body_size, settings.client_timeout, received
+            )
         finally:
             self._uploads -= 1
 

@@ -12,7 +12,7 @@ class BodyTooLarge(Exception):
         self.partial = partial  # exactly as much as the limit allows, if any was read
 
 
-async def _next_turn(_: int) -> None:
+async def next_turn(_: int) -> None:
     await asyncio.sleep(0)  # reading a compressed body need never wait for the network
 
 
@@ -20,7 +20,7 @@ async def read_capped(
     content: StreamReader,
     limit: int,
     declared: int | None = None,
-    on_read: Callable[[int], Awaitable[None]] = _next_turn,
+    on_read: Callable[[int], Awaitable[None]] = next_turn,
 ) -> bytes:
     """Raises BodyTooLarge past `limit` bytes, and before reading if the `declared` length is."""
     if (declared or 0) > limit:

@@ -5,7 +5,6 @@ It never waits, moves or goes to a fallback. Whoever sent it has it on disk, and
 
 import asyncio
 import time
-from contextlib import suppress
 
 from gpupoold.engines.gauges import read_queue
 from gpupoold.gateway.errors import (
@@ -87,8 +86,6 @@ async def _follow(context: ProxyContext, replica: Upstream) -> None:
     while True:
         due, page = time.monotonic() + _BETWEEN_READINGS, None
         if replica.load_gauges:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_READING_TIMEOUT):
-                    page = await read_metrics(context.session, replica)
+            page = await read_metrics(context.session, replica, _READING_TIMEOUT)
         replica.occupancy.observe(*read_queue(page or b"", replica.load_gauges) or (0, 0))
         await asyncio.sleep(due - time.monotonic())

@@ -40,11 +40,16 @@ _BLIND_PATIENCE = 10
 CLOSE = {"Connection": "close"}  # an open one would keep a hung engine's preStop hook waiting
 
 
-async def read_metrics(session: aiohttp.ClientSession, replica: Upstream) -> bytes | None:
+async def read_metrics(
+    session: aiohttp.ClientSession, replica: Upstream, timeout: float
+) -> bytes | None:
     """Empty if the page is too large, and None if the engine does not answer."""
     url, headers = replica.url_of("/metrics"), {**CLOSE, "Accept-Encoding": "identity"}
     try:
-        async with session.get(url, headers=headers, allow_redirects=False) as response:
+        async with (
+            asyncio.timeout(timeout),
+            session.get(url, headers=headers, allow_redirects=False) as response,
+        ):
             return await read_capped(response.content, _MAX_PAGE)
     except BodyTooLarge:
         return b""
@@ -120,11 +125,7 @@ class HangCheck:
 
     async def _counters(self) -> list[bytes] | None:
         """Empty if it has none, and None if it does not answer."""
-        try:
-            async with asyncio.timeout(self._stall):
-                page = await read_metrics(self._context.session, self._replica)
-        except TimeoutError:
-            return None
+        page = await read_metrics(self._context.session, self._replica, self._stall)
         return None if page is None else _COUNTERS.findall(b"\n" + page)
 
     async def _gives_token(self, timeout: float) -> bool:

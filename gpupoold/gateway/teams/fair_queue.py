@@ -10,10 +10,11 @@ from collections.abc import Callable
 
 import attrs
 
+from gpupoold.gateway.call import BATCH_PRIORITY
+
 # Priorities are whole seconds since 2026, which fit vLLM's 32 bits until 2094. They stay above 0,
 # which is the priority of probes.
 _EPOCH = 1_767_225_600
-_LAST = 2**31 - 1
 # The front is this part of the longest wait ahead of that request, to allow for other gateways'.
 _HEAD_START = 1 / 16
 
@@ -47,7 +48,7 @@ class FairQueue:
         # The root spreads out a burst, and tells a flood apart to gateways that see none of it.
         front, back = self._front(now), now + math.sqrt(most)
         priority = int(front + (back - front) * (own + 1) / (most + 1))
-        place = Place(team, weight, now, min(_LAST, max(1, priority)))
+        place = Place(team, weight, now, min(BATCH_PRIORITY, max(1, priority)))
         self._open[team] += weight
         self._waiting[place] = None
         return place
