@@ -5,8 +5,9 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -32,11 +33,15 @@ def side_by_side(tasks: Sequence[Callable[[Progress], T]], progress: Progress) -
     _inherited[:] = [run]
     gc.freeze()  # or a collection would copy every page that they share
     workers = min(len(tasks), os.cpu_count() or 1, _MOST)
-    with ProcessPoolExecutor(workers, context, _follow_parent) as executor:
+    with (
+        _ctrl_c_deferred() as raise_if_interrupted,
+        ProcessPoolExecutor(workers, context, _follow_parent) as executor,
+    ):
         try:
             futures = [executor.submit(_run, index) for index in range(len(tasks))]
             while True:
                 ended, running = wait(futures, 0.1, FIRST_EXCEPTION)
+                raise_if_interrupted()
                 for each in ended:
                     each.result()
                 if not running:
@@ -47,15 +52,36 @@ def side_by_side(tasks: Sequence[Callable[[Progress], T]], progress: Progress) -
             raise
 
 
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[Callable[[], None]]:
+    """Yields a function that raises KeyboardInterrupt once Ctrl-C has been pressed.
+
+    Raised at any other point, it could be dropped in a fork's hook, or leave one of the executor's
+    locks held. Workers inherit the handler, so Ctrl-C does nothing in them.
+    """
+    pressed: list[int] = []
+
+    def raise_if_interrupted() -> None:
+        if pressed:
+            raise KeyboardInterrupt
+
+    previous = signal.getsignal(signal.SIGINT)
+    if previous != signal.SIG_IGN:  # as it is in a script's background job
+        signal.signal(signal.SIGINT, lambda number, _: pressed.append(number))
+    try:
+        yield raise_if_interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
 def _follow_parent() -> None:
-    """The parent hears Ctrl-C for all. If it is killed, a worker must not wait for more work."""
+    """If the parent is killed, a worker must not wait for more work."""
 
     def end_with_it() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
         os._exit(1)
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_it, daemon=True).start()
 
 

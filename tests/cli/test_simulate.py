@@ -91,3 +91,16 @@ async def test_no_process_outlives_an_interrupted_run(tmp_path, number):
         parent.send_signal(number)
         _, errors = parent.communicate(timeout=60)  # which ends when no process has the pipe open
     assert workers and "Traceback" not in errors
+
+
+@pytest.mark.parametrize("moment", ["before", "after_in_parent", "after_in_child"])
+def test_ctrl_c_is_heard_while_a_worker_is_being_forked(moment):
+    """Python drops an exception that is raised in one of a fork's hooks."""
+    script = (
+        "import os, signal, gpupoold.cli.main\n"
+        f"os.register_at_fork({moment}=lambda: os.killpg(0, signal.SIGINT))\n"
+        "gpupoold.cli.main.main()"
+    )
+    command = sys.executable, "-c", script, "simulate", "--example"
+    result = subprocess.run(command, capture_output=True, text=True, check=False, process_group=0)
+    assert (result.returncode, result.stdout, result.stderr.strip()) == (1, "", "Aborted!")
