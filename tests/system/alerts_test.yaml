@@ -270,6 +270,23 @@ tests:
             exp_annotations:
               summary: 2 of team research's batches will miss their completion window at their present rate.
 
+  - name: a batch service that goes with work left is told, until another pod takes its place
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_batch_batches{pod="a", status="in_progress"}', values: 2x14 stale}
+      - {series: 'gpupoold_batch_batches{pod="a", status="validating"}', values: 1x14 stale}
+      - {series: 'gpupoold_batch_batches{pod="b", status="in_progress"}', values: _x60 3x4 0x4 stale}
+    alert_rule_test:
+      - {alertname: GpupooldBatchDown, eval_time: 14m}
+      - {alertname: GpupooldBatchDown, eval_time: 24m}
+      - alertname: GpupooldBatchDown
+        eval_time: 59m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The batch service is down or not scraped, and 3 of its batches had not ended."}
+      - {alertname: GpupooldBatchDown, eval_time: 61m}
+      - {alertname: GpupooldBatchDown, eval_time: 90m}  # that pod went with no work left
+
   - name: lines may wait for a GPU and a write may fail once, but writes that go on failing are told
     interval: 1m
     input_series:

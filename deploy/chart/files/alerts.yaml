@@ -130,6 +130,15 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} of team {{ $labels.team }}'s batches will miss their completion window at their present rate."
+      - alert: GpupooldBatchDown
+        # A service that is down cannot say that a batch is late.
+        expr: |
+          last_over_time(sum without (instance, pod, status) (gpupoold_batch_batches)[1d:1m]) > 0
+            unless sum without (instance, pod, status) (gpupoold_batch_batches)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The batch service is down or not scraped, and {{ $value }} of its batches had not ended.
       - alert: GpupooldBatchNotStored
         expr: sum without (instance, pod, reason) (increase(gpupoold_batch_retries_total{reason="storage"}[5m])) > 0
         for: 10m
