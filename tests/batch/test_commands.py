@@ -1,6 +1,7 @@
 """`gpupoold batch serve` and `gpupoold batch run` as processes."""
 
 import json
+import re
 import resource
 import signal
 from collections import deque
@@ -73,6 +74,7 @@ async def test_run_picks_up_after_ctrl_c_and_writes_every_line_in_order(start, t
     assert (await stranger.exited(), "use the key and the URL that" in stranger.output) == (1, True)
     run.spawn()
     await eventually(lambda: "Picking up" in run.output)
+    await eventually(lambda: re.search(r"^\d of 31, .+: \d+%$", run.output, re.MULTILINE))
     await rig.stop_service()
     await eventually(lambda: "trying again" in run.output)
     await rig.start_service()
