@@ -82,21 +82,27 @@ def command(requests: Path, output: Path, gateway_url: str, completion_window: s
                 click.echo(f"Submitted {batch.id}.", err=True)
             if (batch := await _follow(client, batch)).result_files:
                 await _write_results(client, batch, order, output)
-            marker.path.unlink()
+            return batch
+
+    async def delete_files(batch: RemoteBatch) -> None:
+        async with new_session() as session:
+            client = BatchClient(session, gateway_url, key)
             for file_id in (batch.input_file_id, *batch.result_files):
                 with suppress(UserError):  # it would expire anyway
                     await client.delete(file_id)
-            return batch
 
     try:
         _check_output(requests, output)
         endpoint, order = _check(requests)
-        batch = asyncio.run(run(Marker(requests, output), endpoint, order))
+        batch = asyncio.run(run(marker := Marker(requests, output), endpoint, order))
+        marker.path.unlink()
     except KeyboardInterrupt:
         click.echo("\nA batch that was submitted goes on. The same command picks it up.", err=True)
         raise SystemExit(130) from None
     except OSError as error:
         raise UserError(f"{name_of(Path(error.filename or output))}: {error.strerror}") from None
+    with suppress(KeyboardInterrupt):  # there is nothing left to pick up
+        asyncio.run(delete_files(batch))
     if batch.errors and batch.errors.data:
         raise _refusal(requests, batch.errors.data)
     counts = batch.request_counts

@@ -1,9 +1,11 @@
 """`gpupoold batch serve` and `gpupoold batch run` as processes."""
 
+import asyncio
 import json
 import re
 import resource
 import signal
+import sys
 from collections import deque
 
 import openai
@@ -84,6 +86,28 @@ async def test_run_picks_up_after_ctrl_c_and_writes_every_line_in_order(start, t
     assert written == [each["custom_id"] for each in lines]
     assert len((await user.client.batches.list()).data) == 1
     assert ((tmp_path / "results.jsonl.batch").exists(), rig.stored()) == (False, [])
+
+
+@pytest.mark.parametrize(
+    ("moment", "codes"), [("_write_in_order", [130, 0]), ("BatchClient.delete", [0])]
+)
+async def test_a_late_ctrl_c_does_not_run_the_batch_again(start, tmp_path, moment, codes):
+    rig = await start()
+    engine = await rig.engine()
+    (source := tmp_path / "requests.jsonl").write_bytes(jsonl(requests(5)))
+    results = tmp_path / "results.jsonl"
+    arguments = "batch", "run", source, "-o", results, "--gateway-url", rig.gateway.url
+    interrupted = (
+        "import signal, gpupoold.cli.batch_run as run, gpupoold.cli.main\n"
+        f"real = run.{moment}\n"
+        f"run.{moment} = lambda *given: signal.raise_signal(signal.SIGINT) or real(*given)\n"
+        "gpupoold.cli.main.main()"
+    )
+    for program, code in zip((("-c", interrupted), ("-m", "gpupoold")), codes, strict=False):
+        run = await asyncio.create_subprocess_exec(sys.executable, *program, *arguments)
+        assert await run.wait() == code
+    assert (len(results.read_text().splitlines()), len(engine.ended)) == (5, 5)
+    assert not (tmp_path / "results.jsonl.batch").exists()
 
 
 @pytest.mark.parametrize(
