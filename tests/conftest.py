@@ -4,6 +4,7 @@ Their imports are late, so that a run of pure tests does not pay for the Kuberne
 """
 
 import asyncio
+import signal
 
 import hypothesis
 import pytest
@@ -20,6 +21,8 @@ hypothesis.settings.load_profile("seeded")
 # Hypothesis also draws the constants of every module imported so far, which makes its examples
 # depend on the tests that ran before. It has no setting for that.
 pytest.MonkeyPatch().setattr(providers, "_get_local_constants", providers.Constants)
+# A script's background job ignores SIGINT, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def run_alone(coroutine):

@@ -72,6 +72,7 @@ def _ctrl_c_deferred() -> Iterator[Callable[[], None]]:
         yield raise_if_interrupted
     finally:
         signal.signal(signal.SIGINT, previous)
+    raise_if_interrupted()
 
 
 def _follow_parent() -> None:
