@@ -275,17 +275,28 @@ tests:
     input_series:
       - {series: 'gpupoold_batch_batches{pod="a", status="in_progress"}', values: 2x14 stale}
       - {series: 'gpupoold_batch_batches{pod="a", status="validating"}', values: 1x14 stale}
-      - {series: 'gpupoold_batch_batches{pod="b", status="in_progress"}', values: _x60 3x4 0x4 stale}
+      - {series: 'gpupoold_batch_batches{pod="b", status="in_progress"}', values: _x60 3x9 0x4 stale}
     alert_rule_test:
-      - {alertname: GpupooldBatchDown, eval_time: 14m}
-      - {alertname: GpupooldBatchDown, eval_time: 24m}
+      - {alertname: GpupooldBatchDown, eval_time: 11m}
+      - {alertname: GpupooldBatchDown, eval_time: 28m}
       - alertname: GpupooldBatchDown
         eval_time: 59m
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations: {summary: "The batch service is down or not scraped, and 3 of its batches had not ended."}
-      - {alertname: GpupooldBatchDown, eval_time: 61m}
-      - {alertname: GpupooldBatchDown, eval_time: 90m}  # that pod went with no work left
+      - {alertname: GpupooldBatchDown, eval_time: 67m}
+      - {alertname: GpupooldBatchDown, eval_time: 100m}  # that pod went with no work left
+
+  - name: a batch service in a crash loop is down
+    interval: 1m
+    input_series:
+      - {series: 'gpupoold_batch_batches{pod="a", status="in_progress"}', values: 2 stale _x4 2 stale _x4 2 stale _x4 2 stale}
+    alert_rule_test:
+      - alertname: GpupooldBatchDown
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The batch service is down or not scraped, and 2 of its batches had not ended."}
 
   - name: lines may wait for a GPU and a write may fail once, but writes that go on failing are told
     interval: 1m

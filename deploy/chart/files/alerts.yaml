@@ -131,10 +131,11 @@ groups:
         annotations:
           summary: "{{ $value }} of team {{ $labels.team }}'s batches will miss their completion window at their present rate."
       - alert: GpupooldBatchDown
-        # A service that is down cannot say that a batch is late.
+        # A service that is down cannot say that a batch is late. One in a crash loop is
+        # scraped now and then, so it counts as up only if it was for most of the time.
         expr: |
           last_over_time(sum without (instance, pod, status) (gpupoold_batch_batches)[1d:1m]) > 0
-            unless sum without (instance, pod, status) (gpupoold_batch_batches)
+            unless count_over_time(sum without (instance, pod, status) (gpupoold_batch_batches)[10m:1m]) > 5
         for: 10m
         labels: {severity: warning}
         annotations:
