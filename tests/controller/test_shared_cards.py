@@ -40,12 +40,16 @@ async def test_twelve_models_on_two_cards_of_which_a_tenant_takes_one(cluster):
     await cluster.create(*devices.installation(), *with_claims(node("a", 2)), POOL)
     # A tenant that waited out this grace period would fail the test.
     await cluster.patch(POOL, spec={"preemption": {"gracePeriod": "10m"}})
-    await cluster.create(*(small(each, 2 if each in "kl" else 1) for each in MODELS))
+    # These go first: a second replica that came last could find room only beside its first.
+    await cluster.create(small("k", 2), small("l", 2))
     operator = await cluster.operator(wait=False)
     gateway = await cluster.gateway(overlay={"gateway": {"stallTimeout": "10m"}})
+    await cluster.lent(4)
+    await cluster.create(*(small(each) for each in MODELS if each not in "kl"))
     await cluster.lent(14)
     cards = await cards_by_pod(cluster, NAMESPACE)
     assert Counter(card for (card,) in cards.values()) == {"a/gpu-0": 7, "a/gpu-1": 7}
+    assert len({(pod[0], card) for pod, (card,) in cards.items()}) == 14  # no model twice on a card
 
     async def lent():
         return (await cluster.status(POOL))["lent"]
